@@ -10,8 +10,8 @@ namespace nmgen {
 
 /// A winner is tuned at one of these, and serves the batches down to the one before. The last serves all larger ones.
 /// They lie closer where a tile too many or too few would show.
-constexpr std::array<int, 19> batch_buckets = {1,   2,   4,   8,    16,   32,   64,   128,  192, 256,
-                                               384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192};
+constexpr std::array batch_buckets = {1,    2,    4,    8,    16,   32,   64,   128,  192,  256,  384,  512, 768,
+                                      1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 8192};
 
 constexpr size_t bucket_index(int64_t m) {
   size_t index = 0;
