@@ -4,7 +4,7 @@
 
 #include "cache/optional_cache.hpp"
 #include "generator/problem.hpp"
-#include "nmgen/linear.hpp"
+#include "nmgen/plan_info.hpp"
 
 namespace nmgen {
 

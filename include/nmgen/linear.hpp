@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "nmgen/error.hpp"
+#include "nmgen/plan_info.hpp"
 #include "nmgen/types.hpp"
 
 namespace nmgen {
@@ -68,15 +69,6 @@ struct LinearCall {
   void* workspace = nullptr;  ///< Aligned to 16 bytes. Calls that may run at the same time each need their own.
   size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A `CUstream` or `cudaStream_t`.
-};
-
-enum class PlanSource { user_database, shipped_database, cost_model };
-
-/// What runs for a batch size, and who chose it.
-struct PlanInfo {
-  std::string family;
-  std::string tiling;
-  PlanSource source = PlanSource::cost_model;
 };
 
 /// A sparse layer. It owns nothing on a device, so one layer can serve several. It uses the calling thread's current
