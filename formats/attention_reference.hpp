@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "formats/expected_tensor.hpp"
 #include "formats/host_graph.hpp"
-#include "formats/reference.hpp"
 
 namespace nmgen {
 
@@ -22,17 +22,6 @@ struct AttentionInputs {
   std::vector<float> edge_key;
   std::vector<float> edge_value;
   std::vector<float> dropout_factors;  ///< [edges, heads], in fp32: zero, or 1 / (1 - p).
-};
-
-/// The right values of one result, and how far from them a kernel's may be.
-struct ExpectedTensor {
-  DType dtype = DType::fp32;
-  int64_t row_length = 1;  ///< Of a node or an edge.
-  std::vector<double> values;
-  std::vector<float> bounds;
-
-  /// `result` holds as many values, in `dtype`. A fault names `name`, and the row and place of a wrong value.
-  Verdict compare(std::string_view name, std::span<const std::byte> result) const;
 };
 
 struct ExpectedAttention {

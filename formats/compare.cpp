@@ -1,39 +1,16 @@
-#include <cmath>
 #include <cstring>
 
 #include "formats/errors.hpp"
 #include "formats/parallel.hpp"
-#include "formats/precision.hpp"
 #include "formats/reference.hpp"
+#include "formats/tally.hpp"
 
 namespace nmgen {
 namespace {
 
-/// What one row, or several, adds to the verdict.
-struct Tally {
-  double error_squares = 0;
-  double value_squares = 0;
-  double noise_squares = 0;  ///< Of errors too small to blame on the kernel, however small the values are.
-  int64_t wrong_column = -1;
-};
-
 Tally check_row(const Reference& reference, int64_t reference_row, std::span<const std::byte> bytes) {
-  const Precision precision = precision_of(reference.dtype);
-  const std::vector<float> got = to_floats(bytes, reference.dtype);
-  Tally tally;
-  for (int64_t column = 0; column < reference.columns; ++column) {
-    const double wanted = reference.values[reference_row * reference.columns + column];
-    const double bound = reference.bounds[reference_row * reference.columns + column];
-    const double error = std::abs(got[column] - wanted);
-    const double slack = bound - precision.ulp * std::abs(wanted);
-    const double noise = slack / 16 + precision.subnormal / 2;
-    tally.error_squares += error * error;
-    tally.value_squares += wanted * wanted;
-    tally.noise_squares += noise * noise;
-    const bool is_right = error <= bound;  // False for NaN.
-    if (!is_right && tally.wrong_column < 0) tally.wrong_column = column;
-  }
-  return tally;
+  const int64_t start = reference_row * reference.columns;
+  return tally_row(bytes, reference.dtype, &reference.values[start], &reference.bounds[start]);
 }
 
 /// The rows of y, each with the number of the reference row that it should be.
@@ -74,12 +51,6 @@ std::vector<Tally> check_rows(const Reference& reference, const Output& y) {
   return tallies;
 }
 
-std::string describe_element(const Reference& reference, const Output& y, int64_t row, int64_t column) {
-  const int64_t index = y.row_order[row] * reference.columns + column;
-  return fmt::format("row {}, column {}: got {:.9g}, wanted {:.9g} within {:.3g}", row, column,
-                     to_floats(y.row(row), reference.dtype)[column], reference.values[index], reference.bounds[index]);
-}
-
 }  // namespace
 
 Verdict compare(const Reference& reference, std::span<const int> row_order, std::span<const std::byte> y,
@@ -93,24 +64,15 @@ Verdict compare(const Reference& reference, std::span<const int> row_order, std:
   }
 
   const std::vector<Tally> tallies = check_rows(reference, output);
-  Verdict verdict;
-  Tally total;
-  for (int64_t row = 0; row < output.rows(); ++row) {
-    const Tally& tally = tallies[row];
-    total.error_squares += tally.error_squares;
-    total.value_squares += tally.value_squares;
-    total.noise_squares += tally.noise_squares;
-    if (tally.wrong_column >= 0 && verdict.fault.empty()) {
-      verdict.fault = describe_element(reference, output, row, tally.wrong_column);
-    }
-  }
-  if (total.error_squares != 0) verdict.relative_error = std::sqrt(total.error_squares / total.value_squares);
-  const double limit = precision_of(reference.dtype).norm_limit;
+  const Tally total = total_of(tallies);
   // A handful of outputs may all have cancelled to nearly zero, which leaves their norm no measure of the rounding.
   const bool is_only_noise = output.rows() * reference.columns < 16 && total.error_squares <= total.noise_squares;
-  if (verdict.fault.empty() && verdict.relative_error > limit && !is_only_noise) {
-    verdict.fault = fmt::format("the relative error is {:.3g}, above the {:g} allowed for {}", verdict.relative_error,
-                                limit, name_of(reference.dtype));
+  Verdict verdict = judge_norm(total, reference.dtype, is_only_noise);
+  if (const int64_t row = first_wrong_row(tallies); row >= 0) {
+    const int64_t column = tallies[row].wrong_column;
+    const int64_t index = row_order[row] * reference.columns + column;
+    verdict.fault = describe_element(row, column, to_floats(output.row(row), reference.dtype)[column],
+                                     reference.values[index], reference.bounds[index]);
   }
   return verdict;
 }

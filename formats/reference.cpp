@@ -5,6 +5,7 @@
 
 #include "formats/activation.hpp"
 #include "formats/errors.hpp"
+#include "formats/estimate.hpp"
 #include "formats/parallel.hpp"
 #include "formats/positions.hpp"
 #include "formats/precision.hpp"
@@ -19,22 +20,12 @@ constexpr double summation_slack = 0x1p-19;
 constexpr int lanes = 16;
 using Lanes = std::array<double, lanes>;
 
-/// An exact value, and how far a correct kernel's may be from it before it is rounded to the output's dtype.
-struct Estimate {
-  double value = 0;
-  double slack = 0;
-};
-
 Estimate activated(Activation activation, const Estimate& input) {
   const double value = activate(activation, input.value);
   if (activation == Activation::none || activation == Activation::relu) return {value, input.slack};
   constexpr double steepest_slope = 1.2;
   const double fast_math_error = 4e-6 * std::abs(value) + 1e-6 * std::abs(input.value);
   return {value, steepest_slope * input.slack + fast_math_error};
-}
-
-Estimate operator*(const Estimate& a, const Estimate& b) {
-  return {a.value * b.value, std::abs(a.value) * b.slack + std::abs(b.value) * a.slack + a.slack * b.slack};
 }
 
 double euclidean_norm(std::span<const float> values) {
