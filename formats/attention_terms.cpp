@@ -103,8 +103,7 @@ void AttentionTerms::softmax(int64_t row, int head, std::span<const int32_t> edg
   }
   const double shared_slack = sum.slack / sum.value + summation_slack(std::ssize(edges));
   for (Estimate& term : terms) {
-    const double flushed = std::min<double>(term.value, std::numeric_limits<float>::min() * sum.value);  // As ex2 does.
-    term = {term.value / sum.value, (term.slack + (term.value + term.slack) * shared_slack + flushed) / sum.value};
+    term = {term.value / sum.value, (term.slack + (term.value + term.slack) * shared_slack) / sum.value};
   }
   result.top = static_cast<float>(top);
   result.reciprocal = static_cast<float>(1 / sum.value);

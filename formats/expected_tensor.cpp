@@ -10,6 +10,9 @@
 namespace nmgen {
 namespace {
 
+/// A term below fp32's normal range may be flushed to zero, and only then be multiplied by large operands.
+constexpr double underflow_slack = 0x1p-80;
+
 /// Cancellation and large scores leave an error that does not shrink with the values. Over many rows it averages out
 /// to their noise, but one row may rest on a few roundings that all came out badly.
 bool is_only_rounding(const Tally& total, std::span<const Tally> rows, DType dtype) {
@@ -27,7 +30,7 @@ ExpectedTensor ExpectedTensor::zeros(DType dtype, int64_t rows, int64_t row_leng
 void ExpectedTensor::set(int64_t index, double value, double slack) {
   const Precision precision = precision_of(dtype);
   values[index] = value;
-  bounds[index] = static_cast<float>(precision.ulp * std::abs(value) + precision.subnormal + slack);
+  bounds[index] = static_cast<float>(precision.ulp * std::abs(value) + precision.subnormal + underflow_slack + slack);
 }
 
 Verdict ExpectedTensor::compare(std::string_view name, std::span<const std::byte> result) const {

@@ -174,6 +174,13 @@ TEST_CASE("huge scores and masked edges leave values and bounds finite") {
   }
 }
 
+TEST_CASE("a gradient that underflows fp32 on the way may be zero") {
+  const AttentionInputs inputs{1, 1, DType::fp32, 1, {80}, {0, -1}, {0, 1e-5F}};
+  const ExpectedTensor dq = attention_gradients_reference({1, 2, {0, 1}, {0, 0}}, inputs, Floats{0}, Floats{1}).q;
+  CHECK(dq.values[0] < 0);
+  CHECK(dq.compare("dq", from_floats(Floats{0}, DType::fp32)).fault.empty());
+}
+
 TEST_CASE("the backward pass takes delta from the out that it is given") {
   const AttentionInputs inputs{1, 1, DType::fp32, 0.5, {2}, {3}, {4}};
   const ExpectedGradients gradients = attention_gradients_reference({1, 1, {0}, {0}}, inputs, Floats{3}, Floats{10});
