@@ -1,1 +1,1 @@
-nmgen_add_folder(formats Threads::Threads nlohmann_json::nlohmann_json)
+nmgen_add_folder(formats Threads::Threads nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -26,7 +26,7 @@ provide() {
 }
 
 install_packages g++:g++ cmake:cmake ninja-build:ninja pkgconf:pkg-config \
-  libfmt-dev nlohmann-json3-dev libsqlite3-dev libcli11-dev libxxhash-dev catch2 libboost-context-dev
+  libfmt-dev nlohmann-json3-dev libsqlite3-dev libcli11-dev libxxhash-dev zlib1g-dev catch2 libboost-context-dev
 
 # Before NVRTC, since PyTorch brings the version that it pins.
 if [[ ${1:-} == --python ]]; then
