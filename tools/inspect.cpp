@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "formats/graph_file.hpp"
 #include "formats/pattern_detection.hpp"
+#include "tools/graph_text.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/survey_text.hpp"
 
@@ -37,6 +39,11 @@ std::string survey_json(const ModelSurvey& survey) {
 }  // namespace
 
 void run_inspect(const InspectOptions& options) {
+  if (is_graph_file(options.model.path)) {
+    const HostGraph graph = read_graph(options.model.path, options.undirected, ProgressBar().callback());
+    fmt::print("{}", options.json ? graph_json(graph) : graph_text(graph));
+    return;
+  }
   const ModelSurvey survey = survey_model(options.model, ProgressBar().callback());
   fmt::print("{}", options.json ? survey_json(survey) : survey_text(survey));
 }

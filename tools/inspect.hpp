@@ -6,6 +6,7 @@ namespace nmgen {
 
 struct InspectOptions {
   ModelChoice model;
+  bool undirected = false;  ///< For when the path is a graph's.
   bool json = false;
 };
 

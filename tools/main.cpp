@@ -8,6 +8,7 @@
 
 #include "formats/activation.hpp"
 #include "formats/errors.hpp"
+#include "formats/graph_file.hpp"
 #include "tools/bench.hpp"
 #include "tools/compile.hpp"
 #include "tools/database_commands.hpp"
@@ -72,6 +73,24 @@ void add_model(CLI::App& command, ModelChoice& model) {
   add_layer_options(command, model, "N:M, N:M/VxB or dense, in place of the weights' own, or of 2:4 if there are none");
 }
 
+/// Lets the MODEL of `add_model` be a graph file, and keeps the options of each from the other.
+void allow_graph(CLI::App& command, const std::filesystem::path& path, bool& undirected) {
+  CLI::Option& source = *command.get_option("MODEL");
+  source.description(source.get_description() + "; or a graph, as Matrix Market or an edge list");
+  command.add_flag("--undirected", undirected, "Give each edge of a graph both directions");
+  command.parse_complete_callback([&] {
+    if (!path.empty() && !std::filesystem::exists(path)) return;  // Reading it says so.
+    if (!is_graph_file(path)) {
+      if (undirected) throw CLI::ValidationError("--undirected is for a graph file, not for a model");
+      return;
+    }
+    for (const char* name : {"--pattern", "--dtype", "--quant", "--only", "--skip"}) {
+      if (command.count(name) == 0) continue;
+      throw CLI::ValidationError(fmt::format("{} is for a model, and {} is a graph file", name, path.string()));
+    }
+  });
+}
+
 void add_database(CLI::App& command, std::filesystem::path& path) {
   add_path(command, "--db", "The tuning database, in place of $NMGEN_DB or the one in your cache folder", path);
 }
@@ -110,6 +129,7 @@ void add_command(CLI::App& app, const std::string& name, const std::string& help
 
 void declare_inspect(CLI::App& command, InspectOptions& options) {
   add_model(command, options.model);
+  allow_graph(command, options.model.path, options.undirected);
   command.add_flag("--json", options.json, "Print JSON");
 }
 
@@ -165,7 +185,7 @@ int run(int argc, char** argv) {
   CLI::App app("Makes pruned models run faster than dense ones, with GPU kernels written for each layer.", "nmgen");
   app.set_version_flag("--version", "nmgen " NMGEN_VERSION);
   app.require_subcommand(0, 1);
-  add_command(app, "inspect", "List a model's layers, their patterns, and what packing gains", declare_inspect,
+  add_command(app, "inspect", "List a model's layers and what packing gains, or describe a graph", declare_inspect,
               run_inspect);
   add_command(app, "pack", "Store a checkpoint's sparse layers without their zeros", declare_pack, run_pack);
   add_command(app, "unpack", "Turn a packed model back into an ordinary checkpoint", declare_unpack, run_unpack);
