@@ -52,6 +52,10 @@ struct Step {
 struct Recipe {
   std::vector<Step> steps;
   std::string fingerprint;  ///< Changes when the code does, but not with the problem's variant.
+
+  /// Builds the indices that the steps will ask of the call's operands, and returns the bytes of workspace that they
+  /// need. Only operations with such indices have it.
+  std::function<size_t(const Call&)> prepare;
 };
 
 class Problem {

@@ -5,7 +5,7 @@
 namespace nmgen {
 
 std::string Instantiation::source() const {
-  const std::string config = fmt::format("{}_config", function);
+  const std::string config = name + "_config";
   std::string text;
   for (const auto& include : includes) text += fmt::format("#include \"{}\"\n", include);
   text += fmt::format("\nusing namespace kernels;\n\nstruct {} {{\n  static constexpr int threads = {};\n", config,

@@ -97,8 +97,9 @@ class CudaDevice : public Device {
     if (!from.empty()) complete(driver().upload(to, from.data(), from.size(), default_stream));
   }
 
-  void download(std::span<std::byte> to, const void* from) override {
-    if (!to.empty()) complete(driver().download(to.data(), from, to.size(), default_stream));
+  void download_after(Stream stream, std::span<std::byte> to, const void* from) override {
+    if (!to.empty()) check(driver().download(to.data(), from, to.size(), stream));
+    wait_for(stream);
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
@@ -109,6 +110,7 @@ class CudaDevice : public Device {
     if (bytes > 0) complete(driver().fill(to, value, bytes, default_stream));
   }
 
+  void wait_for(Stream stream) override { check(driver().synchronize_stream(stream)); }
   void synchronize() override { check(driver().synchronize_context()); }
 
   std::unique_ptr<Recording> record(const std::function<void(Stream)>& work) override {

@@ -53,9 +53,12 @@ class Device {
 
   // Each of these is ordered after earlier work on the default stream, and is complete when it returns.
   virtual void upload(void* to, std::span<const std::byte> from) = 0;
-  virtual void download(std::span<std::byte> to, const void* from) = 0;
+  void download(std::span<std::byte> to, const void* from) { download_after(nullptr, to, from); }
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* to, std::byte value, size_t bytes) = 0;
+
+  virtual void download_after(Stream stream, std::span<std::byte> to, const void* from) = 0;
+  virtual void wait_for(Stream stream) = 0;
 
   /// Waits for all streams.
   virtual void synchronize() = 0;

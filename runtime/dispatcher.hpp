@@ -24,6 +24,8 @@ class Dispatcher {
   /// The one for a device that lasts as long as the process. `database` is as the user gave it, and may be empty.
   static Dispatcher& shared(Device& device, const std::filesystem::path& database);
 
+  Device& device() const { return device_; }
+
   /// Resolves these together, so that they compile side by side.
   void prepare(std::span<const Problem* const> problems);
 

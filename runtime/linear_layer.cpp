@@ -3,25 +3,12 @@
 #include "formats/errors.hpp"
 #include "formats/pattern_detection.hpp"
 #include "generator/linear/weight_layout.hpp"
+#include "runtime/call_checks.hpp"
 
 namespace nmgen {
 namespace {
 
 constexpr int weights_alignment = 16;
-
-void require_aligned(const void* pointer, int alignment, std::string_view name) {
-  if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) fail("{} is not aligned to {} bytes", name, alignment);
-}
-
-void require_present(const void* pointer, int alignment, std::string_view name) {
-  if (pointer == nullptr) fail("{} is null", name);
-  require_aligned(pointer, alignment, name);
-}
-
-int64_t stride_of(int64_t given, int64_t columns, std::string_view name) {
-  if (given != 0 && given < columns) fail("{} is {}, but a row has {} elements", name, given, columns);
-  return given == 0 ? columns : given;
-}
 
 SharedBytes joined(std::span<const std::byte> first, std::span<const std::byte> second) {
   std::vector<std::byte> bytes(first.begin(), first.end());

@@ -22,7 +22,8 @@ class StepLauncher : public Launcher {
 
 }  // namespace
 
-Plan::Plan(const Device& device, const Recipe& recipe, const Loader& load) : device_(&device) {
+Plan::Plan(const Device& device, const Recipe& recipe, const Loader& load)
+    : device_(&device), prepare_(recipe.prepare) {
   for (const Step& step : recipe.steps) steps_.push_back({load(step.kernel), step.issue});
 }
 

@@ -16,6 +16,9 @@ class Plan {
 
   Plan(const Device& device, const Recipe& recipe, const Loader& load);
 
+  /// As in Recipe.
+  size_t prepare(const Call& call) const { return prepare_(call); }
+
   void run(const Call& call) const;
 
  private:
@@ -25,6 +28,7 @@ class Plan {
   };
 
   const Device* device_;
+  decltype(Recipe::prepare) prepare_;
   std::vector<LoadedStep> steps_;
 };
 

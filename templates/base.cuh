@@ -30,6 +30,15 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool Condition, class IfTrue, class IfFalse>
+struct Conditional {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Conditional<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+
 constexpr int warp_size = 32;
 
 template <class T>

@@ -48,4 +48,28 @@ void store_pair(T* to, float low, float high) {
   }
 }
 
+/// Adjacent values as one load brings them, or one store takes them.
+template <class T, int Count>
+struct Packed {
+  using Word = typename Conditional<Count * sizeof(T) == 2, u16, u32>::Type;
+  Vector<Word, Count * sizeof(T) / sizeof(Word)> words;
+
+  static Packed rounded(const float* values) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < Count; i += values_per_word<T>) {
+      if constexpr (is_same<T, fp32>) {
+        packed.words.at[i] = ptx::as_bits(values[i]);
+      } else {
+        packed.words.at[i / 2] = static_cast<Word>(ptx::round_to_pair<T>(values[i], Count > 1 ? values[i + 1] : 0));
+      }
+    }
+    return packed;
+  }
+
+  float operator[](int index) const {
+    return value_in_word<T>(words.at[index / values_per_word<T>], index % values_per_word<T>);
+  }
+};
+
 }  // namespace kernels

@@ -1,7 +1,6 @@
 #include "generator/linear/expand_problem.hpp"
 
 #include "formats/errors.hpp"
-#include "generator/binaries.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "generator/source.hpp"
 #include "linear/arguments.cuh"
@@ -9,7 +8,6 @@
 namespace nmgen {
 namespace {
 
-constexpr std::string_view only_family = "expand";
 constexpr int threads = 256;
 constexpr int run_columns = 8 * threads;
 
@@ -18,14 +16,6 @@ constexpr int run_columns = 8 * threads;
 std::string ExpandProblem::key() const {
   return fmt::format("expand n={} k={} pattern={} dtype={}", weight_.n, weight_.k, weight_.pattern.text(),
                      name_of(weight_.dtype));
-}
-
-std::vector<Candidate> ExpandProblem::candidates(const Target& /*target*/) const { return {{.family = only_family}}; }
-
-std::optional<Candidate> ExpandProblem::find(std::string_view family, std::string_view tiling,
-                                             const Target& target) const {
-  if (family != only_family || !tiling.empty()) return std::nullopt;
-  return candidates(target).front();
 }
 
 Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*target*/) const {
@@ -45,7 +35,7 @@ Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*tar
     launcher.launch(weight.n * ceil_div(weight.k, run_columns), arguments);
   };
   const Kernel kernel{.name = code.name, .source = code.source(), .threads = threads};
-  return {.steps = {{kernel, issue}}, .fingerprint = source_hash(kernel.source)};
+  return {.steps = {{kernel, issue}}};
 }
 
 }  // namespace nmgen

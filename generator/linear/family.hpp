@@ -10,6 +10,12 @@
 
 namespace nmgen {
 
+/// A second launch with smaller tiles, for the last rows of x when they would leave a wave of large ones nearly empty.
+struct Tail {
+  Tiling tiling;
+  std::function<int64_t(int64_t m)> first_row;  ///< m, if it would not pay.
+};
+
 /// All that follows from a tiling.
 struct Design {
   Constants constants;
@@ -19,6 +25,7 @@ struct Design {
   int resident = 1;  ///< The compiler leaves registers for this many blocks on a multiprocessor.
   Cost cost;
   std::function<void(const kernels::LinearArguments&, const Launcher&)> launch;
+  std::optional<Tail> tail;
 };
 
 struct LinearFamily {

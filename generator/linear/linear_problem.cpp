@@ -5,6 +5,7 @@
 #include "formats/activation.hpp"
 #include "formats/errors.hpp"
 #include "generator/binaries.hpp"
+#include "generator/family_search.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/linear/staging.hpp"
 #include "generator/linear/weight_layout.hpp"
@@ -12,20 +13,16 @@
 namespace nmgen {
 namespace {
 
-const LinearFamily* family_named(std::string_view name) {
-  const auto families = linear_families();
-  const auto found = std::ranges::find(families, name, &LinearFamily::name);
-  return found == families.end() ? nullptr : &*found;
-}
-
-std::optional<Candidate> candidate_of(const LinearFamily& family, const LinearProblem& problem, const Target& target,
-                                      Tiling tiling) {
-  std::optional<Design> design = family.design(problem, target, tiling);
-  if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
-  design->cost.memory_bytes =
-      static_cast<double>(layout_bytes(problem.weight) + problem.batch * (problem.weight.k + problem.output_columns()) *
-                                                             size_of(problem.weight.dtype));
-  return Candidate{family.name, std::move(tiling), design->cost};
+auto cost_finder(const LinearProblem& problem, const Target& target) {
+  const int64_t operand_bytes =
+      problem.batch * (problem.weight.k + problem.output_columns()) * size_of(problem.weight.dtype);
+  const auto memory_bytes = static_cast<double>(layout_bytes(problem.weight) + operand_bytes);
+  return [&, memory_bytes](const LinearFamily& family, const Tiling& tiling) -> std::optional<Cost> {
+    std::optional<Design> design = family.design(problem, target, tiling);
+    if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
+    design->cost.memory_bytes = memory_bytes;
+    return design->cost;
+  };
 }
 
 Instantiation instantiate(const LinearFamily& family, const LinearProblem& problem, const Design& design,
@@ -45,6 +42,17 @@ Instantiation instantiate(const LinearFamily& family, const LinearProblem& probl
               fmt::format("static constexpr bool gated = {};", problem.gated),
               fmt::format("using Value = {};", name_of(weight.dtype)), fmt::format("using Weights = {};", decoder.type),
               fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation))}};
+}
+
+kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, DType dtype) {
+  const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(dtype); };
+  call.m = end - first;
+  call.x = static_cast<const std::byte*>(call.x) + skipped_bytes(call.x_stride);
+  call.y = static_cast<std::byte*>(call.y) + skipped_bytes(call.y_stride);
+  if (call.residual != nullptr) {
+    call.residual = static_cast<const std::byte*>(call.residual) + skipped_bytes(call.residual_stride);
+  }
+  return call;
 }
 
 }  // namespace
@@ -73,42 +81,37 @@ std::string LinearProblem::key() const {
 std::string LinearProblem::variant() const { return std::string(name_of(activation)); }
 
 std::vector<Candidate> LinearProblem::candidates(const Target& target) const {
-  std::vector<Candidate> found;
-  for (const LinearFamily& family : linear_families()) {
-    const std::vector<Axis> axes = family.axes(*this, target);
-    if (axes.empty()) continue;
-    for (Tiling& tiling : Tiling::every(axes)) {
-      if (auto candidate = candidate_of(family, *this, target, std::move(tiling)))
-        found.push_back(*std::move(candidate));
-    }
-  }
-  std::ranges::stable_sort(found, {}, [](const Candidate& candidate) { return candidate.cost.microseconds(); });
-  return found;
+  return all_candidates(linear_families(), *this, target, cost_finder(*this, target));
 }
 
 std::optional<Candidate> LinearProblem::find(std::string_view family, std::string_view tiling,
                                              const Target& target) const {
-  const LinearFamily* named = family_named(family);
-  const std::vector<Axis> axes = named != nullptr ? named->axes(*this, target) : std::vector<Axis>();
-  if (axes.empty()) return std::nullopt;
-  std::optional<Tiling> parsed = Tiling::parse(tiling, axes);
-  return parsed ? candidate_of(*named, *this, target, *std::move(parsed)) : std::nullopt;
+  return find_candidate(family_named(linear_families(), family), tiling, *this, target, cost_finder(*this, target));
 }
 
 Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) const {
-  const LinearFamily& family = *family_named(candidate.family);
+  const LinearFamily& family = *family_named(linear_families(), candidate.family);
   const Design design = family.design(*this, target, candidate.tiling).value();
-  const Instantiation code = instantiate(family, *this, design, activation);
   const bool overlap = target.has_clusters();
   const bool staged = family.needs_aligned_x;
 
   Recipe recipe{.fingerprint = source_hash(instantiate(family, *this, design, Activation::none).source())};
   if (staged) recipe.steps.push_back(staging_step(weight, overlap));
-  recipe.steps.push_back({{code.name, code.source(), design.threads, design.shared_bytes, design.cluster, overlap},
-                          [info = weight, staged, launch = design.launch](const Call& any, const Launcher& launcher) {
-                            const auto& call = static_cast<const LinearLaunch&>(any);
-                            launch(staged ? after_staging(info, call) : call.arguments, launcher);
-                          }});
+  const auto add_product = [&](const Design& part, bool is_tail) {
+    Instantiation code = instantiate(family, *this, part, activation);
+    if (is_tail) code.name += "_tail";
+    const auto issue = [=, info = weight, tail = design.tail, launch = part.launch](const Call& any_call,
+                                                                                    const Launcher& launcher) {
+      const auto& call = static_cast<const LinearLaunch&>(any_call);
+      const kernels::LinearArguments all = staged ? after_staging(info, call) : call.arguments;
+      const int64_t cut = tail ? tail->first_row(all.m) : all.m;
+      if (!is_tail) return launch(rows_of(all, 0, cut, info.dtype), launcher);
+      if (cut < all.m) launch(rows_of(all, cut, all.m, info.dtype), launcher);
+    };
+    recipe.steps.push_back({{code.name, code.source(), part.threads, part.shared_bytes, part.cluster, overlap}, issue});
+  };
+  add_product(design, false);
+  if (design.tail) add_product(family.design(*this, target, design.tail->tiling).value(), true);
   return recipe;
 }
 

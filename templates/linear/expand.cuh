@@ -16,7 +16,6 @@ void expand(const LinearArguments& arguments) {
   const int end = smaller(first + Config::run_columns, Config::k);
   T* to = static_cast<T*>(arguments.y) + row * arguments.y_stride;
 
-  ptx::wait_for_previous_kernel();
   for (int column = first + ptx::thread_index(); column < end; column += Config::threads) {
     to[column] = round_to<T>(Config::Weights::weight(arguments.weights, row, column));
   }

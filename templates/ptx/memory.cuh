@@ -23,6 +23,21 @@ inline u32 stream_weights(const u32* from) {
   return word;
 }
 
+/// Loads from a graph's index, which no kernel in flight changes, and so may be read before the wait for the last one.
+inline int read_index(const int* from) {
+  int value;
+  asm volatile("ld.global.s32 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
+
+inline Words4 read_index(const Words4* from) {
+  Words4 words;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(from));
+  return words;
+}
+
 /// Starts to fill 16 bytes of shared memory with `bytes` from global memory, and then zeros.
 inline void copy_async(Words4* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
@@ -43,6 +58,16 @@ void wait_for_copies() {
 inline Words4 load_matrices(const Words4* row) {
   Words4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+/// The same, but lane 4r + c gets values 2c and 2c + 1 of each one's column r.
+inline Words4 load_transposed_matrices(const Words4* row) {
+  Words4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "r"(shared_address(row))
                : "memory");

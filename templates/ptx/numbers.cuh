@@ -37,6 +37,13 @@ inline u32 highest_bit(u32 bits) {
 
 inline int count_bits(u64 bits) { return __popcll(bits); }
 
+/// Results too small to be normal are zero.
+inline float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+inline float larger(float a, float b) { return fmaxf(a, b); }
 inline float fast_exp(float value) { return __expf(value); }
 inline float fast_divide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
 inline float error_function(float value) { return erff(value); }

@@ -40,6 +40,25 @@ inline u32 shuffle(u32 value, u32 lane) {
   return value;
 }
 
+/// The `value` of the lane whose number differs from this one's in `bits`.
+inline float exchange(float value, int bits) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(bits));
+  return value;
+}
+
+/// One bit for each lane with the same `value`. The whole warp takes part.
+inline u32 lanes_with_same(u32 value) {
+  u32 lanes;
+  asm volatile("match.any.sync.b32 %0, %1, -1;" : "=r"(lanes) : "r"(value));
+  return lanes;
+}
+
+/// The largest `value` of the whole warp.
+inline u32 warp_maximum(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, -1;" : "+r"(value));
+  return value;
+}
+
 /// Lets the stream's next kernel start, if it was launched to overlap this one.
 inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -47,7 +66,8 @@ inline void release_next_kernel() {
 #endif
 }
 
-/// Until this returns, the stream's previous kernel may be running: only weights may be read, and nothing written.
+/// Until this returns, the stream's previous kernel may be running: only weights and graphs may be read, and nothing
+/// written.
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -57,6 +57,29 @@ TEST_CASE("load_matrices deals rows out to lanes", "[gpu]") {
                     }));
 }
 
+TEST_CASE("load_transposed_matrices deals columns out to lanes", "[gpu]") {
+  const TinyKernel tiny{.body = "shared4[t] = in4[t]; sync_warp(); out4[t] = load_transposed_matrices(shared4 + t);",
+                        .input = random_words(128)};
+  check_conformance(tiny, Needs::sm80, tabulate(128, [&](int i) {
+                      const int column = i / 16;
+                      const auto value = [&](int row) {
+                        return tiny.input[(i % 4 * 8 + row) * 4 + column / 2] >> 16 * (column % 2) & 0xffff;
+                      };
+                      return value(i / 4 % 4 * 2) | value(i / 4 % 4 * 2 + 1) << 16;
+                    }));
+}
+
+TEST_CASE("an index is read before the previous kernel has ended", "[gpu]") {
+  const TinyKernel tiny{.body = R"(
+    const Words4 four = read_index(in4 + t);
+    const int one = read_index(reinterpret_cast<const int*>(in) + 128 + t);
+    wait_for_previous_kernel();
+    out4[t] = four, out[128 + t] = one;)",
+                        .overlap = true,
+                        .input = random_words(160)};
+  check_conformance(tiny, Needs::sm90, tiny.input);
+}
+
 TEST_CASE("a loaded box is swizzled by its address, with zeros past the matrix", "[gpu]") {
   const int swizzle = GENERATE(0, 32, 64, 128);
   const int first_word = GENERATE(0, 96);

@@ -87,7 +87,7 @@ void EmulatedDevice::upload(void* to, std::span<const std::byte> from) {
   std::ranges::copy(from, static_cast<std::byte*>(to));
 }
 
-void EmulatedDevice::download(std::span<std::byte> to, const void* from) {
+void EmulatedDevice::download_after(Stream /*stream*/, std::span<std::byte> to, const void* from) {
   const auto lock = lock_emulator();
   check_global("a download", from, to.size());
   std::copy_n(static_cast<const std::byte*>(from), to.size(), to.begin());

@@ -43,9 +43,10 @@ class EmulatedDevice : public Device {
   EncodedTensorMap encode(const TiledMatrix& matrix) const override;
   std::shared_ptr<std::byte> allocate(size_t bytes) override;
   void upload(void* to, std::span<const std::byte> from) override;
-  void download(std::span<std::byte> to, const void* from) override;
+  void download_after(Stream stream, std::span<std::byte> to, const void* from) override;
   void copy(void* to, const void* from, size_t bytes) override;
   void fill(void* to, std::byte value, size_t bytes) override;
+  void wait_for(Stream /*stream*/) override {}
   void synchronize() override {}
   std::unique_ptr<Recording> record(const std::function<void(Stream)>& work) override;
 

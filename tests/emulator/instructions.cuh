@@ -54,6 +54,8 @@ void sync_warp(Site site);
 void sync_block(Site site);
 void sync_warps(int barrier, int threads, Site site);
 u32 shuffle(u32 value, u32 lane, Site site);
+u32 lanes_with_same(u32 value, Site site);
+u32 warp_maximum(u32 value, Site site);
 void wait_for_previous_kernel();
 
 float fp16_to_float(u16 bits);
@@ -61,11 +63,12 @@ u16 round_to_fp16(float value);
 u16 round_to_bf16(float value);
 
 u32 shared_address(const void* pointer);
-void stream_weights(void* to, const void* from, int bytes, Site site);
+/// A load that may come before the wait for the previous kernel.
+void read_early(void* to, const void* from, int bytes, Site site);
 void copy_async(void* to, const void* from, int bytes, Site site);
 void commit_copies();
 void wait_for_copies(int pending);
-Words4 load_matrices(const void* row, Site site);
+Words4 load_matrices(const void* row, bool transposed, Site site);
 
 void mma(float* sums, const WeightFragment& a, const Words4& b, Site site);
 

@@ -94,9 +94,17 @@ TEST_CASE("fast functions stay within their documented error", "[gpu]") {
       "fast_exp(x)", 80, [](double x) { return std::exp(x); },
       [](double x) { return 2.5 + std::floor(std::abs(1.173 * x)); });
   check_approximation(
+      "fast_exp2(x)", 120, [](double x) { return std::exp2(x); }, [](double) { return 2.5; });
+  check_approximation(
       "fast_divide(3.0F, x)", 1000, [](double x) { return 3 / x; }, [](double) { return 2.5; });
   check_approximation(
       "error_function(x)", 5, [](double x) { return std::erf(x); }, [](double) { return 2.5; });
+}
+
+TEST_CASE("fast_exp2 gives zero below the normal numbers, and larger ignores a NaN", "[gpu]") {
+  const Words lowest = tabulate(threads, [](int i) { return Fp32::from_float(i % 2 == 0 ? -INFINITY : -127); });
+  check_conformance(map_words("as_bits(fast_exp2(x))", lowest), Needs::sm80, Words(threads, 0));
+  check_conformance(map_words("as_bits(larger(as_float(0x7fffffff), x))", lowest), Needs::sm80, lowest);
 }
 
 TEST_CASE("fast_divide gives zero for the largest divisors", "[gpu]") {

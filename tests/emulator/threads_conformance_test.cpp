@@ -15,6 +15,29 @@ TEST_CASE("a shuffle reads the lane that the low five bits name", "[gpu]") {
   check_conformance(tiny, Needs::sm80, tabulate(64, [&](int t) { return in[t / 32 * 32 + in[64 + t] % 32]; }));
 }
 
+TEST_CASE("lanes whose numbers differ in some bits exchange values", "[gpu]") {
+  const TinyKernel tiny{
+      .body = "out[t] = as_bits(exchange(as_float(in[t]), 5));", .threads = 64, .input = random_words(64)};
+  check_conformance(tiny, Needs::sm80, tabulate(64, [&](int t) { return tiny.input[t ^ 5]; }));
+}
+
+TEST_CASE("a lane finds the others of its warp with the same value", "[gpu]") {
+  const TinyKernel tiny{.body = "out[t] = lanes_with_same(in[t] % 9);", .threads = 64, .input = random_words(64)};
+  check_conformance(tiny, Needs::sm80, tabulate(64, [&](int t) {
+                      u32 lanes = 0;
+                      for (int lane = 0; lane < 32; ++lane)
+                        lanes |= u32{tiny.input[t / 32 * 32 + lane] % 9 == tiny.input[t] % 9} << lane;
+                      return lanes;
+                    }));
+}
+
+TEST_CASE("every lane gets its warp's maximum", "[gpu]") {
+  const TinyKernel tiny{.body = "out[t] = warp_maximum(in[t]);", .threads = 64, .input = random_words(64)};
+  check_conformance(tiny, Needs::sm80, tabulate(64, [&](int t) {
+                      return std::ranges::max(std::span(tiny.input).subspan(t / 32 * 32, 32));
+                    }));
+}
+
 TEST_CASE("barriers order a warp, some warps and a block", "[gpu]") {
   const TinyKernel tiny{.body = R"(
     shared[t] = in[t];

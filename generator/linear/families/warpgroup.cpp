@@ -28,7 +28,6 @@ struct Shape {
         split(tiling["split"]),
         resident(tiling["resident"]),
         boxes(tiling["boxes"]),
-
         n(problem.weight.n) {}
 
   AtomLayout layout;
@@ -57,6 +56,9 @@ struct Shape {
   int64_t row_tiles() const { return round_up(ceil_div(n, rows()), row_peers); }
   int64_t token_tiles(int64_t m) const { return round_up(ceil_div(m, tokens), token_peers); }
   int64_t tiles(int64_t m) const { return row_tiles() * token_tiles(m) * split; }
+  int wave(const Target& target) const {
+    return std::max(1, resident * target.multiprocessors / cluster()) * cluster();
+  }
 };
 
 struct Registers {
@@ -153,15 +155,36 @@ void launch(const Shape& shape, const LinearProblem& problem, int64_t most_block
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   if (!is_in_atoms(problem.weight) || target.arch != 90) return {};
-  std::vector<int> token_tiles = {16, 32, 48, 64, 96, 128, 144, 160, 176, 192, 208, 224, 256};
+  std::vector<int> token_tiles = {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256};
   std::erase_if(token_tiles, [&](int tokens) {
     const bool wastes_tokens = round_up(problem.batch, tokens) > problem.batch * 9 / 8;
-    return problem.batch <= 16 ? tokens > 16 : wastes_tokens || tokens < std::min(problem.batch / 8, 128);
+    return problem.batch <= 16 ? tokens > 16 : wastes_tokens || tokens < std::min(problem.batch / 16, 128);
   });
   return {{"token_tile", token_tiles}, {"warpgroups", {1, 2, 3}},
           {"slabs", {1, 2}},           {"row_peers", {1, 2, 4}, 1},
           {"token_peers", {1, 2}, 1},  {"split", problem.batch <= 1024 ? std::vector{1, 2, 4, 8} : std::vector{1}, 1},
           {"resident", {1, 2}, 1},     {"boxes", {0, 1, 2}}};
+}
+
+/// The rows of x that fill whole waves, if `small` tiles finish the others sooner than one more wave would.
+int64_t rows_before_tail(const Shape& shape, const Shape& small, int64_t m, const Target& target) {
+  const int64_t blocks = shape.wave(target);
+  const int64_t token_tiles = shape.tiles(m) / blocks * blocks / shape.row_tiles();
+  const int64_t rows = token_tiles / shape.token_peers * shape.token_peers * shape.tokens;
+  if (rows == 0 || rows >= m) return m;
+  const auto time = [&](const Shape& used, int64_t count) {
+    constexpr int usual_stages = 5;
+    return cost_of(used, usual_stages, count, target).microseconds();
+  };
+  return time(shape, rows) + time(small, m - rows) < time(shape, m) ? rows : m;
+}
+
+std::optional<Tail> tail_of(const Shape& shape, const LinearProblem& problem, const Target& target) {
+  if (problem.batch <= 1024 || shape.rows() * shape.tokens <= 128 * 128) return std::nullopt;
+  static const Tiling tiling =
+      Tiling::parse("boxes=1 slabs=1 token_tile=128 warpgroups=2", axes(problem, target)).value();
+  return Tail{tiling,
+              [=, small = Shape(problem, tiling)](int64_t m) { return rows_before_tail(shape, small, m, target); }};
 }
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
@@ -175,7 +198,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const int stages = std::min(budget / (shape.stage_bytes() + barrier_bytes), 16);
   if (stages < 3 || shape.inbox_bytes() > stages * shape.stage_bytes()) return std::nullopt;
 
-  const int64_t most_blocks = std::max(1, shape.resident * target.multiprocessors / shape.cluster()) * shape.cluster();
+  const int64_t most_blocks = shape.wave(target);
   return Design{.constants = {{"row_tile", shape.rows()},
                               {"token_tile", shape.tokens},
                               {"warpgroups", shape.warpgroups},
@@ -193,9 +216,9 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                 .cluster = shape.cluster(),
                 .resident = shape.resident,
                 .cost = cost_of(shape, stages, problem.batch, target),
-                .launch = [=](const kernels::LinearArguments& call, const Launcher& launcher) {
-                  launch(shape, problem, most_blocks, call, launcher);
-                }};
+                .launch = [=](const kernels::LinearArguments& call,
+                              const Launcher& launcher) { launch(shape, problem, most_blocks, call, launcher); },
+                .tail = tail_of(shape, problem, target)};
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The instructions of ptx/memory.cuh.
 #include <cstring>
+#include <utility>
 
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/instructions/common.hpp"
@@ -10,8 +11,8 @@ u32 shared_address(const void* pointer) {
   return SharedMemory::first_address + running_thread().own_block().shared.check("an address", pointer, 0, 1);
 }
 
-void stream_weights(void* to, const void* from, int bytes, Site site) {
-  enter("stream_weights", site);
+void read_early(void* to, const void* from, int bytes, Site site) {
+  enter("an early load", site);
   check_global("a load", from, bytes, bytes);
   std::memcpy(to, from, bytes);
 }
@@ -34,17 +35,23 @@ void wait_for_copies(int pending) {
   });
 }
 
-Words4 load_matrices(const void* row, Site site) {
+Words4 load_matrices(const void* row, bool transposed, Site site) {
   Thread& thread = enter("load_matrices", site);
   thread.own_block().shared.check("a load", row, sizeof(Words4), sizeof(Words4));
   struct Operands {
     const Words4* row;
     Words4 result;
   } own{static_cast<const Words4*>(row)};
-  meet(thread, Lanes::all_aligned, own, [](const PerLane<Operands*>& lanes) {
+  meet(thread, Lanes::all_aligned, own, [&](const PerLane<Operands*>& lanes) {
+    const auto value = [&](int matrix, int in_row, int in_column) {
+      if (transposed) std::swap(in_row, in_column);
+      return lanes[8 * matrix + in_row]->row->at[in_column / 2] >> 16 * (in_column % 2) & 0xffff;
+    };
     for (int lane = 0; lane < warp_size; ++lane) {
-      for (int matrix = 0; matrix < 4; ++matrix)
-        lanes[lane]->result.at[matrix] = lanes[8 * matrix + lane / 4]->row->at[lane % 4];
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        lanes[lane]->result.at[matrix] =
+            value(matrix, lane / 4, lane % 4 * 2) | value(matrix, lane / 4, lane % 4 * 2 + 1) << 16;
+      }
     }
   });
   return own.result;

@@ -1,4 +1,6 @@
 // The instructions of ptx/thread.cuh.
+#include <algorithm>
+
 #include "tests/emulator/instructions/common.hpp"
 
 namespace nmgen::emulator::instructions {
@@ -57,6 +59,26 @@ u32 shuffle(u32 value, u32 lane, Site site) {
     }
   });
   return own.result;
+}
+
+u32 lanes_with_same(u32 value, Site site) {
+  struct Operands {
+    u32 value, result;
+  } own{value};
+  meet(enter("lanes_with_same", site), Lanes::all_aligned, own, [](const PerLane<Operands*>& lanes) {
+    for (Operands* taker : lanes) {
+      for (int lane = 0; lane < warp_size; ++lane) taker->result |= u32{lanes[lane]->value == taker->value} << lane;
+    }
+  });
+  return own.result;
+}
+
+u32 warp_maximum(u32 value, Site site) {
+  meet(enter("warp_maximum", site), Lanes::all_aligned, value, [](const PerLane<u32*>& lanes) {
+    const u32 largest = *std::ranges::max(lanes, {}, [](const u32* own) { return *own; });
+    for (u32* own : lanes) *own = largest;
+  });
+  return value;
 }
 
 void wait_for_previous_kernel() { running_thread().own_block().previous_kernel_done = true; }

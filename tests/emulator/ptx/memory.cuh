@@ -11,7 +11,14 @@ using host::shared_address;
 template <class T>
 requires is_same<T, Words4> || is_same<T, u32> T stream_weights(const T* from, Site site = {}) {
   T words;
-  host::stream_weights(&words, from, sizeof(T), site);
+  host::read_early(&words, from, sizeof(T), site);
+  return words;
+}
+
+template <class T>
+requires is_same<T, Words4> || is_same<T, int> T read_index(const T* from, Site site = {}) {
+  T words;
+  host::read_early(&words, from, sizeof(T), site);
   return words;
 }
 
@@ -25,7 +32,12 @@ void wait_for_copies() {
 }
 
 inline Words4 load_matrices(const Words4* row, Site site = {}) {
-  const Words4 words = host::load_matrices(row, site);
+  const Words4 words = host::load_matrices(row, false, site);
+  return words;
+}
+
+inline Words4 load_transposed_matrices(const Words4* row, Site site = {}) {
+  const Words4 words = host::load_matrices(row, true, site);
   return words;
 }
 

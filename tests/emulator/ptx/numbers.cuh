@@ -21,6 +21,8 @@ u32 round_to_pair(float low, float high) {
 inline u32 highest_bit(u32 bits) { return bits == 0 ? 0xffffffff : 31 - __builtin_clz(bits); }
 inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 
+inline float fast_exp2(float value) { return value < -126 ? 0 : __builtin_exp2f(value); }
+inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float fast_exp(float value) { return __builtin_expf(value); }
 inline float error_function(float value) { return __builtin_erff(value); }
 

@@ -21,5 +21,10 @@ inline void sync_warp(Site site = {}) { host::sync_warp(site); }
 inline void sync_block(Site site = {}) { host::sync_block(site); }
 inline void sync_warps(int barrier, int threads, Site site = {}) { host::sync_warps(barrier, threads, site); }
 inline u32 shuffle(u32 value, u32 lane, Site site = {}) { return host::shuffle(value, lane, site); }
+inline float exchange(float value, int bits, Site site = {}) {
+  return __builtin_bit_cast(float, host::shuffle(__builtin_bit_cast(u32, value), thread_index() ^ bits, site));
+}
+inline u32 lanes_with_same(u32 value, Site site = {}) { return host::lanes_with_same(value, site); }
+inline u32 warp_maximum(u32 value, Site site = {}) { return host::warp_maximum(value, site); }
 
 }  // namespace kernels::ptx

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "attention/arguments.cuh"
+#include "generator/attention/graph_kind.hpp"
+#include "generator/problem.hpp"
+#include "nmgen/attention.hpp"
+
+namespace nmgen {
+
+/// Which index a kernel sweeps over, and how finely it is cut.
+struct IndexRequest {
+  enum class Over { rows, columns, windows };
+
+  Over over = Over::rows;
+  int pieces = 1;   ///< No piece has more than this share of the work, so the workspace does not grow with the edges.
+  int uncut = 1;    ///< But this many edges or tiles always stay together.
+  int granule = 1;  ///< Pieces are cut at multiples of this.
+
+  auto operator<=>(const IndexRequest&) const = default;
+};
+
+/// A graph on the device, as steps see it.
+class GraphIndices {
+ public:
+  virtual ~GraphIndices() = default;
+
+  virtual int64_t edges() const = 0;
+
+  /// The first call for a request builds the index on `stream`, and waits for that. It lasts as long as the graph.
+  virtual const kernels::GraphIndex& index(const IndexRequest& request, void* stream) = 0;
+};
+
+struct AttentionLaunch : Call {
+  GraphIndices* graph = nullptr;
+  kernels::AttentionOperands operands = {};
+  void* row_result = nullptr;  ///< The output, or the gradient of q.
+  void* key_gradient = nullptr;
+  void* value_gradient = nullptr;
+};
+
+/// Throws unless kernels can be made for these.
+void require_valid_options(const AttentionOptions& options);
+
+/// The most adjacent features that one load can take, however many heads come before.
+int feature_vector(const AttentionOptions& options);
+
+/// Whether the tensor cores could serve, given a suitable graph. Only then does a graph's reuse matter.
+bool can_use_windows(const AttentionOptions& options, Pass pass);
+
+/// One pass of attention over one kind of graph. Its steps take an AttentionLaunch.
+class AttentionProblem : public Problem {
+ public:
+  AttentionProblem(const AttentionOptions& given, Pass given_pass, GraphKind kind);
+
+  /// The problem that the runtime finds for this graph.
+  AttentionProblem(const AttentionOptions& given, Pass given_pass, const HostGraph& host);
+
+  AttentionOptions options;
+  Pass pass;
+  GraphKind graph;
+
+  std::string key() const override;
+  std::string variant() const override;
+  std::vector<Candidate> candidates(const Target& target) const override;
+  std::optional<Candidate> find(std::string_view family, std::string_view tiling, const Target& target) const override;
+  Recipe recipe(const Candidate& candidate, const Target& target) const override;
+};
+
+}  // namespace nmgen

@@ -1,0 +1,63 @@
+// Every attention problem, forward and backward, on the CUDA cores.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "formats/dtype.hpp"
+#include "formats/integers.hpp"
+#include "generator/attention/family.hpp"
+
+namespace nmgen {
+namespace {
+
+using Over = IndexRequest::Over;
+
+constexpr int threads = 128;
+
+int vectors_in_head(const AttentionOptions& options) { return options.head_dim / feature_vector(options); }
+
+std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/) {
+  const int widest = std::min<int>(std::bit_ceil<unsigned>(vectors_in_head(problem.options)), kernels::warp_size);
+  return {{"lanes", widest > 1 ? std::vector{widest, widest / 2} : std::vector{1}},
+          {"batch", {2, 4, 8}},
+          {"waves", {1, 2, 4, 8}}};
+}
+
+std::optional<AttentionDesign> design(const AttentionProblem& problem, const Target& target, const Tiling& tiling) {
+  const AttentionOptions& options = problem.options;
+  const int lanes = tiling["lanes"];
+  const int batch = tiling["batch"];
+  const int vector = feature_vector(options);
+  const int chunks = static_cast<int>(ceil_div(vectors_in_head(options), lanes));
+  const int passes = problem.pass == Pass::forward ? 1 : 2;
+  const int gathered = options.edge_key || options.edge_value ? 4 : 2;
+  const int slice_words = chunks * static_cast<int>(ceil_div(vector * size_of(options.dtype), 4));
+  const int registers = 20 + batch * (gathered * slice_words + 4) + (passes + 1) * chunks * vector;
+  if (registers > 160 && (batch > 2 || 2 * lanes <= std::min<int>(kernels::warp_size, vectors_in_head(options))))
+    return std::nullopt;
+
+  const int64_t wave_pieces = ceil_div(target.multiprocessors * 1024, options.heads * lanes);
+  const auto sweep = [&](std::string_view function, Over over) {
+    return Sweep{.function = function,
+                 .index = {over, static_cast<int>(tiling["waves"] * wave_pieces), /*uncut=*/16, batch},
+                 .constants = {{"lanes", lanes}, {"vector", vector}, {"batch", batch}},
+                 .threads = threads,
+                 .piece_threads = lanes};
+  };
+
+  const double edge_heads = 1.0 * passes * problem.graph.edges * options.heads / target.multiprocessors;
+  const double warp_edges = edge_heads * lanes / kernels::warp_size;
+  const double resident_warps = std::min(64, 2048 / registers);
+  const Cost cost{.l2_bytes = 1.8 * edge_heads * gathered * std::max(options.head_dim * size_of(options.dtype), 8),
+                  .cycles = warp_edges * (20 + 4 * chunks * vector + 2 * std::log2(lanes)) / 4,
+                  .round_trips = warp_edges / std::min(batch, 4) / resident_warps,
+                  .idle_cycles = 4000.0 + 100 * std::abs(std::log2(tiling["waves"] / 2.0))};
+  if (problem.pass == Pass::forward) return AttentionDesign{{sweep("csr_forward", Over::rows)}, cost};
+  return AttentionDesign{{sweep("csr_row_gradients", Over::rows), sweep("csr_column_gradients", Over::columns)}, cost};
+}
+
+}  // namespace
+
+AttentionFamily csr_family() { return {"csr", axes, design}; }
+
+}  // namespace nmgen

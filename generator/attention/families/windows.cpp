@@ -1,0 +1,60 @@
+// The forward pass on the tensor cores, for graphs whose neighbouring rows share their columns.
+#include <algorithm>
+#include <cmath>
+
+#include "formats/integers.hpp"
+#include "generator/attention/family.hpp"
+#include "generator/occupancy.hpp"
+
+namespace nmgen {
+namespace {
+
+using kernels::Tile;
+using kernels::window_rows;
+
+std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/) {
+  if (problem.graph.reuse == 0 || !can_use_windows(problem.options, problem.pass)) return {};
+  return {{"strips", {1, 2}}, {"step", {32, 64}}, {"stages", {2, 3}}, {"waves", {1, 2, 4}}, {"uncut", {2, 8}}};
+}
+
+std::optional<AttentionDesign> design(const AttentionProblem& problem, const Target& target, const Tiling& tiling) {
+  const int strips = tiling["strips"];
+  const int step = tiling["step"];
+  const int stages = tiling["stages"];
+  const int padded_d = static_cast<int>(round_up(problem.options.head_dim, 16));
+  const int warps = window_rows / 16 / strips;
+  const int threads = warps * kernels::warp_size;
+  const int shared_bytes = stages * 2 * step * (2 * padded_d + 16);
+  const int registers = 36 + strips * (padded_d * 3 / 4 + step / 2);
+  const int resident = std::min(resident_blocks(target, threads, registers, shared_bytes), 16 / warps);
+  if (resident == 0) return std::nullopt;
+
+  // Partial sums cost as much traffic as two tiles, so only a graph too small to fill the GPU is cut finer.
+  const double tiles = 1.0 * problem.graph.edges / (1.4 * problem.graph.reuse * Tile::width);
+  const double busiest_tiles = tiles * problem.options.heads / target.multiprocessors;
+  if (tiling["uncut"] < 8 && busiest_tiles > 16 * resident) return std::nullopt;
+
+  const double tile_bytes = Tile::width * 2 * 2 * padded_d;
+  const double tile_cycles =
+      std::max((warps + 1) * tile_bytes / 128, 250 + 2.0 * padded_d) + 100.0 * Tile::width / step;
+  const auto pieces =
+      static_cast<int>(ceil_div(tiling["waves"] * resident * target.multiprocessors, 2 * problem.options.heads));
+  return AttentionDesign{
+      .sweeps = {{.function = "windows_forward",
+                  .index = {IndexRequest::Over::windows, pieces, tiling["uncut"]},
+                  .constants = {{"strips", strips}, {"step", step}, {"stages", stages}, {"shared_bytes", shared_bytes}},
+                  .threads = threads,
+                  .piece_threads = threads,
+                  .shared_bytes = shared_bytes,
+                  .resident = resident}},
+      .cost = {.l2_bytes = 1.8 * busiest_tiles * tile_bytes,
+               .cycles = busiest_tiles * tile_cycles,
+               .round_trips = busiest_tiles * Tile::width / step / (resident * (stages - 1)),
+               .idle_cycles = 9000.0 + 500 * std::abs(std::log2(tiling["waves"] / 2.0))}};
+}
+
+}  // namespace
+
+AttentionFamily windows_family() { return {"windows", axes, design}; }
+
+}  // namespace nmgen

@@ -1,0 +1,41 @@
+// What an attention family supplies. Each has one file in families/.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "generator/attention/attention_problem.hpp"
+#include "generator/source.hpp"
+
+namespace nmgen {
+
+/// One kernel's sweep over an index. A merge of the split rows follows it.
+struct Sweep {
+  std::string_view function;  ///< In the template `attention/<function>.cuh`.
+  IndexRequest index;
+  Constants constants;
+  int threads = 0;
+  int piece_threads = 0;  ///< For each head of a piece.
+  int shared_bytes = 0;
+  int resident = 1;
+};
+
+/// All that follows from a tiling.
+struct AttentionDesign {
+  std::vector<Sweep> sweeps;
+  Cost cost;
+};
+
+struct AttentionFamily {
+  std::string_view name;
+
+  /// Its search space: none for a problem that it refuses.
+  std::vector<Axis> (*axes)(const AttentionProblem&, const Target&);
+
+  /// Nothing for a tiling that does not fit.
+  std::optional<AttentionDesign> (*design)(const AttentionProblem&, const Target&, const Tiling&);
+};
+
+std::span<const AttentionFamily> attention_families();
+
+}  // namespace nmgen

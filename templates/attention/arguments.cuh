@@ -1,0 +1,60 @@
+// What the host passes to an attention kernel.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "graph/index.cuh"
+
+namespace kernels {
+
+/// Heads · d values for each node or edge.
+struct Features {
+  const u8* data;
+  int stride_bytes;
+
+  const u8* of(int node) const { return data + i64{node} * stride_bytes; }
+};
+
+/// What a softmax keeps of a row. In the caller's statistics, `total` is its reciprocal.
+struct alignas(8) SoftmaxTotals {
+  float top;
+  float total;  ///< Of exp(score - top).
+};
+
+/// What the backward pass over rows leaves for the one over columns, for each edge and head.
+struct alignas(8) EdgeFactors {
+  float of_query;     ///< In the key's gradient.
+  float of_gradient;  ///< In the value's.
+};
+
+/// The operands that a kernel was not compiled for are null.
+struct AttentionOperands {
+  Features q;
+  Features k;
+  Features v;
+  Features edge_key;
+  Features edge_value;
+  const void* bias;
+  float scale;
+  Dropout dropout;
+  SoftmaxTotals* statistics;  ///< May be null in the forward pass.
+
+  // The backward pass's own. Any gradient for edges may be null.
+  Features out;
+  Features out_gradient;
+  void* bias_gradient;
+  void* edge_key_gradient;
+  void* edge_value_gradient;
+};
+
+/// A kernel sweeps over an index and makes one or two sums for each row and head. Those of a piece that is a whole row
+/// are rounded and go to `results`. The others go to the workspace, for `merge`.
+struct AttentionArguments {
+  AttentionOperands operands;
+  GraphIndex index;
+  void* results[2];               ///< Each is [rows, heads, d].
+  float* partial_sums;            ///< [slots, rows of a piece, heads, sums, d]
+  SoftmaxTotals* partial_totals;  ///< [slots, rows of a piece, heads]
+  EdgeFactors* edge_factors;      ///< [edges in CSR's order, heads]
+};
+
+}  // namespace kernels

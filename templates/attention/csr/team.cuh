@@ -1,0 +1,120 @@
+// The lanes that own one head of one piece of a row. Each holds `chunks` vectors of that head's features:
+//
+//   features   | lane 0 | lane 1 | ... | lane 0 | lane 1 | ...
+//              |<------ chunk 0 ------>|<------ chunk 1 ------>|
+//
+// A piece's teams lie side by side, so a warp reads whole rows of k and v.
+#pragma once
+
+#include "attention/destination.cuh"
+#include "ptx/thread.cuh"
+
+namespace kernels {
+
+template <class Config>
+class Team {
+  using T = typename Config::Value;
+  static constexpr int vector = Config::vector;
+  static constexpr int chunks = ceil_div(Config::d, Config::lanes* vector);
+  using Chunk = Packed<T, vector>;
+
+ public:
+  static constexpr int features = chunks * vector;
+
+  /// A lane's features, as they were loaded. Those past d are zero.
+  struct Slice {
+    Chunk at[chunks];
+
+    float operator[](int i) const { return at[i / vector][i % vector]; }
+  };
+
+  /// The same in fp32.
+  struct Floats {
+    float at[features] = {};
+
+    float operator[](int i) const { return at[i]; }
+
+    template <class Other>
+    void add(float factor, const Other& other) {
+#pragma unroll
+      for (int i = 0; i < features; ++i) at[i] += factor * other[i];
+    }
+
+    void scale(float factor) {
+#pragma unroll
+      for (int i = 0; i < features; ++i) at[i] *= factor;
+    }
+  };
+
+  /// A team past the last piece gets an empty one of no row, since its warp needs it for shuffles.
+  explicit Team(const GraphIndex& index) {
+    const i64 team = (i64{ptx::block_index()} * Config::threads + ptx::thread_index()) / Config::lanes;
+    head = team % Config::heads;
+    if (team / Config::heads < index.piece_count) piece = read_piece(index.pieces + team / Config::heads);
+  }
+
+  const int lane = ptx::thread_index() % Config::lanes;
+  int head;
+  Piece piece = {-1, 0, 0, -1};
+
+  /// This head's place in an array with one value for each head of each node or edge.
+  i64 place(int node) const { return i64{node} * Config::heads + head; }
+
+  /// Zeros if `node` is negative.
+  Slice load(const Features& from, int node) const {
+    const T* own = reinterpret_cast<const T*>(from.data) + head * Config::d + lane * vector;
+    const u8* first = Features{reinterpret_cast<const u8*>(own), from.stride_bytes}.of(node);
+    Slice slice = {};
+    for_each_chunk([&](int chunk, int /*feature*/) {
+      if (node >= 0) slice.at[chunk] = reinterpret_cast<const Chunk*>(first)[chunk * Config::lanes];
+    });
+    return slice;
+  }
+
+  template <class Other>
+  static Floats scaled(float factor, const Other& other) {
+    Floats floats;
+#pragma unroll
+    for (int i = 0; i < features; ++i) floats.at[i] = factor * other[i];
+    return floats;
+  }
+
+  /// Over the whole head, and the same in each lane.
+  template <class Other>
+  static float dot(const Floats& a, const Other& b) {
+    float sum = a[0] * b[0];
+#pragma unroll
+    for (int i = 1; i < features; ++i) sum += a[i] * b[i];
+#pragma unroll
+    for (int distance = Config::lanes / 2; distance > 0; distance /= 2) sum += ptx::exchange(sum, distance);
+    return sum;
+  }
+
+  Destination<Config> destination(const AttentionArguments& arguments) const {
+    return {arguments, piece.row, piece.slot, 0, head};
+  }
+
+  void store(const Destination<Config>& to, int which, const Floats& sums, float factor) const {
+    for_each_chunk(
+        [&](int chunk, int feature) { to.template store<vector>(which, feature, sums.at + chunk * vector, factor); });
+  }
+
+  void store_for_edge(void* to, int edge, const Floats& values) const {
+    for_each_chunk([&](int chunk, int feature) {
+      T* first = static_cast<T*>(to) + place(edge) * Config::d + feature;
+      *reinterpret_cast<Chunk*>(first) = Chunk::rounded(values.at + chunk * vector);
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_chunk(Visit visit) const {
+#pragma unroll
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const int feature = (chunk * Config::lanes + lane) * vector;
+      if ((chunk + 1) * Config::lanes * vector <= Config::d || feature < Config::d) visit(chunk, feature);
+    }
+  }
+};
+
+}  // namespace kernels

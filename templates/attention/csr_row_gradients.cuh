@@ -1,0 +1,70 @@
+// The first half of the backward pass, over rows, with teams as in the forward pass. It finds each probability again,
+// writes the gradients of q and of the edges' operands, and leaves two factors for each edge to csr_column_gradients.
+#pragma once
+
+#include "attention/csr/incoming.cuh"
+
+namespace kernels {
+
+template <class Config, class Floats = typename Team<Config>::Floats>
+void store_edge_gradients(const AttentionOperands& operands, const Team<Config>& team, int edge, float score_gradient,
+                          const Floats& query, float weight, const Floats& gradient) {
+  using T = typename Config::Value;
+  if (Config::bias && operands.bias_gradient != nullptr && team.lane == 0) {
+    static_cast<T*>(operands.bias_gradient)[team.place(edge)] = round_to<T>(score_gradient);
+  }
+  const bool is_shared = Config::edge_value && operands.edge_key_gradient == operands.edge_value_gradient;
+  if (Config::edge_key && operands.edge_key_gradient != nullptr) {
+    Floats of_key = team.scaled(score_gradient, query);
+    if (is_shared) of_key.add(weight, gradient);
+    team.store_for_edge(operands.edge_key_gradient, edge, of_key);
+  }
+  if (Config::edge_value && operands.edge_value_gradient != nullptr && !is_shared) {
+    team.store_for_edge(operands.edge_value_gradient, edge, team.scaled(weight, gradient));
+  }
+}
+
+template <class Config>
+void csr_row_gradients(const AttentionArguments& arguments) {
+  const AttentionOperands& operands = arguments.operands;
+  ptx::release_next_kernel();
+  const Team<Config> team(arguments.index);
+  RowWalk<Config> walk(arguments.index, team.piece);
+  ptx::wait_for_previous_kernel();
+
+  const int row = team.piece.row;
+  const SoftmaxTotals statistics = row >= 0 ? operands.statistics[team.place(row)] : SoftmaxTotals{};
+  const auto query = team.scaled(operands.scale, team.load(operands.q, row));
+  const auto gradient = team.scaled(1, team.load(operands.out_gradient, row));
+  const float mean = team.dot(gradient, team.load(operands.out, row));  // Of the probabilities' gradients.
+  const DropoutFactors<Config> dropout(operands.dropout, team);
+  typename Team<Config>::Floats sum;
+  walk.for_each_batch([&](const Edge* edges) {
+    Incoming<Config> incoming[Config::batch];
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) incoming[i].load(operands, team, edges[i]);
+
+    float weights[Config::batch];
+    float score_gradients[Config::batch];
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) {
+      const float probability = probability_of(incoming[i].score(query, edges[i]), statistics);
+      const float kept = dropout[edges[i]];
+      weights[i] = probability * kept;
+      score_gradients[i] = probability * (kept * team.dot(gradient, incoming[i].value) - mean);
+      sum.add(score_gradients[i], incoming[i].key);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) {
+      if (!edges[i].exists()) continue;
+      if (team.lane == 0) {
+        arguments.edge_factors[team.place(edges[i].place)] = {score_gradients[i] * operands.scale, weights[i]};
+      }
+      store_edge_gradients(operands, team, edges[i].id, score_gradients[i], query, weights[i], gradient);
+    }
+  });
+
+  if (row >= 0) team.store(team.destination(arguments), 0, sum, operands.scale);
+}
+
+}  // namespace kernels

@@ -1,0 +1,75 @@
+// Where the sums of one head of one row go: to the result, or to a slot in the workspace if the row is split.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "numbers.cuh"
+#include "ptx/memory.cuh"
+
+namespace kernels {
+
+inline Piece read_piece(const Piece* from) {
+  const Words4 words = ptx::read_index(reinterpret_cast<const Words4*>(from));
+  return {static_cast<int>(words.at[0]), static_cast<int>(words.at[1]), static_cast<int>(words.at[2]),
+          static_cast<int>(words.at[3])};
+}
+
+/// Row `offset` of a piece, or -1 past the graph's last.
+template <class Config>
+int row_of(const GraphIndex& index, const Piece& piece, int offset) {
+  if constexpr (Config::piece_rows == 1) return piece.row;
+  const int place = piece.row * Config::piece_rows + offset;
+  if (place >= index.rows) return -1;
+  return index.row_order != nullptr ? ptx::read_index(index.row_order + place) : place;
+}
+
+template <class Config>
+i64 partial_place(int slot, int offset, int head) {
+  return (i64{slot} * Config::piece_rows + offset) * Config::heads + head;
+}
+
+template <class Config>
+class Destination {
+  using T = typename Config::Value;
+
+ public:
+  Destination(const AttentionArguments& arguments, int row, int slot, int offset, int head)
+      : arguments_(arguments),
+        is_partial_(slot >= 0),
+        place_(is_partial_ ? partial_place<Config>(slot, offset, head) : i64{row} * Config::heads + head) {}
+
+  /// Returns what the sums must be multiplied by. One of the threads that hold them must be the `writer`.
+  float finish(const Softmax& softmax, bool is_writer) const {
+    if (is_partial_) {
+      if (is_writer) arguments_.partial_totals[place_] = softmax.totals;
+      return 1;
+    }
+    SoftmaxTotals* statistics = arguments_.operands.statistics;
+    if (is_writer && statistics != nullptr) statistics[place_] = {softmax.totals.top, softmax.reciprocal()};
+    return softmax.reciprocal();
+  }
+
+  /// Adjacent features of sum `which`, from a multiple of `Count`.
+  template <int Count>
+  void store(int which, int feature, const float* sums, float factor) const {
+    float values[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = sums[i] * factor;
+    if (is_partial_) {
+      using Floats = Packed<fp32, smaller(Count, 4)>;
+      float* to = arguments_.partial_sums + (place_ * Config::sums + which) * Config::d + feature;
+#pragma unroll
+      for (int i = 0; i < Count; i += 4) *reinterpret_cast<Floats*>(to + i) = Floats::rounded(values + i);
+    } else {
+      T* to =
+          static_cast<T*>(which == 0 ? arguments_.results[0] : arguments_.results[1]) + place_ * Config::d + feature;
+      *reinterpret_cast<Packed<T, Count>*>(to) = Packed<T, Count>::rounded(values);
+    }
+  }
+
+ private:
+  const AttentionArguments& arguments_;
+  bool is_partial_;
+  i64 place_;
+};
+
+}  // namespace kernels

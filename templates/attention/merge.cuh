@@ -1,0 +1,56 @@
+// Joins the pieces of split rows, in a fixed order. A thread owns `vector` adjacent features of one sum of one head.
+#pragma once
+
+#include "attention/destination.cuh"
+#include "ptx/thread.cuh"
+
+namespace kernels {
+
+template <class Config>
+void merge(const AttentionArguments& arguments) {
+  constexpr int in_flight = 8;
+  constexpr int width = Config::sums * Config::d;
+  constexpr int head_threads = width / Config::vector;
+  using Floats = Packed<fp32, Config::vector>;
+
+  const i64 thread = i64{ptx::block_index()} * Config::threads + ptx::thread_index();
+  const int feature = thread % head_threads * Config::vector;
+  const int head = thread / head_threads % Config::heads;
+  const int offset = thread / head_threads / Config::heads % Config::piece_rows;
+  const i64 split = thread / head_threads / Config::heads / Config::piece_rows;
+
+  ptx::release_next_kernel();
+  const bool has_work = split < arguments.index.split_count;
+  const Piece slots = has_work ? read_piece(arguments.index.split_rows + split) : Piece{};
+  const int row = has_work ? row_of<Config>(arguments.index, slots, offset) : -1;
+  ptx::wait_for_previous_kernel();
+  if (row < 0) return;
+
+  Softmax softmax;
+  float sums[Config::vector] = {};
+  for (int first = slots.begin; first < slots.end; first += in_flight) {
+    Floats parts[in_flight] = {};
+    SoftmaxTotals totals[in_flight];
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) {
+      totals[i] = {no_score(), 0};
+      if (first + i >= slots.end) continue;
+      const i64 place = partial_place<Config>(first + i, offset, head);
+      parts[i] = *reinterpret_cast<const Floats*>(arguments.partial_sums + place * width + feature);
+      if constexpr (Config::is_forward) totals[i] = arguments.partial_totals[place];
+    }
+#pragma unroll
+    for (int i = 0; i < in_flight; ++i) {
+      const float decay = Config::is_forward ? softmax.raise_to(totals[i].top) : 1;
+      const float weight = Config::is_forward ? softmax.add(totals[i].top, totals[i].total) : 1;
+#pragma unroll
+      for (int j = 0; j < Config::vector; ++j) sums[j] = sums[j] * decay + parts[i][j] * weight;
+    }
+  }
+
+  const Destination<Config> destination(arguments, row, -1, offset, head);
+  const float factor = Config::is_forward ? destination.finish(softmax, feature == 0) : 1;
+  destination.template store<Config::vector>(feature / Config::d, feature % Config::d, sums, factor);
+}
+
+}  // namespace kernels

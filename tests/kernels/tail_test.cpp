@@ -1,0 +1,22 @@
+#include "tests/emulator/emulated_device.hpp"
+#include "tests/kernels/kernel_case.hpp"
+#include "tests/support/catch.hpp"
+
+namespace nmgen {
+
+TEST_CASE("rows that would leave a wave nearly empty go to a second launch") {
+  emulator::EmulatedDevice device;
+  Target target = device.target();
+  target.multiprocessors = 4;
+  const auto [m, has_tail] = GENERATE(std::pair(1030, true), std::pair(2040, false));
+  const LinearProblem problem({128, 1024, DType::bf16, Pattern::parse("2:4")}, m);
+  KernelCase tested = fixed_case(problem, m, target, "warpgroup",
+                                 {{"token_tile", 256}, {"warpgroups", 2}, {"row_peers", 1}, {"token_peers", 1}});
+  tested.residual = Residual::separate;
+  tested.x = {1, 0};
+  tested.y = {8, 8};
+  CHECK(CaseRunner(device, {&tested, 1}).fault(tested) == "");  // NOLINT(readability-container-size-empty)
+  CHECK(device.launched().back().ends_with("_tail") == has_tail);
+}
+
+}  // namespace nmgen
