@@ -5,6 +5,7 @@
 #include "formats/edge_list_header.hpp"
 #include "formats/edge_set.hpp"
 #include "formats/fields.hpp"
+#include "formats/plain_pair.hpp"
 
 namespace nmgen {
 namespace {
@@ -21,8 +22,12 @@ bool is_table_of_tabs(std::string_view first_edge) {
 }
 
 Edge read_edge(const Line& line, const EdgeColumns& columns, bool tabs_make_cells) {
+  if (columns.source == 0 && columns.target == 1) {
+    const std::optional<PlainPair> pair = plain_pair(line.text);
+    if (pair && pair->rest.find('"') == std::string_view::npos) return {pair->first, pair->second};
+  }
   const char separator = separator_of(line.text);
-  Fields fields(line.text, separator == '\t' && !tabs_make_cells ? blanks : separator);
+  Fields fields(line.text, tabs_make_cells ? separator : tab_as_blanks(separator));
   Edge edge;
   for (int column = 0; column <= std::max(columns.source, columns.target); ++column) {
     const std::string_view field = fields.next();

@@ -60,10 +60,8 @@ std::optional<EdgeColumns> named_columns(std::string_view line) {
   return EdgeColumns{source, target, std::string(line)};
 }
 
-/// With no empty ones where tabs may only align the columns.
 std::vector<std::string_view> fields_of(std::string_view line) {
-  const char separator = separator_of(line);
-  return split_fields(line, separator == '\t' ? blanks : separator);
+  return split_fields(line, tab_as_blanks(separator_of(line)));
 }
 
 bool starts_with_two_ids(std::string_view line) {
@@ -74,7 +72,7 @@ bool starts_with_two_ids(std::string_view line) {
 bool could_be_faulty_id(std::string_view field) {
   const size_t start = field.find_first_not_of("+-.([");
   return (start != std::string_view::npos && std::isdigit(static_cast<unsigned char>(field[start]))) ||
-         is_among(lower_case(field), {"na", "n/a", "#n/a", "nan", "null", "none"});
+         is_among(lower_case(field), {"na", "n/a", "#n/a", "nan", "inf", "null", "none"});
 }
 
 [[noreturn]] void refuse(const KeptLine& kept) {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "formats/errors.hpp"
 #include "formats/host_graph.hpp"
 
 namespace nmgen {
@@ -14,18 +13,30 @@ class EdgeSet {
   /// An `undirected` set takes each edge in both directions.
   explicit EdgeSet(bool undirected) : undirected_(undirected) {}
 
-  void add(int64_t source, int64_t target) {
-    keys_.push_back(target << 32 | source);
-    if (undirected_) keys_.push_back(source << 32 | target);
-    if (std::ssize(keys_) > max_edges) fail("there are more edges than the limit of {}", max_edges);
+  void add(int32_t source, int32_t target) {
+    if (room_ == 0) add_block();
+    --room_;
+    blocks_.back().push_back({source, target});
   }
 
   /// Sorted by target and then source, with no repeats.
   HostGraph to_graph(int64_t rows, int64_t columns) &&;
 
  private:
+  struct Edge {
+    int32_t source;
+    int32_t target;
+  };
+
+  void add_block();
+
+  template <class Visit>
+  void for_each_edge(Visit visit) const;
+
   bool undirected_;
-  std::vector<uint64_t> keys_;
+  std::vector<std::vector<Edge>> blocks_;  ///< One growing vector would touch twice the memory.
+  int64_t capacity_ = 0;
+  int64_t room_ = 0;
 };
 
 }  // namespace nmgen

@@ -14,6 +14,9 @@ namespace nmgen {
 /// As a separator, any run of spaces and tabs.
 constexpr char blanks = ' ';
 
+/// For where tabs may only align the columns, so that two in a row enclose no empty field.
+constexpr char tab_as_blanks(char separator) { return separator == '\t' ? blanks : separator; }
+
 /// A line has only one separator, so that the commas of `1,0;2,0` or `1 2,345` are never taken for one.
 char separator_of(std::string_view line);
 

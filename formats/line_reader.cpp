@@ -12,11 +12,6 @@ namespace {
 constexpr int chunk_bytes = 1 << 16;
 constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
 
-char* find_line_end(char* place) {
-  while (static_cast<unsigned char>(*place) > '\r' || (*place != '\n' && *place != '\r' && *place != '\0')) ++place;
-  return place;
-}
-
 void check_status(gzFile file) {
   int status = Z_OK;
   gzerror(file, &status);
@@ -30,7 +25,7 @@ void check_status(gzFile file) {
 LineReader::LineReader(const std::filesystem::path& path, Progress progress)
     : file_(nullptr, gzclose),
       progress_(std::move(progress)),
-      buffer_(max_line_bytes + chunk_bytes + 1, '\n'),
+      buffer_(max_line_bytes + chunk_bytes + 1),
       unread_(buffer_.data()),
       end_(unread_) {
   std::error_code error;
@@ -48,7 +43,7 @@ bool LineReader::refill() {
   const int added = gzread(file_.get(), unread_ + kept, chunk_bytes);
   check_status(file_.get());
   end_ = unread_ + kept + added;
-  *end_ = '\n';
+  *end_ = '\0';
 
   const int64_t consumed = gzoffset(file_.get());
   if (gztell(file_.get()) > bytes_at_any_expansion + max_expansion * consumed) {
@@ -64,13 +59,13 @@ bool LineReader::advance() {
   if (after_carriage_return_ && unread_ != end_ && *unread_ == '\n') ++unread_;
   int64_t length = 0;
   do {
-    length = find_line_end(unread_ + length) - unread_;
+    length += static_cast<int64_t>(std::strcspn(unread_ + length, "\r\n"));
     if (length > max_line_bytes) line_.fail("it is longer than the limit of {} bytes", max_line_bytes);
   } while (unread_ + length == end_ && refill());
 
   char* line_end = unread_ + length;
-  if (*line_end == '\0') {
-    line_.fail("this is not UTF-8 text, but UTF-16 or a binary format; save it as UTF-8, plain or gzipped");
+  if (line_end != end_ && *line_end == '\0') {
+    line_.fail("it has a zero byte, as UTF-16 and binary formats do; save the graph as UTF-8 text, plain or gzipped");
   }
   at_end_ = unread_ == end_;
   after_carriage_return_ = *line_end == '\r';

@@ -50,7 +50,7 @@ class LineReader {
   Progress progress_;
   std::vector<char> buffer_;
   char* unread_;
-  char* end_;  ///< Holds a LF, which stops the search for a line's end.
+  char* end_;  ///< Holds a zero, which stops the search for a line's end.
   Line line_;
   bool after_carriage_return_ = false;
   bool at_end_ = false;

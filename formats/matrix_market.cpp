@@ -8,6 +8,7 @@
 
 #include "formats/edge_set.hpp"
 #include "formats/fields.hpp"
+#include "formats/plain_pair.hpp"
 
 namespace nmgen {
 namespace {
@@ -51,9 +52,23 @@ void check_value(const Line& line, std::string_view field) {
   }
 }
 
-Fields fields_of(const Line& line) {
-  const char separator = separator_of(line.text);
-  return {line.text, separator == '\t' ? blanks : separator};
+Fields fields_of(const Line& line) { return {line.text, tab_as_blanks(separator_of(line.text))}; }
+
+struct Entry {
+  int64_t row;  ///< From 1, as the column is.
+  int64_t column;
+  Fields values;
+};
+
+Entry read_entry(const Line& line, int64_t rows, int64_t columns) {
+  const std::optional<PlainPair> pair = plain_pair(line.text);
+  if (pair && pair->first >= 1 && pair->first <= rows && pair->second >= 1 && pair->second <= columns) {
+    return {pair->first, pair->second, {pair->rest, tab_as_blanks(pair->separator)}};
+  }
+  Fields fields = fields_of(line);
+  const int64_t row = number_in_range(line, fields.next(), "row", 1, rows);
+  const int64_t column = number_in_range(line, fields.next(), "column", 1, columns);
+  return {row, column, fields};
 }
 
 bool advance_to_content(LineReader& lines) {
@@ -90,10 +105,8 @@ HostGraph read_matrix_market(LineReader& lines, bool undirected) {
     if (!advance_to_content(lines)) {
       fail("line {} declares {} entries, but the file ends after {}; it may be cut off", sizes_line, entries, entry);
     }
-    Fields fields = fields_of(line);
-    const int64_t row = number_in_range(line, fields.next(), "row", 1, rows);
-    const int64_t column = number_in_range(line, fields.next(), "column", 1, columns);
-    for (int value = 0; value < banner.values_per_entry; ++value) check_value(line, fields.next());
+    auto [row, column, values] = read_entry(line, rows, columns);
+    for (int value = 0; value < banner.values_per_entry; ++value) check_value(line, values.next());
     edges.add(column - 1, row - 1);
   }
   if (advance_to_content(lines))

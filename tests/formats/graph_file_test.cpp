@@ -78,8 +78,7 @@ TEST_CASE("an edge list is the same however it was saved") {
       "3, 1\r\n0, 12\r\n",
       "3;1;0,5\r0;12;1,5\r",
       "3|1\n0,12",
-      "\xEF\xBB\xBF"
-      "3,1\n0,12\n",
+      "\uFEFF3,1\n0,12\n",
       "# a\n% b\n\n3 1 # c\n\"# d, e\"\n0,12 # f\n\n",
       "3 1 {'a': 1, 'b': 2}\n0 12 {}\n",
       "\"3\",\"1\",\"say \"\"a,b\"\"\"\n'0','12',5\"\n",
