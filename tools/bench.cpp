@@ -5,6 +5,7 @@
 #include "formats/errors.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
+#include "tools/bench_graph.hpp"
 #include "tools/bench_report.hpp"
 #include "tools/database_commands.hpp"
 #include "tools/progress_bar.hpp"
@@ -44,6 +45,7 @@ Verification verify_layers(const ProblemOptions& options, std::span<const LayerK
 
 void run_bench(const BenchOptions& options) {
   const ProblemOptions& problems = options.problems;
+  if (problems.is_graph()) return bench_graph(options);
 
   const std::vector<LayerKind> layers = problems.distinct_layers();
   const std::vector<int64_t> batches = problems.batches.empty() ? std::vector<int64_t>{1, 16, 256} : problems.batches;

@@ -12,10 +12,6 @@
 namespace nmgen {
 namespace {
 
-std::string source_text(PlanSource source) {
-  return source == PlanSource::user_database ? "tuned" : source == PlanSource::shipped_database ? "shipped" : "untuned";
-}
-
 /// Nothing unless every row has that time.
 template <class Time>
 std::optional<double> geometric_mean(const std::vector<Measurement>& rows, Time Measurement::*time) {
@@ -80,6 +76,10 @@ std::string advice(const std::vector<BenchRow>& rows) {
 }
 
 }  // namespace
+
+std::string source_text(PlanSource source) {
+  return source == PlanSource::user_database ? "tuned" : source == PlanSource::shipped_database ? "shipped" : "untuned";
+}
 
 std::string BenchReport::text() const {
   constexpr auto right = Table::Align::right;

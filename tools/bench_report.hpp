@@ -8,6 +8,9 @@
 
 namespace nmgen {
 
+/// `tuned`, `shipped` or `untuned`.
+std::string source_text(PlanSource source);
+
 struct BenchRow {
   WeightInfo weight;
   int64_t layers = 0;

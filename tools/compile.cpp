@@ -1,5 +1,6 @@
 #include "tools/compile.hpp"
 
+#include "generator/attention/graph_jobs.hpp"
 #include "generator/nvrtc.hpp"
 #include "generator/templates.hpp"
 #include "runtime/binary_set.hpp"
@@ -11,11 +12,38 @@
 #include "tools/quantities.hpp"
 
 namespace nmgen {
+namespace {
+
+/// Problems that compile side by side.
+struct ProblemGroup {
+  std::string name;
+  std::vector<std::shared_ptr<const Problem>> problems;
+};
+
+std::vector<ProblemGroup> problem_groups(const ProblemOptions& options) {
+  if (options.is_graph()) {
+    ProblemGroup group{"attention", {std::make_shared<GraphJobsProblem>()}};
+    for (const AttentionProblem& problem : options.graph_problems().problems) {
+      group.problems.push_back(std::make_shared<AttentionProblem>(problem));
+    }
+    return {group};
+  }
+  std::vector<ProblemGroup> groups;
+  for (const LayerKind& layer : options.distinct_layers()) {
+    ProblemGroup& group = groups.emplace_back(ProblemGroup{weight_text(layer.info)});
+    for (const int m : options.buckets()) {
+      group.problems.push_back(std::make_shared<LinearProblem>(options.problem(layer.info, m)));
+    }
+  }
+  return groups;
+}
+
+}  // namespace
 
 const Nvrtc& local_compiler() { return has_gpu() ? Nvrtc::newest(driver_version().major) : Nvrtc::newest(); }
 
 void run_compile(const CompileOptions& options) {
-  const std::vector<LayerKind> layers = options.problems.distinct_layers();
+  const std::vector<ProblemGroup> groups = problem_groups(options.problems);
   const Nvrtc& compiler = local_compiler();
   const std::filesystem::path path = required_database_path(options.problems.database);
   Database database(path, Database::Access::write);
@@ -25,11 +53,9 @@ void run_compile(const CompileOptions& options) {
   ProgressBar bar;
   int64_t compiled = 0;
   int64_t done = 0;
-  for (const LayerKind& layer : layers) {
-    bar.update("compiling", done++, std::ssize(layers), weight_text(layer.info));
-    for (const int m : options.problems.buckets()) {
-      binaries.need(chooser.choose(options.problems.problem(layer.info, m)).recipe, database);
-    }
+  for (const ProblemGroup& group : groups) {
+    bar.update("compiling", done++, std::ssize(groups), group.name);
+    for (const auto& problem : group.problems) binaries.need(chooser.choose(*problem).recipe, database);
     for (const std::string& key : binaries.compile_missing()) {
       database.add_cubin(key, binaries.binary(key));
       ++compiled;

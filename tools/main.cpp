@@ -73,21 +73,46 @@ void add_model(CLI::App& command, ModelChoice& model) {
   add_layer_options(command, model, "N:M, N:M/VxB or dense, in place of the weights' own, or of 2:4 if there are none");
 }
 
+using OptionNames = std::vector<const char*>;
+
 /// Lets the MODEL of `add_model` be a graph file, and keeps the options of each from the other.
-void allow_graph(CLI::App& command, const std::filesystem::path& path, bool& undirected) {
+void allow_graph(CLI::App& command, const std::filesystem::path& path, bool& undirected, OptionNames for_model,
+                 OptionNames for_graph = {}) {
   CLI::Option& source = *command.get_option("MODEL");
   source.description(source.get_description() + "; or a graph, as Matrix Market or an edge list");
   command.add_flag("--undirected", undirected, "Give each edge of a graph both directions");
-  command.parse_complete_callback([&] {
+  for_model.insert(for_model.end(), {"--pattern", "--quant", "--only", "--skip"});
+  for_graph.push_back("--undirected");
+  command.parse_complete_callback([&command, &path, for_model, for_graph] {
     if (!path.empty() && !std::filesystem::exists(path)) return;  // Reading it says so.
-    if (!is_graph_file(path)) {
-      if (undirected) throw CLI::ValidationError("--undirected is for a graph file, not for a model");
-      return;
+    const bool is_graph = is_graph_file(path);
+    for (const char* name : is_graph ? for_model : for_graph) {
+      const CLI::Option* option = command.get_option_no_throw(name);
+      if (option == nullptr || option->empty()) continue;
+      throw CLI::ValidationError(is_graph
+                                     ? fmt::format("{} is for a model, and {} is a graph file", name, path.string())
+                                     : fmt::format("{} is for a graph file, not for a model", name));
     }
-    for (const char* name : {"--pattern", "--dtype", "--quant", "--only", "--skip"}) {
-      if (command.count(name) == 0) continue;
-      throw CLI::ValidationError(fmt::format("{} is for a model, and {} is a graph file", name, path.string()));
-    }
+  });
+}
+
+/// Lets a command take a graph, and the attention to run over it.
+void add_attention(CLI::App& command, ProblemOptions& options) {
+  GraphChoice& graph = options.graph;
+  allow_graph(command, options.model.path, graph.undirected, {"--batch", "--activation", "--warm", "--verify"},
+              {"--heads", "--head-dim", "--bias", "--edge-features", "--dropout", "--pass"});
+  command.add_option("--heads", graph.heads, "Heads of attention")
+      ->capture_default_str()
+      ->check(CLI::Range(1, most_heads).description(""));
+  command.add_option("--head-dim", graph.head_dim, "Features of each head")
+      ->capture_default_str()
+      ->check(CLI::Range(1, most_head_features).description(""));
+  command.add_flag("--bias", graph.bias, "Attention has a bias for each edge and head");
+  command.add_flag("--edge-features", graph.edge_features, "Attention adds edge features to keys and values");
+  command.add_flag("--dropout", graph.dropout, "Attention drops some edges");
+  add_parsed(command, "--pass", "PASS", "forward, backward or both", [&](const std::string& text) {
+    std::erase_if(graph.passes, [&](Pass pass) { return text != "both" && text != name_of(pass); });
+    if (graph.passes.empty()) fail("'{}' is not forward, backward or both", text);
   });
 }
 
@@ -129,7 +154,7 @@ void add_command(CLI::App& app, const std::string& name, const std::string& help
 
 void declare_inspect(CLI::App& command, InspectOptions& options) {
   add_model(command, options.model);
-  allow_graph(command, options.model.path, options.undirected);
+  allow_graph(command, options.model.path, options.undirected, {"--dtype"});
   command.add_flag("--json", options.json, "Print JSON");
 }
 
@@ -148,6 +173,7 @@ void declare_unpack(CLI::App& command, UnpackOptions& options) {
 
 void declare_tune(CLI::App& command, TuneOptions& options) {
   add_problems(command, options.problems, "Only the buckets of these batch sizes");
+  add_attention(command, options.problems);
   command.add_option("--trials", options.max_trials, "The most candidates to time for each problem")
       ->capture_default_str()
       ->check(CLI::Range(1, 1 << 20).description(""));
@@ -155,6 +181,7 @@ void declare_tune(CLI::App& command, TuneOptions& options) {
 
 void declare_compile(CLI::App& command, CompileOptions& options) {
   add_problems(command, options.problems, "Only the buckets of these batch sizes");
+  add_attention(command, options.problems);
   add_target(command, options.target);
   command.add_flag("--json", options.json, "Print JSON");
 }
@@ -168,6 +195,7 @@ void declare_emit(CLI::App& command, CompileOptions& options) {
 
 void declare_bench(CLI::App& command, BenchOptions& options) {
   add_problems(command, options.problems, "Batch sizes, in place of 1,16,256");
+  add_attention(command, options.problems);
   command.add_flag("--warm", options.warm, "Leave the weights in L2 from one launch to the next");
   command.add_flag("--verify", options.verify, "Also check every layer of a packed model with its own weights")
       ->excludes(command.get_option("--shape"));
@@ -189,11 +217,14 @@ int run(int argc, char** argv) {
               run_inspect);
   add_command(app, "pack", "Store a checkpoint's sparse layers without their zeros", declare_pack, run_pack);
   add_command(app, "unpack", "Turn a packed model back into an ordinary checkpoint", declare_unpack, run_unpack);
-  add_command(app, "tune", "Find and store the fastest kernel for each layer and batch size", declare_tune, run_tune);
-  add_command(app, "compile", "Store the kernels that a model needs, with no GPU", declare_compile, run_compile);
+  add_command(app, "tune", "Find and store the fastest kernel for each layer and batch size, or for a graph",
+              declare_tune, run_tune);
+  add_command(app, "compile", "Store the kernels that a model or a graph needs, with no GPU", declare_compile,
+              run_compile);
   add_command(app, "emit", "Print the source of one plan", declare_emit, run_emit);
-  add_command(app, "bench", "Time a model's layers beside cuBLAS, cuSPARSELt and the memory floor", declare_bench,
-              run_bench);
+  add_command(app, "bench",
+              "Time a model's layers beside cuBLAS, cuSPARSELt and the memory floor, or a graph's attention",
+              declare_bench, run_bench);
   CLI::App& database = *app.add_subcommand("db", "Look at a tuning database")->require_subcommand(1);
   add_command(database, "list", "List the winners", declare_database_list, run_database_list);
   add_command(app, "doctor", "Check the driver, the compiler and the database", declare_doctor, run_doctor);

@@ -4,9 +4,12 @@
 #include <set>
 
 #include "formats/errors.hpp"
+#include "formats/graph_file.hpp"
 #include "tools/progress_bar.hpp"
 
 namespace nmgen {
+
+bool ProblemOptions::is_graph() const { return is_graph_file(model.path); }
 
 std::vector<int> ProblemOptions::buckets() const {
   if (batches.empty()) return {batch_buckets.begin(), batch_buckets.end()};

@@ -9,6 +9,7 @@
 
 #include "formats/model_layers.hpp"
 #include "generator/linear/linear_problem.hpp"
+#include "tools/graph_problems.hpp"
 
 namespace nmgen {
 
@@ -17,7 +18,12 @@ struct ProblemOptions {
   std::vector<int64_t> batches;  ///< Empty for the command's default.
   Activation activation = Activation::none;
   bool gated = false;
+  GraphChoice graph;
   std::filesystem::path database;
+
+  /// Whether the model's path is a graph file.
+  bool is_graph() const;
+  GraphProblems graph_problems() const { return {model.path, graph, model.dtype.value_or(DType::fp16)}; }
 
   LinearProblem problem(const WeightInfo& weight, int64_t m) const { return {weight, m, activation, gated}; }
 

@@ -5,6 +5,7 @@
 #include "tools/database_commands.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/table.hpp"
+#include "tuner/attention_workload.hpp"
 #include "tuner/linear_workload.hpp"
 
 namespace nmgen {
@@ -13,13 +14,7 @@ namespace {
 /// Long enough for the slowest candidate that the search tries, and for checking its largest result.
 constexpr std::chrono::seconds patience(30);
 
-void tune_layers(const TuneOptions& options, std::span<const LayerKind> layers, const Announce& announce) {
-  const Context context;
-  Device& device = current_device();
-  const std::filesystem::path path = required_database_path(options.problems.database);
-  Database database(path, Database::Access::write);
-  Search search(device, database, {options.max_trials, announce});
-
+Table tune_layers(const TuneOptions& options, std::span<const LayerKind> layers, Device& device, Search& search) {
   const std::vector<int> buckets = options.problems.buckets();
   Table table({{"layer"}, {"m", Table::Align::right}, {"µs", Table::Align::right}, {"family"}, {"tiling"}});
   ProgressBar bar;
@@ -41,19 +36,59 @@ void tune_layers(const TuneOptions& options, std::span<const LayerKind> layers, 
                      winner->family, winner->tiling});
     }
   }
-  ProgressBar::clear();
-  fmt::print("{}\nThe winners for {} are in {}.\n", table.text(), device.target().gpu, path.string());
+  return table;
+}
+
+Table tune_graph(const TuneOptions& options, const GraphProblems& chosen, Device& device, Search& search) {
+  Dispatcher dispatcher(device, required_database_path(options.problems.database));
+  const auto graph = upload_graph(dispatcher, chosen.graph);
+  Table table({{"attention"}, {"µs", Table::Align::right}, {"family"}, {"tiling"}});
+  ProgressBar bar;
+  int64_t done = 0;
+  for (const AttentionProblem& problem : chosen.problems) {
+    bar.update("tuning", done++, std::ssize(chosen.problems), attention_text(problem));
+    std::optional<Trial> winner = search.settled(problem);
+    if (!winner) {
+      winner = search.tune(AttentionWorkload(device, *graph, chosen.graph, problem,
+                                             random_attention_inputs(chosen.graph, problem.options)));
+    }
+    table.add_row(
+        {attention_text(problem), fmt::format("{:.2f}", winner->microseconds), winner->family, winner->tiling});
+  }
+  return table;
+}
+
+/// Calls `tune` in a child process, and prints its winners.
+void tune_supervised(const TuneOptions& options, const std::function<Table(Device&, Search&)>& tune) {
+  const std::filesystem::path path = required_database_path(options.problems.database);
+  const auto work = [&](const Announce& announce) {
+    const Context context;
+    Device& device = current_device();
+    Database database(path, Database::Access::write);
+    Search search(device, database, {options.max_trials, announce});
+    const Table winners = tune(device, search);
+    ProgressBar::clear();
+    fmt::print("{}\nThe winners for {} are in {}.\n", winners.text(), device.target().gpu, path.string());
+  };
+  const auto record_crash = [&](const Trial& trial) {
+    warn(fmt::format("{} {} failed on {}: {}", trial.family, trial.tiling, trial.problem, trial.detail));
+    Database(path, Database::Access::write).add_trials({&trial, 1});
+  };
+  supervise(work, record_crash, patience);
 }
 
 }  // namespace
 
 void run_tune(const TuneOptions& options) {
-  const std::vector<LayerKind> layers = options.problems.distinct_layers();
-  const auto record_crash = [&](const Trial& trial) {
-    warn(fmt::format("{} {} failed on {}: {}", trial.family, trial.tiling, trial.problem, trial.detail));
-    Database(required_database_path(options.problems.database), Database::Access::write).add_trials({&trial, 1});
-  };
-  supervise([&](const Announce& announce) { tune_layers(options, layers, announce); }, record_crash, patience);
+  if (options.problems.is_graph()) {
+    const GraphProblems chosen = options.problems.graph_problems();
+    tune_supervised(options,
+                    [&](Device& device, Search& search) { return tune_graph(options, chosen, device, search); });
+  } else {
+    const std::vector<LayerKind> layers = options.problems.distinct_layers();
+    tune_supervised(options,
+                    [&](Device& device, Search& search) { return tune_layers(options, layers, device, search); });
+  }
 }
 
 }  // namespace nmgen

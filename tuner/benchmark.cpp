@@ -13,7 +13,42 @@ namespace {
 constexpr double lap_microseconds = 2000;
 constexpr int laps = 31;
 
+/// Times what the runtime would run, with and without overlap, in turns with the peers that are not null.
+Measurement race(Dispatcher& dispatcher, const Workload& workload, const Peer* cublas, const Peer* cusparselt) {
+  const ResolvedPlan& resolved = dispatcher.resolve(workload.problem());
+  const Plan serial = dispatcher.without_overlap(workload.problem());
+  Measurement result{.plan = resolved.info, .verdict = workload.check(resolved.plan)};
+
+  std::vector<std::pair<double*, Stopwatch>> entrants;
+  const auto enter = [&](double& time, const Contestant& contestant) {
+    entrants.emplace_back(&time, Stopwatch(dispatcher.device(), contestant, lap_microseconds));
+  };
+  const auto enter_peer = [&](std::optional<double>& time, const Peer* peer) {
+    if (peer == nullptr) return;
+    enter(time.emplace(), {peer->copies(), [peer](int copy, Stream stream) { peer->run(copy, stream); }});
+  };
+  enter(result.nmgen, workload.contestant(resolved.plan));
+  enter_peer(result.cublas, cublas);
+  enter(result.serial, workload.contestant(serial));
+  enter_peer(result.cusparselt, cusparselt);
+
+  // The order changes from lap to lap, since the contestant before leaves the GPU's clock higher or lower.
+  std::vector<size_t> order(entrants.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::mt19937 random;
+  for (int lap = 0; lap < laps; ++lap) {
+    std::ranges::shuffle(order, random);
+    for (const size_t i : order) entrants[i].second.lap();
+  }
+  for (const auto& [time, stopwatch] : entrants) *time = stopwatch.median_microseconds();
+  return result;
+}
+
 }  // namespace
+
+Measurement measure_alone(Dispatcher& dispatcher, const Workload& workload) {
+  return race(dispatcher, workload, nullptr, nullptr);
+}
 
 LinearBenchmark::LinearBenchmark(Device& device, const LinearLayer& layer, const FloorMeter& floor,
                                  int64_t rotation_bytes)
@@ -25,41 +60,14 @@ LinearBenchmark::LinearBenchmark(Device& device, const LinearLayer& layer, const
 }
 
 Measurement LinearBenchmark::measure(Dispatcher& dispatcher, int64_t m) const {
-  Device& device = operands_.device;
   const LinearWorkload workload(operands_, m);
-  const ResolvedPlan& resolved = dispatcher.resolve(workload.problem());
-  const Plan serial = dispatcher.without_overlap(workload.problem());
-  Measurement result{.plan = resolved.info, .verdict = workload.check(resolved.plan), .floor = floor_};
-
-  std::vector<std::pair<double*, Stopwatch>> race;
-  const auto enter = [&](double& time, const Contestant& contestant) {
-    race.emplace_back(&time, Stopwatch(device, contestant, lap_microseconds));
-  };
-  const auto enter_peer = [&](std::optional<double>& time, const Peer* peer) {
-    if (peer == nullptr) return;
-    enter(time.emplace(), {peer->copies(), [peer](int copy, Stream stream) { peer->run(copy, stream); }});
-  };
-
   const WeightInfo& info = operands_.layer.host().weight.info;
   const PeerOperands operands{dense_weight_.get(), workload.x(),   workload.y(), m, info.n, info.k,
                               info.dtype,          rotation_bytes_};
-  const auto cublas = make_cublas(device, operands);
-  const auto cusparselt = info.pattern == two_of_four ? make_cusparselt(device, operands) : nullptr;
-  enter(result.nmgen, workload.contestant(resolved.plan));
-  enter_peer(result.cublas, cublas.get());
-  enter(result.serial, workload.contestant(serial));
-  enter_peer(result.cusparselt, cusparselt.get());
-
-  // The order changes from lap to lap, since the contestant before leaves the GPU's clock higher or lower.
-  std::vector<size_t> order(race.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::mt19937 random;
-  for (int lap = 0; lap < laps; ++lap) {
-    std::ranges::shuffle(order, random);
-    for (const size_t i : order) race[i].second.lap();
-  }
-  for (const auto& [time, stopwatch] : race) *time = stopwatch.median_microseconds();
-  race.clear();  // The recordings go before the peers whose memory they use.
+  const auto cublas = make_cublas(operands_.device, operands);
+  const auto cusparselt = info.pattern == two_of_four ? make_cusparselt(operands_.device, operands) : nullptr;
+  Measurement result = race(dispatcher, workload, cublas.get(), cusparselt.get());
+  result.floor = floor_;
   return result;
 }
 

@@ -19,6 +19,9 @@ struct Measurement {
   std::optional<double> cusparselt;
 };
 
+/// Measures what the runtime would run, with no peer and no floor.
+Measurement measure_alone(Dispatcher& dispatcher, const Workload& workload);
+
 /// Measures what the runtime would run for one layer, beside its peers and the memory floor.
 class LinearBenchmark {
  public:

@@ -2,27 +2,9 @@
 
 #include <algorithm>
 
-#include "formats/random.hpp"
+#include "tuner/operands.hpp"
 
 namespace nmgen {
-namespace {
-
-constexpr std::byte poison{0xff};  // A NaN in every dtype.
-
-std::vector<std::byte> random_values(int64_t count, DType dtype, uint64_t seed) {
-  Random random(seed);
-  std::vector<float> values(count);
-  for (float& value : values) value = random.normal();
-  return from_floats(values, dtype);
-}
-
-std::shared_ptr<std::byte> uploaded(Device& device, std::span<const std::byte> bytes) {
-  auto memory = device.allocate(bytes.size());
-  device.upload(memory.get(), bytes);
-  return memory;
-}
-
-}  // namespace
 
 LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes)
     : device(on),
@@ -103,7 +85,7 @@ Verdict LinearWorkload::check(const Plan& plan, int64_t m) const {
   plan.run(operands_.layer.bind(checked));
   device.download(result, y());
 
-  if (!std::ranges::all_of(std::span(result).last(row_bytes), [](std::byte value) { return value == poison; })) {
+  if (!is_poison(std::span(result).last(row_bytes))) {
     return {.fault = "it wrote past the last row of y"};
   }
   return compare(operands_.reference, std::span(row_order_).first(m), std::span(result).first(m * row_bytes),

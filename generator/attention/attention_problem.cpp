@@ -10,9 +10,6 @@
 namespace nmgen {
 namespace {
 
-constexpr int most_heads = 1 << 16;
-constexpr int most_features = 256;
-
 auto cost_finder(const AttentionProblem& problem, const Target& target) {
   return [&](const AttentionFamily& family, const Tiling& tiling) {
     const std::optional<AttentionDesign> design = family.design(problem, target, tiling);
@@ -31,8 +28,8 @@ void require_valid_options(const AttentionOptions& options) {
   if (options.heads < 1 || options.heads > most_heads) {
     fail("there are {} heads, but there must be from 1 to {}", options.heads, most_heads);
   }
-  if (options.head_dim < 1 || options.head_dim > most_features) {
-    fail("a head has {} features, but it must have from 1 to {}", options.head_dim, most_features);
+  if (options.head_dim < 1 || options.head_dim > most_head_features) {
+    fail("a head has {} features, but it must have from 1 to {}", options.head_dim, most_head_features);
   }
 }
 

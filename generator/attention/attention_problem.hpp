@@ -38,6 +38,9 @@ struct AttentionLaunch : Call {
   void* value_gradient = nullptr;
 };
 
+constexpr int most_heads = 1 << 16;
+constexpr int most_head_features = 256;
+
 /// Throws unless kernels can be made for these.
 void require_valid_options(const AttentionOptions& options);
 

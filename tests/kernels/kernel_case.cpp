@@ -8,16 +8,10 @@
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
 #include "tests/support/values.hpp"
+#include "tuner/operands.hpp"
 
 namespace nmgen {
 namespace {
-
-constexpr std::byte poison{0xff};
-
-template <class T>
-T one_of(std::initializer_list<T> values, Random& random) {
-  return values.begin()[random.below(static_cast<int>(values.size()))];
-}
 
 /// Tiny, a multiple of the tiles, just off one, or anything.
 int64_t awkward_size(int limit, Random& random) {

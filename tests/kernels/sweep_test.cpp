@@ -1,6 +1,4 @@
 // Every family joins these tests by being in the generator's list. NMGEN_SWEEP=N makes them N times as long.
-#include <cstdlib>
-
 #include "formats/parallel.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/nvrtc.hpp"
@@ -9,16 +7,16 @@
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/values.hpp"
 
 namespace nmgen {
 namespace {
 
 std::vector<KernelCase> draw_cases(const Target& target, int for_each_family) {
-  const char* longer = std::getenv("NMGEN_SWEEP");
   std::vector<KernelCase> cases;
   for (const LinearFamily& family : linear_families()) {
     Random random(target.arch, family.name.size());
-    for (int i = 0; i < for_each_family * (longer != nullptr ? std::stoi(longer) : 1); ++i) {
+    for (int i = 0; i < for_each_family * sweep_factor(); ++i) {
       std::optional<KernelCase> drawn = draw_case(family.name, target, random);
       if (!drawn) break;
       cases.push_back(*std::move(drawn));

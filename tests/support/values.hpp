@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "formats/packed_weight.hpp"
@@ -13,6 +15,17 @@ inline std::vector<float> random_floats(int64_t count, uint64_t seed) {
   std::vector<float> values(count);
   for (float& value : values) value = random.normal();
   return values;
+}
+
+template <class T>
+T one_of(std::initializer_list<T> values, nmgen::Random& random) {
+  return values.begin()[random.below(static_cast<int>(values.size()))];
+}
+
+/// How many times as long as usual the sweeps of kernels are.
+inline int sweep_factor() {
+  const char* text = std::getenv("NMGEN_SWEEP");
+  return text != nullptr ? std::stoi(text) : 1;
 }
 
 inline std::vector<std::byte> copy_of(std::span<const std::byte> bytes) { return {bytes.begin(), bytes.end()}; }

@@ -1,0 +1,51 @@
+// Small directed graphs for tests, with their edges shuffled.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "formats/host_graph.hpp"
+#include "formats/random.hpp"
+
+namespace nmgen {
+
+inline void add_edge(HostGraph& graph, int source, int target) {
+  graph.sources.push_back(source);
+  graph.targets.push_back(target);
+}
+
+inline HostGraph shuffled(HostGraph graph, Random& random) {
+  for (int edge = static_cast<int>(graph.edges()) - 1; edge > 0; --edge) {
+    const int other = random.below(edge + 1);
+    std::swap(graph.sources[edge], graph.sources[other]);
+    std::swap(graph.targets[edge], graph.targets[other]);
+  }
+  return graph;
+}
+
+/// With repeated edges, empty rows, and a row and a column that each take a fifth of the edges.
+inline HostGraph graph_with_hubs(int rows, int columns, int edges, Random& random) {
+  HostGraph graph{rows, columns};
+  for (int edge = 0; edge < edges; ++edge) {
+    const int source = edge % 5 == 0 ? columns / 2 : random.below(columns);
+    const int target = edge % 5 == 1 ? rows - 1 : random.below(rows) / 3 * 3;
+    add_edge(graph, source, target);
+  }
+  return shuffled(std::move(graph), random);
+}
+
+/// Each row uses most of its community's columns, once; every 50th row is empty. With `are_interleaved`, neighbouring
+/// rows are of different communities, so windows must be made of sorted rows.
+inline HostGraph graph_of_communities(int rows, int communities, int columns_each, bool are_interleaved,
+                                      Random& random) {
+  HostGraph graph{rows, communities * columns_each};
+  for (int row = 0; row < rows; ++row) {
+    const int community = are_interleaved ? row % communities : row * communities / rows;
+    for (int column = 0; column < columns_each && row % 50 != 49; ++column) {
+      if (random.below(8) > 0) add_edge(graph, column * communities + community, row);
+    }
+  }
+  return shuffled(std::move(graph), random);
+}
+
+}  // namespace nmgen

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "tools/bench.hpp"
+
+namespace nmgen {
+
+/// Times each pass of attention over a graph file.
+void bench_graph(const BenchOptions& options);
+
+}  // namespace nmgen

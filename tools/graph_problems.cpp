@@ -1,0 +1,25 @@
+#include "tools/graph_problems.hpp"
+
+#include <fmt/core.h>
+
+#include "formats/dtype.hpp"
+#include "formats/graph_file.hpp"
+#include "tools/progress_bar.hpp"
+
+namespace nmgen {
+
+GraphProblems::GraphProblems(const std::filesystem::path& path, const GraphChoice& choice, DType dtype)
+    : graph(read_graph(path, choice.undirected, ProgressBar().callback())) {
+  const AttentionOptions options{choice.heads,         choice.head_dim,      dtype,         choice.bias,
+                                 choice.edge_features, choice.edge_features, choice.dropout};
+  for (const Pass pass : choice.passes) problems.emplace_back(options, pass, graph);
+}
+
+std::string_view name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
+
+std::string attention_text(const AttentionProblem& problem) {
+  return fmt::format("{} {}x{} {}", name_of(problem.pass), problem.options.heads, problem.options.head_dim,
+                     name_of(problem.options.dtype));
+}
+
+}  // namespace nmgen

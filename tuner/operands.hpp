@@ -1,0 +1,34 @@
+// What workloads make their operands with.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "formats/dtype.hpp"
+#include "formats/random.hpp"
+#include "runtime/device.hpp"
+
+namespace nmgen {
+
+constexpr std::byte poison{0xff};  // A NaN in every dtype.
+
+inline bool is_poison(std::span<const std::byte> bytes) {
+  return std::ranges::all_of(bytes, [](std::byte value) { return value == poison; });
+}
+
+inline std::vector<std::byte> random_values(int64_t count, DType dtype, uint64_t seed) {
+  Random random(seed);
+  std::vector<float> values(count);
+  for (float& value : values) value = random.normal();
+  return from_floats(values, dtype);
+}
+
+inline std::shared_ptr<std::byte> uploaded(Device& device, std::span<const std::byte> bytes) {
+  auto memory = device.allocate(bytes.size());
+  device.upload(memory.get(), bytes);
+  return memory;
+}
+
+}  // namespace nmgen
