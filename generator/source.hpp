@@ -17,7 +17,7 @@ struct Instantiation {
   std::string_view arguments;  ///< The type of its parameter.
   std::vector<std::string> includes;
   int threads = 0;
-  int resident = 1;  ///< Blocks that must fit on a multiprocessor.
+  int resident = 1;  ///< Blocks that must fit on a multiprocessor. Zero leaves that to the compiler.
   Constants constants;
   std::vector<std::string> members;  ///< Further lines of `Config`.
 

@@ -17,7 +17,7 @@ struct Sweep {
   int threads = 0;
   int piece_threads = 0;  ///< For each head of a piece.
   int shared_bytes = 0;
-  int resident = 1;
+  int resident = 0;  ///< As in Instantiation.
 };
 
 /// All that follows from a tiling.

@@ -11,7 +11,7 @@ template <class Config>
 void csr_column_gradients(const AttentionArguments& arguments) {
   ptx::release_next_kernel();
   const Team<Config> team(arguments.index);
-  EdgeWalk<Config::batch, true> walk(arguments.index, team.piece);
+  EdgeWalk<Config, true> walk(arguments.index, team.piece);
   ptx::wait_for_previous_kernel();
 
   typename Team<Config>::Floats of_key;

@@ -27,6 +27,22 @@ i64 partial_place(int slot, int offset, int head) {
   return (i64{slot} * Config::piece_rows + offset) * Config::heads + head;
 }
 
+/// Rounds runs of `Run` values, times `factor`, into a head of `D` features. Those past its end are left out.
+template <int D, int Run, int Stride, class T, int Count>
+void store_runs(T* head, int first, const float (&values)[Count], float factor) {
+  constexpr int at_once = smaller<int>(Run, sizeof(Words4) / sizeof(T));
+#pragma unroll
+  for (int i = 0; i < Count; i += at_once) {
+    const int offset = i / Run * Stride + i % Run;
+    float scaled[at_once];
+#pragma unroll
+    for (int j = 0; j < at_once; ++j) scaled[j] = values[i + j] * factor;
+    if ((i / Run + 1) * Stride <= D || first + offset < D) {
+      *reinterpret_cast<Packed<T, at_once>*>(head + first + offset) = Packed<T, at_once>::rounded(scaled);
+    }
+  }
+}
+
 template <class Config>
 class Destination {
   using T = typename Config::Value;
@@ -48,21 +64,15 @@ class Destination {
     return softmax.reciprocal();
   }
 
-  /// Adjacent features of sum `which`, from a multiple of `Count`.
-  template <int Count>
-  void store(int which, int feature, const float* sums, float factor) const {
-    float values[Count];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] = sums[i] * factor;
+  /// Stores sum `which`, given as runs of `Run` adjacent features. They start at `first`, and lie `Stride` apart.
+  template <int Run, int Stride, int Count>
+  void store(int which, int first, const float (&sums)[Count], float factor) const {
     if (is_partial_) {
-      using Floats = Packed<fp32, smaller(Count, 4)>;
-      float* to = arguments_.partial_sums + (place_ * Config::sums + which) * Config::d + feature;
-#pragma unroll
-      for (int i = 0; i < Count; i += 4) *reinterpret_cast<Floats*>(to + i) = Floats::rounded(values + i);
+      store_runs<Config::d, Run, Stride>(arguments_.partial_sums + (place_ * Config::sums + which) * Config::d, first,
+                                         sums, factor);
     } else {
-      T* to =
-          static_cast<T*>(which == 0 ? arguments_.results[0] : arguments_.results[1]) + place_ * Config::d + feature;
-      *reinterpret_cast<Packed<T, Count>*>(to) = Packed<T, Count>::rounded(values);
+      T* result = static_cast<T*>(which == 0 ? arguments_.results[0] : arguments_.results[1]);
+      store_runs<Config::d, Run, Stride>(result + place_ * Config::d, first, sums, factor);
     }
   }
 

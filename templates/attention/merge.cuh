@@ -50,7 +50,7 @@ void merge(const AttentionArguments& arguments) {
 
   const Destination<Config> destination(arguments, row, -1, offset, head);
   const float factor = Config::is_forward ? destination.finish(softmax, feature == 0) : 1;
-  destination.template store<Config::vector>(feature / Config::d, feature % Config::d, sums, factor);
+  destination.template store<Config::vector, Config::d>(feature / Config::d, feature % Config::d, sums, factor);
 }
 
 }  // namespace kernels

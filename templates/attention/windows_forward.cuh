@@ -53,8 +53,7 @@ void windows_forward(const AttentionArguments& arguments) {
     if (row < 0) continue;
     const Destination<Config> destination(arguments, row, piece.slot, Sums::row(own), head);
     const float factor = destination.finish(softmax[own], Sums::column(0) == 0);
-#pragma unroll
-    for (int i = 0; i < Config::d / 4; i += 2) destination.template store<2>(0, Sums::column(i), &sums(own, i), factor);
+    destination.template store<2, 8>(0, Sums::column(0), sums.of_row(own).at, factor);
   }
 }
 

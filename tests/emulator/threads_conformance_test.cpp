@@ -24,9 +24,9 @@ TEST_CASE("lanes whose numbers differ in some bits exchange values", "[gpu]") {
 TEST_CASE("a lane finds the others of its warp with the same value", "[gpu]") {
   const TinyKernel tiny{.body = "out[t] = lanes_with_same(in[t] % 9);", .threads = 64, .input = random_words(64)};
   check_conformance(tiny, Needs::sm80, tabulate(64, [&](int t) {
-                      u32 lanes = 0;
+                      uint32_t lanes = 0;
                       for (int lane = 0; lane < 32; ++lane)
-                        lanes |= u32{tiny.input[t / 32 * 32 + lane] % 9 == tiny.input[t] % 9} << lane;
+                        lanes |= uint32_t{tiny.input[t / 32 * 32 + lane] % 9 == tiny.input[t] % 9} << lane;
                       return lanes;
                     }));
 }

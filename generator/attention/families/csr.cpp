@@ -20,6 +20,7 @@ std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/
   const int widest = std::min<int>(std::bit_ceil<unsigned>(vectors_in_head(problem.options)), kernels::warp_size);
   return {{"lanes", widest > 1 ? std::vector{widest, widest / 2} : std::vector{1}},
           {"batch", {2, 4, 8}},
+          {"resident", {0, 1}},
           {"waves", {1, 2, 4, 8}}};
 }
 
@@ -42,7 +43,8 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
                  .index = {over, static_cast<int>(tiling["waves"] * wave_pieces), /*uncut=*/16, batch},
                  .constants = {{"lanes", lanes}, {"vector", vector}, {"batch", batch}},
                  .threads = threads,
-                 .piece_threads = lanes};
+                 .piece_threads = lanes,
+                 .resident = tiling["resident"]};
   };
 
   const double edge_heads = 1.0 * passes * problem.graph.edges * options.heads / target.multiprocessors;

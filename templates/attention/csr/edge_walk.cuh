@@ -16,43 +16,54 @@ struct Edge {
   bool exists() const { return column >= 0; }
 };
 
-template <int Batch, bool NeedsIds>
+template <class Config, bool NeedsIds>
 class EdgeWalk {
- public:
-  using Edges = Edge[Batch];
+  static constexpr int batch = Config::batch;
+  static constexpr int readers = smaller(Config::lanes, batch);  ///< The lanes of a team that share out the reading.
 
+ public:
   /// It reads only the index, and so may come before the wait for the previous kernel.
-  EdgeWalk(const GraphIndex& index, const Piece& piece) : index_(index), end_(piece.end) { fetch(piece.begin); }
+  EdgeWalk(const GraphIndex& index, const Piece& piece) : index_(index), begin_(piece.begin), end_(piece.end) {
+    fetch(begin_);
+  }
 
   /// A warp's teams shuffle together, so all make as many calls as the longest needs. Pieces are sorted by length.
   template <class Visit>
   void for_each_batch(Visit visit) {
-    const int batches = ceil_div(static_cast<int>(ptx::warp_maximum(end_ - next_[0].place)), Batch);
+    const int longest = static_cast<int>(ptx::warp_maximum(end_ - begin_));
 #pragma unroll 1
-    for (int batch = 0; batch < batches; ++batch) {
-      Edges edges;
+    for (int done = 0; done < longest; done += batch) {
+      const int first = begin_ + done;
+      Edge edges[batch];
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) edges[i] = next_[i];
-      fetch(edges[0].place + Batch);
+      for (int i = 0; i < batch; ++i)
+        edges[i] = {first + i, shared_out(columns_, i), NeedsIds ? shared_out(ids_, i) : -1};
+      fetch(first + batch);
       visit(edges);
     }
   }
 
  private:
+  static int shared_out(const int* read, int i) {
+    if constexpr (readers == 1) return read[i];
+    return static_cast<int>(ptx::shuffle(read[i / readers], ptx::thread_index() / readers * readers + i % readers));
+  }
+
   void fetch(int first) {
-    const int* columns = index_.columns + first;
-    const int* ids = index_.edge_ids;
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) {
-      const bool exists = first + i < end_;
-      next_[i] = {first + i, exists ? ptx::read_index(columns + i) : -1, exists ? first + i : -1};
-      if (NeedsIds && exists && ids != nullptr) next_[i].id = ptx::read_index(ids + first + i);
+    for (int i = 0; i < batch / readers; ++i) {
+      const int place = first + i * readers + ptx::thread_index() % readers;
+      columns_[i] = place < end_ ? ptx::read_index(index_.columns + place) : -1;
+      ids_[i] = place < end_ ? place : -1;
+      if (NeedsIds && place < end_ && index_.edge_ids != nullptr) ids_[i] = ptx::read_index(index_.edge_ids + place);
     }
   }
 
   const GraphIndex& index_;
+  int begin_;
   int end_;
-  Edges next_;
+  int columns_[batch / readers];
+  int ids_[batch / readers];
 };
 
 }  // namespace kernels

@@ -7,7 +7,7 @@
 namespace kernels {
 
 template <class Config>
-using RowWalk = EdgeWalk<Config::batch, Config::bias || Config::edge_key || Config::edge_value || Config::dropout>;
+using RowWalk = EdgeWalk<Config, Config::bias || Config::edge_key || Config::edge_value || Config::dropout>;
 
 template <class Config>
 class Incoming {

@@ -15,7 +15,8 @@ template <class Config>
 class Team {
   using T = typename Config::Value;
   static constexpr int vector = Config::vector;
-  static constexpr int chunks = ceil_div(Config::d, Config::lanes* vector);
+  static constexpr int chunk_features = vector * Config::lanes;
+  static constexpr int chunks = ceil_div(Config::d, chunk_features);
   using Chunk = Packed<T, vector>;
 
  public:
@@ -65,9 +66,12 @@ class Team {
     const T* own = reinterpret_cast<const T*>(from.data) + head * Config::d + lane * vector;
     const u8* first = Features{reinterpret_cast<const u8*>(own), from.stride_bytes}.of(node);
     Slice slice = {};
-    for_each_chunk([&](int chunk, int /*feature*/) {
-      if (node >= 0) slice.at[chunk] = reinterpret_cast<const Chunk*>(first)[chunk * Config::lanes];
-    });
+#pragma unroll
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const bool is_in_head =
+          (chunk + 1) * chunk_features <= Config::d || chunk * chunk_features + lane * vector < Config::d;
+      if (node >= 0 && is_in_head) slice.at[chunk] = reinterpret_cast<const Chunk*>(first)[chunk * Config::lanes];
+    }
     return slice;
   }
 
@@ -95,25 +99,12 @@ class Team {
   }
 
   void store(const Destination<Config>& to, int which, const Floats& sums, float factor) const {
-    for_each_chunk(
-        [&](int chunk, int feature) { to.template store<vector>(which, feature, sums.at + chunk * vector, factor); });
+    to.template store<vector, chunk_features>(which, lane * vector, sums.at, factor);
   }
 
   void store_for_edge(void* to, int edge, const Floats& values) const {
-    for_each_chunk([&](int chunk, int feature) {
-      T* first = static_cast<T*>(to) + place(edge) * Config::d + feature;
-      *reinterpret_cast<Chunk*>(first) = Chunk::rounded(values.at + chunk * vector);
-    });
-  }
-
- private:
-  template <class Visit>
-  void for_each_chunk(Visit visit) const {
-#pragma unroll
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const int feature = (chunk * Config::lanes + lane) * vector;
-      if ((chunk + 1) * Config::lanes * vector <= Config::d || feature < Config::d) visit(chunk, feature);
-    }
+    store_runs<Config::d, vector, chunk_features>(static_cast<T*>(to) + place(edge) * Config::d, lane * vector,
+                                                  values.at, 1);
   }
 };
 

@@ -17,6 +17,17 @@ struct WarpMatrix {
 
   float& operator()(int row, int column) { return at[row / 2][column / 2][row % 2 * 2 + column % 2]; }
 
+  struct Row {
+    float at[lane_columns];
+  };
+
+  Row of_row(int row) {
+    Row values;
+#pragma unroll
+    for (int i = 0; i < lane_columns; ++i) values.at[i] = (*this)(row, i);
+    return values;
+  }
+
   /// The places in the whole matrix of the lane's own.
   static int row(int own) {
     return ptx::thread_index() / warp_size * 16 * Config::strips + 8 * own + ptx::thread_index() % warp_size / 4;
