@@ -32,7 +32,8 @@ install_packages g++:g++ cmake:cmake ninja-build:ninja pkgconf:pkg-config \
 if [[ ${1:-} == --python ]]; then
   python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
     install_packages python3-dev
-  install_wheels 'nanobind==3.1.*' 'torch==2.11.*' 'transformers==5.17.*' 'peft==0.22.*' accelerate pytest
+  install_wheels 'nanobind==3.1.*' 'torch==2.11.*' 'transformers==5.17.*' 'peft==0.22.*' 'torch-geometric==2.8.*' \
+    accelerate pytest
 fi
 
 if [[ -v NMGEN_CUDA_PATH ]]; then exit 0; fi # nmgen looks nowhere else, so a wheel would go unused.

@@ -12,6 +12,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_weights(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_attention(nb::module_& module);
 void bind_models(nb::module_& module);
 
 }  // namespace nmgen::python

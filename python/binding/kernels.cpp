@@ -1,42 +1,16 @@
-// Launches. Addresses and streams come as plain integers, since converting a tensor would cost more than the launch.
-#include <optional>
-#include <tuple>
-
+// The linear layer's launches.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
 #include "formats/activation.hpp"
 #include "generator/linear/expand_problem.hpp"
-#include "nmgen/device.hpp"
 #include "python/binding/binding.hpp"
-#include "runtime/driver.hpp"
+#include "python/binding/gpu_calls.hpp"
 #include "runtime/planned_layer.hpp"
 
 namespace nmgen::python {
 namespace {
-
-/// Makes a GPU current for as long as it lives. A tensor may be on another than the thread's, and a new thread, such
-/// as autograd's, has no context until PyTorch launches something in it.
-class OnGpu {
- public:
-  explicit OnGpu(int ordinal) {
-    int wanted = 0;
-    int current = 0;
-    cuda::check(cuda::driver().device_at(&wanted, ordinal));
-    if (!cuda::driver().context_device(&current).ok() || current != wanted) context_.emplace(ordinal);
-  }
-
- private:
-  std::optional<Context> context_;
-};
-
-void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
-
-std::string_view name_of_source(PlanSource source) {
-  if (source == PlanSource::user_database) return "user_database";
-  return source == PlanSource::shipped_database ? "shipped_database" : "cost_model";
-}
 
 /// The kernels of all layers of one kind. It holds no weight.
 class Kernels {
@@ -74,10 +48,9 @@ class Kernels {
     planned_.dispatcher().resolve(expand_);
   }
 
-  std::tuple<std::string, std::string, std::string_view> plan(int gpu, int64_t m) {
+  PlanFields plan(int gpu, int64_t m) {
     const OnGpu on_gpu(gpu);
-    const PlanInfo& info = planned_.resolve(m).info;
-    return {info.family, info.tiling, name_of_source(info.source)};
+    return fields_of(planned_.resolve(m).info);
   }
 
   void forget_plans(int gpu) {

@@ -23,6 +23,7 @@ void bind(nb::module_& module) {
   module.def("add_library_folder", NvidiaLibrary::add_folder);
   bind_weights(module);
   bind_kernels(module);
+  bind_attention(module);
   bind_models(module);
   nb::set_leak_warnings(false);  // PyTorch's caches hold layers until the process ends.
 }

@@ -59,6 +59,50 @@ class Kernels:
     def plan(self, gpu: int, m: int, /) -> tuple[str, str, str]: ...
     def forget_plans(self, gpu: int, /) -> None: ...
 
+class DeviceGraph:
+    def __init__(
+        self,
+        gpu: int,
+        stream: int,
+        allocate: Callable[[int], Tensor],
+        rows_columns_edges: tuple[int, int, int],
+        row_ids: tuple[int, bool],
+        column_ids: tuple[int, bool],
+        is_csr: bool,
+        /,
+    ) -> None: ...
+
+class AttentionCall:
+    def __init__(
+        self,
+        q: tuple[int, int],
+        k: tuple[int, int],
+        v: tuple[int, int],
+        out: int,
+        statistics: int,
+        bias: int,
+        edge_key: int,
+        edge_value: int,
+        scale: float | None,
+        dropout: float,
+        seed: int,
+        workspace: int,
+        workspace_bytes: int,
+        stream: int,
+        /,
+    ) -> None: ...
+
+class AttentionKernels:
+    def __init__(
+        self, heads: int, d: int, dtype: str, bias: bool, edge_key: bool, edge_value: bool, dropout: bool, /
+    ) -> None: ...
+    def prepare(self, graph: DeviceGraph, is_backward: bool, stream: int, /) -> int: ...
+    def run(self, graph: DeviceGraph, call: AttentionCall, /) -> None: ...
+    def backward(
+        self, graph: DeviceGraph, call: AttentionCall, out_gradient: int, gradients: Sequence[int], /
+    ) -> None: ...
+    def plan(self, graph: DeviceGraph, is_backward: bool, /) -> tuple[str, str, str]: ...
+
 class LayerRecord:
     def __init__(self, tensor: str, info: WeightInfo, bias: str, transposed: bool, /) -> None: ...
     @property

@@ -14,7 +14,7 @@ from ._weight_view import READ_ONLY, WeightView
 
 
 class Plan(NamedTuple):
-    """What runs for a batch size. `source` is "user_database", "shipped_database" or "cost_model"."""
+    """What runs for a problem. `source` is "user_database", "shipped_database" or "cost_model"."""
 
     family: str
     tiling: str

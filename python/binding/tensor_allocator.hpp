@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+
+#include "nmgen/graph.hpp"
+#include "python/binding/binding.hpp"
+
+namespace nmgen::python {
+
+using NewTensor = std::function<nb::object(size_t bytes)>;
+
+/// One graph's allocator, whose memory is that of PyTorch's tensors. It takes the GIL, and must be called without it.
+Allocator tensor_allocator(NewTensor new_tensor);
+
+}  // namespace nmgen::python

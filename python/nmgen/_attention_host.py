@@ -1,0 +1,68 @@
+"""Attention on a CPU, in plain PyTorch. Like the kernels, it works in at least float32 and rounds once."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._attention_call import Operands, Wanted
+from ._edges import HostEdges
+
+
+def forward(operands: Operands, edges: HostEdges) -> Tensor:
+    terms = EdgeTerms(operands, edges)
+    messages = (terms.weights * terms.kept)[..., None] * terms.values
+    return _sum_at(edges.targets, messages, edges.rows).to(operands.q.dtype)
+
+
+def backward(operands: Operands, edges: HostEdges, out_gradient: Tensor, wanted: Wanted) -> list[Tensor | None]:
+    terms = EdgeTerms(operands, edges)
+    of_messages = out_gradient.to(terms.values.dtype)[edges.targets]
+    of_values = (terms.weights * terms.kept)[..., None] * of_messages
+    of_weights = (of_messages * terms.values).sum(-1) * terms.kept
+    row_means = _sum_at(edges.targets, terms.weights * of_weights, edges.rows)
+    of_scores = terms.weights * (of_weights - row_means[edges.targets])
+    of_products = terms.scale * of_scores[..., None]
+    of_keys = of_products * terms.queries
+    gradients = [
+        _sum_at(edges.targets, of_products * terms.keys, edges.rows),
+        _sum_at(edges.sources, of_keys, edges.columns),
+        _sum_at(edges.sources, of_values, edges.columns),
+        of_scores if wanted.bias else None,
+        (of_keys + of_values if wanted.summed else of_keys) if wanted.edge_key else None,
+        of_values if wanted.edge_value else None,
+    ]
+    return [None if gradient is None else gradient.to(operands.q.dtype).contiguous() for gradient in gradients]
+
+
+class EdgeTerms:
+    """What each edge brings to each head."""
+
+    def __init__(self, operands: Operands, edges: HostEdges) -> None:
+        q, k, v, bias, edge_key, edge_value, seed, scale, dropout = operands
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        self.scale = 1 / math.sqrt(q.shape[2]) if scale is None else scale
+        self.queries = q.to(dtype)[edges.targets]
+        self.keys = _plus(k.to(dtype)[edges.sources], edge_key)
+        self.values = _plus(v.to(dtype)[edges.sources], edge_value)
+        self.weights = _softmax(_plus(self.scale * (self.queries * self.keys).sum(-1), bias), edges)
+        self.kept: Tensor | float = 1.0
+        if seed is not None:
+            draws = torch.rand(self.weights.shape, generator=torch.Generator().manual_seed(int(seed)), device="cpu")
+            self.kept = (draws >= dropout).to(dtype) / (1 - dropout) if dropout < 1 else 0.0
+
+
+def _softmax(scores: Tensor, edges: HostEdges) -> Tensor:
+    # Both floors serve a row whose every bias is -inf, which gives zeros.
+    peaks = scores.new_full((edges.rows, scores.shape[1]), torch.finfo(scores.dtype).min)
+    peaks.scatter_reduce_(0, edges.targets[:, None].expand_as(scores), scores, "amax")
+    powers = (scores - peaks[edges.targets]).exp()
+    return powers / _sum_at(edges.targets, powers, edges.rows).clamp(min=1)[edges.targets]
+
+
+def _sum_at(nodes: Tensor, terms: Tensor, count: int) -> Tensor:
+    return terms.new_zeros(count, *terms.shape[1:]).index_add_(0, nodes, terms)
+
+
+def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
+    return tensor if other is None else tensor + other
