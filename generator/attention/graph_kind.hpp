@@ -16,6 +16,8 @@ struct GraphKind {
   /// `tiles` is zero if the graph has none, or if they would go unused.
   static GraphKind of(int64_t rows, int64_t edges, int64_t tiles);
 
+  double typical_edges() const { return edges / 3.0; }
+
   auto operator<=>(const GraphKind&) const = default;
 };
 

@@ -1,5 +1,8 @@
+#include <fmt/core.h>
+
 #include "formats/json.hpp"
 #include "runtime/cuda_device.hpp"
+#include "runtime/gpus.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/run_command.hpp"
@@ -28,6 +31,16 @@ struct Commands {
     REQUIRE(run_nmgen({"pack", folder / "model.safetensors", "-o", folder / "packed"}).status == 0);
     return folder / "packed";
   }
+
+  /// A causal band, which is large and dense enough for the tensor cores.
+  std::string band_graph() const {
+    std::string text;
+    for (int row = 0; row < 600; ++row) {
+      for (int column = std::max(row - 99, 0); column <= row; ++column) text += fmt::format("{} {}\n", column, row);
+    }
+    put_file(folder / "band.txt", text);
+    return folder / "band.txt";
+  }
 };
 
 }  // namespace
@@ -42,6 +55,44 @@ TEST_CASE_METHOD(Commands, "compile stores a model's kernels once") {
   CHECK(json_of(command) == Json{{"compiled", 0}, {"cached", first["compiled"]}});
   CHECK_THAT(run_nmgen({"compile", "--shape", "64x64", "--arch", "sm_80"}).err, contains("NMGEN_NO_COMPILE"));
   CHECK(json_of({"db", "list"})["winners"].empty());
+}
+
+TEST_CASE_METHOD(Commands, "compile stores the kernels that prepare a graph, and those of each pass") {
+  const auto compile = [&](const std::string& pass) {
+    return json_of({"compile", band_graph(), "--heads", "2", "--head-dim", "16", "--pass", pass, "--gpu", "H100"});
+  };
+  const Json forward = compile("forward");
+  CHECK(forward["compiled"] > 2);
+  CHECK(compile("both") == Json{{"compiled", 4}, {"cached", forward["compiled"]}});
+}
+
+TEST_CASE_METHOD(Commands, "options for models and for graphs are not mixed") {
+  const std::string graph = band_graph();
+  const auto refusal = [](const std::vector<std::string>& arguments) {
+    const CommandResult result = run_nmgen(arguments);
+    CHECK(result.status == 2);
+    return result.err;
+  };
+  CHECK_THAT(refusal({"tune", graph, "--batch", "4"}), contains("--batch is for a model"));
+  CHECK_THAT(refusal({"bench", graph, "--warm"}), contains("--warm is for a model"));
+  CHECK_THAT(refusal({"bench", "--shape", "64x64", "--heads", "2"}), contains("--heads is for a graph"));
+  CHECK_THAT(refusal({"tune", graph, "--head-dim", "257"}), contains("--head-dim"));
+  CHECK_THAT(refusal({"tune", graph, "--pass", "sideways"}), contains("sideways"));
+}
+
+TEST_CASE_METHOD(Commands, "a graph that was compiled for or tuned runs with no compile", "[gpu]") {
+  if (!has_gpu()) return skip("no GPU");
+  const bool is_tuned = GENERATE(false, true);
+  const std::string graph = band_graph();
+  const std::string gpu = list_gpus().front().target.gpu;
+  REQUIRE(
+      (is_tuned ? run_nmgen({"tune", graph, "--trials", "4"}) : run_nmgen({"compile", graph, "--gpu", gpu})).status ==
+      0);
+
+  const ScopedVariable forbidden("NMGEN_NO_COMPILE", "1");
+  const Json report = json_of({"bench", graph});
+  REQUIRE(report["results"].size() == 2);
+  for (const Json& row : report["results"]) CHECK(row["source"] == (is_tuned ? "tuned" : "untuned"));
 }
 
 TEST_CASE_METHOD(Commands, "emit prints a plan's source, and creates no database") {

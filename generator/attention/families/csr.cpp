@@ -16,12 +16,17 @@ constexpr int threads = 128;
 
 int vectors_in_head(const AttentionOptions& options) { return options.head_dim / feature_vector(options); }
 
+int most_lanes(const AttentionOptions& options) {
+  return std::min<int>(std::bit_ceil<unsigned>(vectors_in_head(options)), kernels::warp_size);
+}
+
+/// `frugal` lets the compiler trade loads in flight for resident warps. `half_waves` says how finely rows are cut.
 std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/) {
-  const int widest = std::min<int>(std::bit_ceil<unsigned>(vectors_in_head(problem.options)), kernels::warp_size);
+  const int widest = most_lanes(problem.options);
   return {{"lanes", widest > 1 ? std::vector{widest, widest / 2} : std::vector{1}},
           {"batch", {2, 4, 8}},
-          {"resident", {0, 1}},
-          {"waves", {1, 2, 4, 8}}};
+          {"frugal", {0, 1}},
+          {"half_waves", {1, 2, 4}}};
 }
 
 std::optional<AttentionDesign> design(const AttentionProblem& problem, const Target& target, const Tiling& tiling) {
@@ -34,26 +39,26 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const int gathered = options.edge_key || options.edge_value ? 4 : 2;
   const int slice_words = chunks * static_cast<int>(ceil_div(vector * size_of(options.dtype), 4));
   const int registers = 20 + batch * (gathered * slice_words + 4) + (passes + 1) * chunks * vector;
-  if (registers > 160 && (batch > 2 || 2 * lanes <= std::min<int>(kernels::warp_size, vectors_in_head(options))))
-    return std::nullopt;
+  if (registers > 160 && (batch > 2 || lanes < most_lanes(options))) return std::nullopt;
 
-  const int64_t wave_pieces = ceil_div(target.multiprocessors * 1024, options.heads * lanes);
+  const int64_t pieces = ceil_div(tiling["half_waves"] * target.multiprocessors * 512, options.heads * lanes);
   const auto sweep = [&](std::string_view function, Over over) {
     return Sweep{.function = function,
-                 .index = {over, static_cast<int>(tiling["waves"] * wave_pieces), /*uncut=*/16, batch},
+                 .index = {over, static_cast<int>(pieces), /*uncut=*/16, batch},
                  .constants = {{"lanes", lanes}, {"vector", vector}, {"batch", batch}},
                  .threads = threads,
                  .piece_threads = lanes,
-                 .resident = tiling["resident"]};
+                 .resident = 1 - tiling["frugal"]};
   };
 
-  const double edge_heads = 1.0 * passes * problem.graph.edges * options.heads / target.multiprocessors;
+  // The terms that differ between kernels are in proportion to the edges, so untuned graphs all get the same one.
+  const double edge_heads = passes * problem.graph.typical_edges() * options.heads / target.multiprocessors;
   const double warp_edges = edge_heads * lanes / kernels::warp_size;
   const double resident_warps = std::min(64, 2048 / registers);
-  const Cost cost{.l2_bytes = 1.8 * edge_heads * gathered * std::max(options.head_dim * size_of(options.dtype), 8),
+  const Cost cost{.l2_bytes = 1.3 * edge_heads * gathered * std::max(options.head_dim * size_of(options.dtype), 8),
                   .cycles = warp_edges * (20 + 4 * chunks * vector + 2 * std::log2(lanes)) / 4,
                   .round_trips = warp_edges / std::min(batch, 4) / resident_warps,
-                  .idle_cycles = 4000.0 + 100 * std::abs(std::log2(tiling["waves"] / 2.0))};
+                  .idle_cycles = 4000.0 + 100 * std::abs(tiling["half_waves"] - 2) + 100 * tiling["frugal"]};
   if (problem.pass == Pass::forward) return AttentionDesign{{sweep("csr_forward", Over::rows)}, cost};
   return AttentionDesign{{sweep("csr_row_gradients", Over::rows), sweep("csr_column_gradients", Over::columns)}, cost};
 }

@@ -14,7 +14,7 @@ using kernels::window_rows;
 
 std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/) {
   if (problem.graph.reuse == 0 || !can_use_windows(problem.options, problem.pass)) return {};
-  return {{"strips", {1, 2}}, {"step", {32, 64}}, {"stages", {2, 3}}, {"waves", {1, 2, 4}}, {"uncut", {2, 8}}};
+  return {{"strips", {1, 2}}, {"step", {32, 64}}, {"stages", {2, 3}}, {"half_waves", {2, 4}}, {"uncut", {2, 8}}};
 }
 
 std::optional<AttentionDesign> design(const AttentionProblem& problem, const Target& target, const Tiling& tiling) {
@@ -24,13 +24,13 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const int padded_d = static_cast<int>(round_up(problem.options.head_dim, 16));
   const int warps = window_rows / 16 / strips;
   const int threads = warps * kernels::warp_size;
-  const int shared_bytes = stages * 2 * step * (2 * padded_d + 16);
-  const int registers = 36 + strips * (padded_d * 3 / 4 + step / 2);
-  const int resident = std::min(resident_blocks(target, threads, registers, shared_bytes), 16 / warps);
+  const int shared_bytes = stages * step * (2 * (2 * padded_d + 16) + window_rows / 8);
+  const int registers = 48 + strips * (padded_d * 9 / 16 + step / 2 + 16);  // Fitted to what the compiler takes.
+  const int resident = std::min(resident_blocks(target, threads, registers, shared_bytes), 6);
   if (resident == 0) return std::nullopt;
 
   // Partial sums cost as much traffic as two tiles, so only a graph too small to fill the GPU is cut finer.
-  const double tiles = 1.0 * problem.graph.edges / (1.4 * problem.graph.reuse * Tile::width);
+  const double tiles = problem.graph.typical_edges() / (1.4 * problem.graph.reuse * Tile::width);
   const double busiest_tiles = tiles * problem.options.heads / target.multiprocessors;
   if (tiling["uncut"] < 8 && busiest_tiles > 16 * resident) return std::nullopt;
 
@@ -38,7 +38,7 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const double tile_cycles =
       std::max((warps + 1) * tile_bytes / 128, 250 + 2.0 * padded_d) + 100.0 * Tile::width / step;
   const auto pieces =
-      static_cast<int>(ceil_div(tiling["waves"] * resident * target.multiprocessors, 2 * problem.options.heads));
+      static_cast<int>(ceil_div(tiling["half_waves"] * resident * target.multiprocessors, 2 * problem.options.heads));
   return AttentionDesign{
       .sweeps = {{.function = "windows_forward",
                   .index = {IndexRequest::Over::windows, pieces, tiling["uncut"]},
@@ -47,10 +47,10 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
                   .piece_threads = threads,
                   .shared_bytes = shared_bytes,
                   .resident = resident}},
-      .cost = {.l2_bytes = 1.8 * busiest_tiles * tile_bytes,
+      .cost = {.l2_bytes = 2 * busiest_tiles * tile_bytes,
                .cycles = busiest_tiles * tile_cycles,
                .round_trips = busiest_tiles * Tile::width / step / (resident * (stages - 1)),
-               .idle_cycles = 9000.0 + 500 * std::abs(std::log2(tiling["waves"] / 2.0))}};
+               .idle_cycles = 9000.0 + 100 * tiling["half_waves"]}};
 }
 
 }  // namespace

@@ -22,8 +22,10 @@ class WindowRing {
   static constexpr int steps_per_tile = Tile::width / Config::step;
 
  public:
-  /// The first operand's rows, and then the second's.
-  using Stage = Row[2 * Config::step];
+  struct Stage {
+    Row rows[2 * Config::step];                 ///< The first operand's, and then the second's.
+    u32 edges[Config::step / 32][window_rows];  ///< As in a Tile.
+  };
   static_assert(sizeof(Stage) * Config::stages <= Config::shared_bytes);
 
   /// It reads only the index, and so may come before the wait for the previous kernel.
@@ -40,7 +42,7 @@ class WindowRing {
 
   /// Starts the first steps, and returns the window's own rows of `own`. They last until `for_each_step`.
   const Row* start(const Features& own) {
-    Row* rows = stage(Config::stages - 1);
+    Row* rows = stage(Config::stages - 1).rows;
 #pragma unroll
     for (int i = 0; i < window_rows / rows_at_once; ++i)
       copy_row(rows[own_place(i)], own, own_rows_[i], own_rows_[i] >= 0);
@@ -52,7 +54,7 @@ class WindowRing {
     return rows;
   }
 
-  /// Calls `visit(first, second, edges)`, where `edges[h][r]` is as in a Tile.
+  /// Calls `visit(first, second, edges)`.
   template <class Visit>
   void for_each_step(Visit visit) {
 #pragma unroll 1
@@ -60,31 +62,40 @@ class WindowRing {
       ptx::wait_for_copies<Config::stages - 2>();
       ptx::sync_block();
       fetch(step + Config::stages - 1);
-      const Row* rows = stage(step % Config::stages);
-      visit(rows, rows + Config::step, tiles_[step / steps_per_tile].edges + step % steps_per_tile);
+      const Stage& ready = stage(step % Config::stages);
+      visit(ready.rows, ready.rows + Config::step, ready.edges);
     }
   }
 
  private:
-  static Row* stage(int index) { return ptx::shared_memory<Stage[Config::stages]>()[index]; }
+  using Columns = Vector<int, Config::step / rows_at_once>;
+
+  static Stage& stage(int index) { return ptx::shared_memory<Stage[Config::stages]>()[index]; }
   static int own_place(int i) { return i * rows_at_once + ptx::thread_index() / row_lanes; }
 
   void read_columns(int step) {
     if (step >= steps_) return;
     const int* columns = tiles_[step / steps_per_tile].columns + step % steps_per_tile * Config::step;
 #pragma unroll
-    for (int i = 0; i < Config::step / rows_at_once; ++i) columns_[i] = ptx::read_index(columns + own_place(i));
+    for (int i = 0; i < Config::step / rows_at_once; ++i) next_columns_.at[i] = ptx::read_index(columns + own_place(i));
   }
 
+  /// A plain load returns only after the copies that came before it, so the next columns are read first, and the edges
+  /// are copied too.
   void fetch(int step) {
     if (step < steps_) {
-      Row* rows = stage(step % Config::stages);
+      const Columns columns = next_columns_;
+      read_columns(step + 1);
+      Stage& to = stage(step % Config::stages);
 #pragma unroll
       for (int i = 0; i < Config::step / rows_at_once; ++i) {
-        copy_row(rows[own_place(i)], first_, columns_[i]);
-        copy_row(rows[Config::step + own_place(i)], second_, columns_[i]);
+        copy_row(to.rows[own_place(i)], first_, columns.at[i]);
+        copy_row(to.rows[Config::step + own_place(i)], second_, columns.at[i]);
       }
-      read_columns(step + 1);
+      const int chunk = ptx::thread_index();
+      const auto* edges = reinterpret_cast<const Words4*>(tiles_[step / steps_per_tile].edges[step % steps_per_tile]);
+      if (chunk < sizeof(to.edges) / sizeof(Words4))
+        ptx::copy_async(reinterpret_cast<Words4*>(to.edges) + chunk, edges + chunk, 16);
     }
     ptx::commit_copies();
   }
@@ -107,7 +118,7 @@ class WindowRing {
   const Features& first_;
   const Features& second_;
   int own_rows_[window_rows / rows_at_once];
-  int columns_[Config::step / rows_at_once] = {};
+  Columns next_columns_ = {};
 };
 
 }  // namespace kernels

@@ -1,0 +1,150 @@
+// Calls of attention: their checks, their edge cases, and what they compile.
+#include <cmath>
+#include <limits>
+
+#include "nmgen/device.hpp"
+#include "runtime/attention_call.hpp"
+#include "runtime/cuda_device.hpp"
+#include "tests/emulator/emulated_device.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/graphs.hpp"
+#include "tests/support/temporary_folder.hpp"
+#include "tuner/attention_workload.hpp"
+#include "tuner/search.hpp"
+
+namespace nmgen {
+namespace {
+
+struct Emulated {
+  emulator::EmulatedDevice device;
+  Dispatcher dispatcher{device, {}};
+
+  /// What is wrong with the untuned plan's results.
+  std::string fault(const HostGraph& host, const AttentionOptions& options, Pass pass, const AttentionInputs& inputs) {
+    const auto graph = upload_graph(dispatcher, host);
+    const AttentionWorkload workload(device, *graph, host, {options, pass, host}, inputs);
+    return workload.check(dispatcher.resolve(workload.problem()).plan).fault;
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a graph with no edges, rows or columns gives zeros or nothing") {
+  const auto [rows, columns] = GENERATE(std::pair(5, 3), std::pair(0, 3), std::pair(5, 0), std::pair(0, 0));
+  const HostGraph host{rows, columns};
+  const AttentionOptions options{.heads = 2, .head_dim = 8, .bias = true, .edge_key = true};
+  CHECK(Emulated()
+            .fault(host, options, GENERATE(Pass::forward, Pass::backward), random_attention_inputs(host, options))
+            .empty());
+}
+
+TEST_CASE("a bias may mask edges, and whole rows, with -inf or the lowest number") {
+  Random random(1);
+  const HostGraph host = graph_with_hubs(20, 20, 300, random);
+  const AttentionOptions options{.heads = 2, .head_dim = 8, .bias = true, .edge_key = true};
+  AttentionInputs inputs = random_attention_inputs(host, options);
+  std::ranges::fill(inputs.q, 0);  // The lowest number would swallow any other score in fp32, but not in the reference.
+  const float mask = GENERATE(-INFINITY, std::numeric_limits<float>::lowest());
+  for (size_t i = 0; i < inputs.bias.size(); ++i) {
+    if (i % 3 == 0 || host.targets[i / 2] == 19 || host.targets[i / 2] == 3) inputs.bias[i] = mask;
+  }
+  CHECK(Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs) ==
+        "");  // NOLINT(*-size-empty)
+}
+
+TEST_CASE("untuned, graphs of every size and degree share their kernels") {
+  const Target target = Target::named("H100");
+  const AttentionOptions options{GENERATE(1, 8), GENERATE(3, 16, 128), GENERATE(DType::fp32, DType::bf16)};
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    const auto kernels_for = [&](int64_t rows, int64_t edges) {
+      const AttentionProblem problem(options, pass, GraphKind::of(rows, edges, 0));
+      return problem.recipe(problem.candidates(target).front(), target).fingerprint;
+    };
+    CHECK(kernels_for(3000, 6000) == kernels_for(30000, 40000));
+    CHECK(kernels_for(3000, 6000) == kernels_for(100000, 90000000));
+  }
+}
+
+TEST_CASE("a key tells apart all that changes the winner, and nothing else") {
+  const AttentionOptions plain{4, 64, DType::fp16};
+  const auto key = [](const AttentionOptions& options, Pass pass, int64_t edges, int64_t tiles) {
+    return AttentionProblem(options, pass, GraphKind::of(10000, edges, tiles)).key();
+  };
+  CHECK(key(plain, Pass::forward, 100000, 0) == "attention heads=4 d=64 dtype=fp16 edges=262144 degree=16");
+  CHECK(key(plain, Pass::forward, 120000, 300) == "attention heads=4 d=64 dtype=fp16 edges=262144 degree=16 reuse=4");
+  CHECK(key({4, 64, DType::bf16, true, false, true, true}, Pass::backward, 10, 0) ==
+        "attention-backward heads=4 d=64 dtype=bf16 edge_features=1 edges=32768 degree=4");
+}
+
+TEST_CASE("a tuned winner is what the dispatcher then runs") {
+  const TemporaryFolder folder;
+  emulator::EmulatedDevice device;
+  device.scripted_time = [](const Kernel& kernel) {
+    return kernel.source.find("batch = 2") != std::string::npos ? 1 : 5;
+  };
+  Random random(2);
+  const HostGraph host = graph_with_hubs(20, 20, 200, random);
+  const AttentionProblem problem({1, 4}, Pass::forward, host);
+  Dispatcher dispatcher(device, folder / "tuning.db");
+  const auto graph = upload_graph(dispatcher, host);
+  Database database(folder / "tuning.db", Database::Access::write);
+  const Trial winner =
+      Search(device, database)
+          .tune(AttentionWorkload(device, *graph, host, problem, random_attention_inputs(host, problem.options)));
+  CHECK_THAT(winner.tiling, contains("batch=2"));
+  CHECK(dispatcher.resolve(problem).info.tiling == winner.tiling);
+}
+
+TEST_CASE("a call that is wrong is refused by the name of its operand") {
+  Emulated emulated;
+  Random random(3);
+  const auto graph = upload_graph(emulated.dispatcher, graph_with_hubs(4, 4, 200, random));
+  const auto memory = emulated.device.allocate(1024);
+  std::byte* base = memory.get();
+  const AttentionOptions options{1, 8};
+  const AttentionCall good{base, base + 128, base + 256, base + 384};
+  const auto with = [&](auto member, auto value) {
+    AttentionCall call = good;
+    call.*member = value;
+    return bind_forward(options, *graph, call);
+  };
+  CHECK_THROWS_WITH(with(&AttentionCall::k, nullptr), contains("k is null"));
+  CHECK_THROWS_WITH(with(&AttentionCall::v, base + 4), contains("v is not aligned to 16"));
+  CHECK_THROWS_WITH(with(&AttentionCall::q_stride, 4), contains("q_stride is 4"));
+  CHECK_THROWS_WITH(with(&AttentionCall::k_stride, 10), contains("k_stride is 10"));
+  CHECK_THROWS_WITH(with(&AttentionCall::out, base), contains("in place"));
+  CHECK_THROWS_WITH(with(&AttentionCall::bias, base), contains("AttentionOptions::bias"));
+  CHECK_THROWS_WITH(with(&AttentionCall::dropout, NAN), contains("dropout is nan"));
+  CHECK_THROWS_WITH(bind_forward({.head_dim = 8, .dropout = true}, *graph, good), contains("seed is null"));
+  CHECK_THROWS_WITH(bind_backward(options, *graph, good, {}), contains("statistics"));
+  CHECK_THROWS_WITH(Attention({1, 257}), contains("257 features"));
+
+  const Plan& plan =
+      emulated.dispatcher.resolve(AttentionProblem(options, Pass::forward, graph->kind(false, nullptr))).plan;
+  CHECK_THROWS_WITH(plan.run(bind_forward(options, *graph, good)), contains("the workspace has 0 bytes"));
+}
+
+TEST_CASE("the public classes attend over a CSR with strided operands", "[gpu]") {
+  if (!has_gpu()) return skip("no GPU");
+  const Context context;
+  const Buffer offsets(std::vector<int32_t>{0, 2, 2});
+  const Buffer columns(std::vector<int32_t>{1, 0});
+  const Graph graph(
+      Csr{2, 2, 2, static_cast<const int32_t*>(offsets.data()), static_cast<const int32_t*>(columns.data())});
+  const Buffer qkv(std::vector<float>{1, 0, 10, 5, std::log(3.0F), 50});
+  const auto* values = static_cast<const float*>(qkv.data());
+  Buffer out(2 * sizeof(float));
+
+  const Attention attention({.head_dim = 1});
+  CHECK(attention.prepare(graph) == 0);
+  attention.run(
+      graph,
+      {.q = values, .k = values + 1, .v = values + 2, .out = out.data(), .q_stride = 3, .k_stride = 3, .v_stride = 3});
+  std::vector<float> result(2);
+  out.download(result);
+  CHECK(std::abs(result[0] - (0.25 * 10 + 0.75 * 50)) < 1e-4);
+  CHECK(result[1] == 0);
+  CHECK(attention.plan(graph).family == "csr");
+}
+
+}  // namespace nmgen
