@@ -58,7 +58,8 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const Cost cost{.l2_bytes = 1.3 * edge_heads * gathered * std::max(options.head_dim * size_of(options.dtype), 8),
                   .cycles = warp_edges * (20 + 4 * chunks * vector + 2 * std::log2(lanes)) / 4,
                   .round_trips = warp_edges / std::min(batch, 4) / resident_warps,
-                  .idle_cycles = 4000.0 + 100 * std::abs(tiling["half_waves"] - 2) + 100 * tiling["frugal"]};
+                  .idle_cycles = 4000.0 + 100 * std::abs(tiling["half_waves"] * lanes / most_lanes(options) - 1) +
+                                 100 * tiling["frugal"]};
   if (problem.pass == Pass::forward) return AttentionDesign{{sweep("csr_forward", Over::rows)}, cost};
   return AttentionDesign{{sweep("csr_row_gradients", Over::rows), sweep("csr_column_gradients", Over::columns)}, cost};
 }

@@ -35,7 +35,7 @@ class WindowRing {
         head_(head),
         first_(first),
         second_(second) {
-    read_columns(0);
+    if (steps_ > 0) read_columns(0);
 #pragma unroll
     for (int i = 0; i < window_rows / rows_at_once; ++i) own_rows_[i] = row_of<Config>(index, piece, own_place(i));
   }
@@ -74,7 +74,6 @@ class WindowRing {
   static int own_place(int i) { return i * rows_at_once + ptx::thread_index() / row_lanes; }
 
   void read_columns(int step) {
-    if (step >= steps_) return;
     const int* columns = tiles_[step / steps_per_tile].columns + step % steps_per_tile * Config::step;
 #pragma unroll
     for (int i = 0; i < Config::step / rows_at_once; ++i) next_columns_.at[i] = ptx::read_index(columns + own_place(i));
@@ -85,7 +84,7 @@ class WindowRing {
   void fetch(int step) {
     if (step < steps_) {
       const Columns columns = next_columns_;
-      read_columns(step + 1);
+      read_columns(smaller(step + 1, steps_ - 1));
       Stage& to = stage(step % Config::stages);
 #pragma unroll
       for (int i = 0; i < Config::step / rows_at_once; ++i) {
