@@ -10,6 +10,7 @@
 
 #include "formats/dtype.hpp"
 #include "formats/integers.hpp"
+#include "formats/quant.hpp"
 
 namespace nmgen {
 
@@ -29,10 +30,21 @@ struct WeightInfo {
   int64_t k = 0;
   DType dtype = DType::fp32;
   Pattern pattern;
+  Quant quant = {};
+
+  int value_bits() const { return quant.is_none() ? 8 * size_of(dtype) : quant.weights == Number::int4 ? 4 : 8; }
+
+  /// The shape of the scales and the zero points, or with two levels, of the groups' scales and the zero points.
+  int64_t scale_rows() const {
+    return quant.scales == ScaleShape::tensor  ? 1
+           : quant.scales == ScaleShape::block ? ceil_div(n, Quant::block_size)
+                                               : n;
+  }
+  int64_t scale_columns() const { return quant.group > 0 ? ceil_div(k, quant.group) : 1; }
 
   int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
   int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
-  int64_t value_row_bytes() const { return values_per_row() * size_of(dtype); }
+  int64_t value_row_bytes() const { return ceil_div(values_per_row() * value_bits(), 8); }
   int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
   int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
   int64_t packed_bytes() const { return n * value_row_bytes() + position_rows() * position_row_bytes(); }
@@ -55,6 +67,14 @@ struct PackedWeight {
   WeightInfo info;
   SharedBytes values;     ///< [n, values_per_row], in order of column.
   SharedBytes positions;  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
+
+  // When quantised, values are codes: fp8, or two's complement, with the first of two nibbles low. One that the weight
+  // does not need holds its zero point. Each of these is empty unless the quant has it.
+  SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_dtype`. With two levels, [n].
+  SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of uint8 or fp8.
+  SharedBytes zero_points = {};   ///< [scale_rows, scale_columns] of int8.
+  SharedBytes group_ids = {};     ///< [k] of int32. Each group has as many columns as it would without them.
+  SharedBytes input_scale = {};   ///< One fp32, for static activations.
 };
 
 /// Packs a row-major [n, k] matrix. Throws, naming `name`, the row and the columns, where it breaks the pattern.

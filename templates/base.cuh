@@ -17,6 +17,16 @@ struct bf16 {
   u16 bits;
 };
 
+using int8 = signed char;
+
+/// E4M3.
+struct fp8 {
+  u8 bits;
+};
+
+/// Names a type of code that only exists packed.
+struct int4_code {};
+
 /// Adjacent values that one instruction loads or stores.
 template <class T, int Count>
 struct alignas(sizeof(T) * Count) Vector {
@@ -38,6 +48,10 @@ template <class IfTrue, class IfFalse>
 struct Conditional<false, IfTrue, IfFalse> {
   using Type = IfFalse;
 };
+
+/// What products of T are added in.
+template <class T>
+using SumOf = typename Conditional<is_same<T, int8>, int, float>::Type;
 
 constexpr int warp_size = 32;
 

@@ -16,6 +16,11 @@ struct LinearArguments {
   i64 x_stride;
   i64 y_stride;
   i64 residual_stride;
+
+  // Where activations are quantised, x holds their codes.
+  const float* x_scales;
+  i64 x_scale_stride;   ///< Zero if all tokens share one.
+  const float* addend;  ///< The outliers' products: [m, n rounded up to even], in the order of the layout's rows.
 };
 
 }  // namespace kernels

@@ -1,0 +1,55 @@
+// Reads layouts/scales.cuh. A weight is its row's scale, which the epilogue applies, times an operand, which mainloops
+// multiply.
+#pragma once
+
+#include "layouts/scales.cuh"
+#include "ptx/numbers.cuh"
+
+namespace kernels {
+
+/// `Code` is what is stored, and `Operand` is the type of x as mainloops see it. `GroupScale` is u8 or fp8 if there
+/// are two levels.
+template <class Code, class Operand, class GroupScale, ScaleLayout Layout>
+struct Scaling {
+  static constexpr bool has_row_scales = Layout.has_row_scales;
+  static constexpr bool has_group_scales = Layout.group_scale_bytes > 0;
+  static constexpr bool has_two_levels = is_same<Code, int4_code> && sizeof(Operand) == 1;
+
+  static constexpr ScaleLayout layout() { return Layout; }
+
+  static float row_scale(const u8* weights, int row) {
+    return has_row_scales ? reinterpret_cast<const float*>(weights + layout().row_scales_offset())[row] : 1;
+  }
+
+  static float group_scale(const u8* weights, int row, int group) {
+    if constexpr (!has_group_scales) return 1;
+    const GroupScale scale =
+        reinterpret_cast<const GroupScale*>(weights + layout().group_scales_offset())[layout().place(group, row)];
+    if constexpr (is_same<GroupScale, u8>) {
+      return scale;
+    } else {
+      return ptx::to_float(scale);
+    }
+  }
+
+  static int zero_point(const u8* weights, int row, int group) {
+    return Layout.has_zero_points
+               ? reinterpret_cast<const int8*>(weights + layout().zero_points_offset())[layout().place(group, row)]
+               : 0;
+  }
+
+  static int column_entry(const u8* weights, int column) {
+    return reinterpret_cast<const int*>(weights + layout().columns_offset())[column];
+  }
+
+  /// Of a code less its zero point.
+  static float operand(float code, float scale) {
+    if constexpr (has_two_levels && is_same<Operand, fp8>) {
+      return ptx::to_float(fp8{static_cast<u8>(ptx::round_to_fp8_pair(code * scale, 0))});
+    } else {
+      return code * scale;
+    }
+  }
+};
+
+}  // namespace kernels
