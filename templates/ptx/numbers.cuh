@@ -16,6 +16,13 @@ inline float to_float(fp16 value) {
   return result;
 }
 
+inline float to_float(int8 value) { return value; }
+
+/// Moves the fields into a float's and corrects the exponent's bias, since sm_80 has no instruction. NaN becomes ±480.
+inline float to_float(fp8 value) {
+  return as_float(static_cast<u32>(static_cast<int8>(value.bits)) << 20 & 0x87f00000) * 0x1p120F;
+}
+
 /// Two 16-bit numbers, each rounded to nearest.
 template <class T>
 u32 round_to_pair(float low, float high) {
@@ -27,6 +34,16 @@ u32 round_to_pair(float low, float high) {
   }
   return pair;
 }
+
+/// Two fp8 numbers in the low 16 bits, each rounded to nearest and held within ±448. From sm_89 on.
+inline u32 round_to_fp8_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/// To nearest, with ties to even. It saturates, and NaN gives zero.
+inline int round_to_int(float value) { return __float2int_rn(value); }
 
 /// The place of the highest set bit.
 inline u32 highest_bit(u32 bits) {
@@ -43,9 +60,11 @@ inline float fast_exp2(float value) {
   return value;
 }
 
+inline float magnitude(float value) { return fabsf(value); }
 inline float larger(float a, float b) { return fmaxf(a, b); }
 inline float fast_exp(float value) { return __expf(value); }
 inline float fast_divide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+inline float exact_divide(float dividend, float divisor) { return __fdiv_rn(dividend, divisor); }
 inline float error_function(float value) { return erff(value); }
 
 }  // namespace kernels::ptx

@@ -61,6 +61,9 @@ void wait_for_previous_kernel();
 float fp16_to_float(u16 bits);
 u16 round_to_fp16(float value);
 u16 round_to_bf16(float value);
+float fp8_to_float(u8 bits);
+u32 round_to_fp8_pair(float low, float high, Site site);
+int round_to_int(float value);
 
 u32 shared_address(const void* pointer);
 /// A load that may come before the wait for the previous kernel.

@@ -43,6 +43,7 @@ struct TinyKernel {
     const std::string source = R"(
 #include "ptx/mma.cuh"
 #include "ptx/numbers.cuh"
+#include "ptx/pairs.cuh"
 #include "ptx/tensor_copy.cuh"
 #include "ptx/thread.cuh"
 #include "ptx/wgmma.cuh"

@@ -1,0 +1,74 @@
+// Arithmetic on two 16-bit numbers in a word, and the moves of bits that turn codes into such pairs.
+#pragma once
+
+#include "base.cuh"
+
+namespace kernels::ptx {
+
+// Each result is rounded once, and subnormals are kept. Naming the rounding keeps the assembler from fusing a product
+// with a difference. Before sm_90, bf16 has only fma.
+
+template <class T>
+u32 subtract_pairs(u32 a, u32 b) {
+  u32 difference;
+  if constexpr (is_same<T, fp16>) {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+#else
+    constexpr u32 minus_ones = 0xbf80bf80;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(minus_ones), "r"(a));
+#endif
+  }
+  return difference;
+}
+
+template <class T>
+u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  if constexpr (is_same<T, fp16>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+    constexpr u32 minus_zeros = 0x80008000;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(minus_zeros));
+#endif
+  }
+  return product;
+}
+
+/// The low (0) or high (1) half twice. With a constant `which`, the assembler folds it into the arithmetic above.
+inline u32 both_halves(u32 pair, int which) {
+  u16 low;
+  u16 high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(which == 0 ? low : high));
+  return pair;
+}
+
+/// Each of the four low nibbles of `selector` picks a byte: 0 to 3 of `low`, or 4 to 7 of `high`. Adding 8 gives that
+/// byte's sign in all eight bits.
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+/// `(value & mask) ^ flip`. Given two constants, the compiler would make two instructions of it.
+inline u32 and_xor(u32 value, u32 mask, u32 flip) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(bits) : "r"(value), "r"(mask), "r"(flip));
+  return bits;
+}
+
+/// Two fp8 numbers in the low 16 bits, each rounded to nearest and held within ±448. From sm_89 on.
+inline u32 fp16_pair_to_fp8(u32 pair) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes) : "r"(pair));
+  return codes;
+}
+
+}  // namespace kernels::ptx
