@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 
 #include "formats/errors.hpp"
@@ -7,6 +8,8 @@
 
 namespace nmgen {
 namespace {
+
+constexpr int64_t fewest_with_rounded_terms = 256;
 
 Tally check_row(const Reference& reference, int64_t reference_row, std::span<const std::byte> bytes) {
   const int64_t start = reference_row * reference.columns;
@@ -66,8 +69,12 @@ Verdict compare(const Reference& reference, std::span<const int> row_order, std:
   const std::vector<Tally> tallies = check_rows(reference, output);
   const Tally total = total_of(tallies);
   // A handful of outputs may all have cancelled to nearly zero, which leaves their norm no measure of the rounding.
-  const bool is_only_noise = output.rows() * reference.columns < 16 && total.error_squares <= total.noise_squares;
-  Verdict verdict = judge_norm(total, reference.dtype, is_only_noise);
+  const int64_t outputs = output.rows() * reference.columns;
+  const bool is_only_noise = outputs < 16 && total.error_squares <= total.noise_squares;
+  // Rounded terms use most of the limit on average, so it takes more outputs to tell a fault from bad luck.
+  const bool are_too_few =
+      reference.has_rounded_terms && std::min(outputs, std::ssize(reference.values)) < fewest_with_rounded_terms;
+  Verdict verdict = judge_norm(total, reference.dtype, is_only_noise || are_too_few, reference.has_fp8_products);
   if (const int64_t row = first_wrong_row(tallies); row >= 0) {
     const int64_t column = tallies[row].wrong_column;
     const int64_t index = row_order[row] * reference.columns + column;

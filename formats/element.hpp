@@ -79,6 +79,36 @@ struct Fp16 {
   static constexpr uint32_t exponent_shift = (127 - 15) << 23;
 };
 
+/// E4M3, which has no infinity and one NaN of each sign.
+struct Fp8 {
+  using Bits = uint8_t;
+
+  static float to_float(Bits bits) {
+    const uint32_t magnitude = bits & 0x7fU;
+    uint32_t result = magnitude == 0x7f ? 0x7fc00000 : (magnitude << 20) + exponent_shift;
+    if (magnitude < 8) result = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+    return std::bit_cast<float>(result | (bits & 0x80U) << 24);
+  }
+
+  /// Saturates at 448.
+  static Bits from_float(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = bits & 0x7fffffff;
+    if (magnitude > 0x7f800000) return 0x7f;
+    uint32_t result = (magnitude - exponent_shift + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+    // As for fp16: floats just above 2^14 lie as far apart as the subnormals.
+    if (magnitude < 0x3c800000) result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xf;
+    if (magnitude >= 0x43e00000) result = 0x7e;
+    return static_cast<Bits>(result | (bits >> 24 & 0x80));
+  }
+
+ private:
+  static constexpr uint32_t exponent_shift = (127 - 7) << 23;
+};
+
+/// Ties go to even. For magnitudes below 2^22, and with no call into libm.
+inline int nearest_integer(float value) { return std::bit_cast<int32_t>(value + 0x1.8p23F) - 0x4b400000; }
+
 template <class Element>
 float load_float(const std::byte* array, int64_t index) {
   return Element::to_float(load<typename Element::Bits>(array, index));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/codes.hpp"
 #include "formats/dense_rows.hpp"
 #include "formats/element.hpp"
 #include "formats/errors.hpp"
@@ -10,11 +11,6 @@
 
 namespace nmgen {
 namespace {
-
-/// Drops the columns past k, which are the last.
-std::span<const int64_t> inside_row(std::span<const int64_t> columns, int64_t k) {
-  return {columns.begin(), std::ranges::lower_bound(columns, k)};
-}
 
 void gather(DType dtype, const std::byte* row, std::span<const int64_t> columns, std::byte* values) {
   with_element(dtype, [=]<class Element>(Element) {
@@ -32,6 +28,14 @@ void scatter(DType dtype, const std::byte* values, std::span<const int64_t> colu
   });
 }
 
+void scatter(DType dtype, const DecodedRow& decoded, std::byte* row) {
+  with_element(dtype, [&]<class Element>(Element) {
+    for (size_t i = 0; i < decoded.columns.size(); ++i) {
+      store(row, decoded.columns[i], without_negative_zero(Element::from_float(static_cast<float>(decoded.values[i]))));
+    }
+  });
+}
+
 }  // namespace
 
 SharedBytes SharedBytes::own(std::vector<std::byte> bytes) {
@@ -41,6 +45,7 @@ SharedBytes SharedBytes::own(std::vector<std::byte> bytes) {
 
 PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
   const WeightInfo& info = rows.info;
+  if (!info.quant.is_none()) fail("{} must be packed first, and quantised afterwards", rows.name);
   if (info.n < 0 || info.k < 0 || std::ssize(rows.bytes) != info.dense_bytes()) {
     fail("{} has {} bytes, but {}x{} {} values take {}", rows.name, rows.bytes.size(), info.n, info.k,
          name_of(info.dtype), info.dense_bytes());
@@ -77,9 +82,15 @@ std::vector<std::byte> unpack_weight(const PackedWeight& weight) {
   std::vector<std::byte> dense(info.dense_bytes());
   parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
+    RowDecoder decoder(weight);
     for (int64_t row = first_row; row < end_row; ++row) {
-      scatter(info.dtype, weight.values.bytes.data() + row * info.value_row_bytes(),
-              inside_row(reader.columns(row), info.k), dense.data() + row * info.k * size_of(info.dtype));
+      std::byte* dense_row = dense.data() + row * info.k * size_of(info.dtype);
+      if (info.quant.is_none()) {  // Copies bits, so that a NaN keeps its own.
+        scatter(info.dtype, weight.values.bytes.data() + row * info.value_row_bytes(),
+                inside_row(reader.columns(row), info.k), dense_row);
+      } else {
+        scatter(info.dtype, decoder.decode(row), dense_row);
+      }
     }
   });
   return dense;

@@ -41,13 +41,29 @@ struct WeightInfo {
                                                : n;
   }
   int64_t scale_columns() const { return quant.group > 0 ? ceil_div(k, quant.group) : 1; }
+  int64_t scale_row(int64_t row) const {
+    return quant.scales == ScaleShape::tensor ? 0 : quant.scales == ScaleShape::block ? row / Quant::block_size : row;
+  }
+
+  /// The sizes of the parts that a quant adds to a `PackedWeight`.
+  int64_t scale_bytes() const {
+    if (quant.is_none()) return 0;
+    return scale_rows() * (quant.has_two_levels() ? 1 : scale_columns()) * size_of(quant.scale_dtype);
+  }
+  int64_t group_scale_bytes() const { return quant.has_two_levels() ? n * scale_columns() : 0; }
+  int64_t zero_point_bytes() const { return quant.zero_points ? scale_rows() * scale_columns() : 0; }
+  int64_t group_id_bytes() const { return quant.group_ids ? 4 * k : 0; }
+  int64_t input_scale_bytes() const { return quant.static_activations ? 4 : 0; }
 
   int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
   int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
   int64_t value_row_bytes() const { return ceil_div(values_per_row() * value_bits(), 8); }
   int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
   int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
-  int64_t packed_bytes() const { return n * value_row_bytes() + position_rows() * position_row_bytes(); }
+  int64_t packed_bytes() const {
+    return n * value_row_bytes() + position_rows() * position_row_bytes() + scale_bytes() + group_scale_bytes() +
+           zero_point_bytes() + group_id_bytes() + input_scale_bytes();
+  }
   int64_t dense_bytes() const { return n * k * size_of(dtype); }
 
   bool operator==(const WeightInfo&) const = default;
@@ -69,7 +85,7 @@ struct PackedWeight {
   SharedBytes positions;  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
 
   // When quantised, values are codes: fp8, or two's complement, with the first of two nibbles low. One that the weight
-  // does not need holds its zero point. Each of these is empty unless the quant has it.
+  // does not need holds its zero point, and one past k is 0. Each of these is empty unless the quant has it.
   SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_dtype`. With two levels, [n].
   SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of uint8 or fp8.
   SharedBytes zero_points = {};   ///< [scale_rows, scale_columns] of int8.
@@ -83,10 +99,11 @@ PackedWeight pack_weight(std::span<const std::byte> dense, const WeightInfo& inf
 /// Packs the grains with the largest sum of magnitudes in each group, and the first of equals. Throws at a NaN.
 PackedWeight prune_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name);
 
-/// The row-major [n, k] matrix.
+/// The row-major [n, k] matrix. Codes are decoded in fp32, and rounded to the dtype.
 std::vector<std::byte> unpack_weight(const PackedWeight& weight);
 
 /// A weight with random positions, and random values of about 1/sqrt(values_per_row). The same seed gives the same one.
+/// A quantised one uses every allowed code and zero point, and a static scale that suits x of variance 1.
 PackedWeight random_weight(const WeightInfo& info, uint64_t seed);
 
 }  // namespace nmgen

@@ -74,6 +74,13 @@ void read_positions(const PackedWeight& weight, int64_t band, std::span<GrainMas
   }
 }
 
+bool has_bits_from(std::span<const std::byte> bytes, int64_t first_bit) {
+  for (int64_t i = first_bit / 8; i < std::ssize(bytes); ++i) {
+    if (bytes[i] >> (i == first_bit / 8 ? first_bit % 8 : 0) != std::byte{0}) return true;
+  }
+  return false;
+}
+
 /// Only the last group can reach past k.
 void check_padding(const PackedWeight& weight, int64_t band, GrainMask last_group, std::string_view name) {
   const WeightInfo& info = weight.info;
@@ -83,9 +90,8 @@ void check_padding(const PackedWeight& weight, int64_t band, GrainMask last_grou
   const int64_t padding = columns.end() - std::ranges::lower_bound(columns, info.k - first_column);
   const int64_t first_row = band * info.pattern.grain_rows;
   for (int64_t row = first_row; row < std::min(info.n, first_row + info.pattern.grain_rows); ++row) {
-    const auto bytes =
-        weight.values.bytes.first((row + 1) * info.value_row_bytes()).last(padding * size_of(info.dtype));
-    if (std::ranges::any_of(bytes, [](std::byte byte) { return byte != std::byte{0}; })) {
+    const auto bytes = weight.values.bytes.subspan(row * info.value_row_bytes(), info.value_row_bytes());
+    if (has_bits_from(bytes, (info.values_per_row() - padding) * info.value_bits())) {
       fail("{} is damaged: row {} has a value beyond its last column; pack the model again", name, row);
     }
   }
@@ -129,6 +135,10 @@ void list_columns(const Pattern& pattern, std::span<const GrainMask> groups, std
     }
     first_grain += pattern.group;
   }
+}
+
+std::span<const int64_t> inside_row(std::span<const int64_t> columns, int64_t k) {
+  return {columns.begin(), std::ranges::lower_bound(columns, k)};
 }
 
 std::span<const int64_t> ColumnReader::columns(int64_t row) {

@@ -25,6 +25,9 @@ void write_positions(const Pattern& pattern, std::span<const GrainMask> groups, 
 /// Sets `columns` to the column of each value in a row that keeps `groups`. Those of a short last group may pass k.
 void list_columns(const Pattern& pattern, std::span<const GrainMask> groups, std::vector<int64_t>& columns);
 
+/// Drops the columns past k, which are the last.
+std::span<const int64_t> inside_row(std::span<const int64_t> columns, int64_t k);
+
 /// Finds the columns of a packed weight's values, whose positions must be valid. One for each thread.
 class ColumnReader {
  public:

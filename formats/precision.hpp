@@ -11,6 +11,8 @@ struct Precision {
   double norm_limit;  ///< The relative error allowed in the Frobenius norm.
 };
 
+constexpr double fp8_norm_limit = 5e-3;
+
 constexpr Precision precision_of(DType dtype) {
   if (dtype == DType::fp32) return {0x1p-23, 0x1p-149, 1e-5};
   if (dtype == DType::fp16) return {0x1p-10, 0x1p-24, 5e-4};

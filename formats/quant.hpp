@@ -20,6 +20,7 @@ enum class ScaleShape { tensor, channel, group, block };
 /// activations' type, (code - zero point) · that scale is rounded to this type too, and each row has a scale on top.
 struct Quant {
   static constexpr int block_size = 128;
+  static constexpr int max_outliers = 64;
 
   Number weights = Number::none;
   Number activations = Number::none;

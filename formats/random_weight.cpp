@@ -6,6 +6,7 @@
 #include "formats/parallel.hpp"
 #include "formats/positions.hpp"
 #include "formats/random.hpp"
+#include "formats/random_codes.hpp"
 
 namespace nmgen {
 namespace {
@@ -49,7 +50,7 @@ void fill_values(Random& random, const WeightInfo& info, int64_t count, std::byt
 
 PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
   if (info.k == 0) return {info};
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
+  std::vector<std::byte> values(info.quant.is_none() ? info.n * info.value_row_bytes() : 0);
   std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
   parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
     std::vector<GrainMask> groups(info.groups_per_row());
@@ -57,13 +58,16 @@ PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
       Random random(seed, band);
       const int64_t count = choose_groups(random, info, groups);
       write_positions(info.pattern, groups, positions.data() + band * info.position_row_bytes());
+      if (!info.quant.is_none()) continue;
       const int64_t first_row = band * info.pattern.grain_rows;
       for (int64_t row = first_row; row < std::min(info.n, first_row + info.pattern.grain_rows); ++row) {
         fill_values(random, info, count, values.data() + row * info.value_row_bytes());
       }
     }
   });
-  return {info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
+  PackedWeight weight{info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
+  if (!info.quant.is_none()) add_random_codes(weight, seed);
+  return weight;
 }
 
 }  // namespace nmgen

@@ -23,10 +23,13 @@ struct ReferenceInputs {
 struct Reference {
   DType dtype = DType::fp32;
   int64_t columns = 0;
-  std::vector<double> values;  ///< [rows, columns]
-  std::vector<double> bounds;  ///< How far each output may be from its value, by rounding alone.
+  std::vector<double> values;      ///< [rows, columns]
+  std::vector<double> bounds;      ///< How far each output may be from its value, by rounding alone.
+  bool has_fp8_products = false;   ///< These have their own limit in the Frobenius norm.
+  bool has_rounded_terms = false;  ///< An output's error then follows the size of its terms, and not its own.
 };
 
+/// Multiplies exactly decoded weights by x, which it first quantises if the weight's quant says so.
 Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs);
 
 struct Verdict {
