@@ -1,24 +1,32 @@
-// A warp's tensor-core products, from sm_80 on. Each adds to a 16×8 tile of fp32 sums, of which lane 4g + t holds
-// (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+// A warp's tensor-core products, from sm_80 on, and for fp8 from sm_89 on. Each adds to a 16×8 tile of sums, of which
+// lane 4g + t holds (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+//
+// In bytes, operands of every type lie alike. That lane's word i of `a` starts at byte 16·(i / 2) + 4t of what row
+// g + 8·(i % 2) stores, and its word i of `b` at byte 16i + 4t of token g.
 #pragma once
 
 #include "base.cuh"
 
 namespace kernels::ptx {
 
-#define NMGEN_MMA(type)                                                               \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+#define NMGEN_MMA(depth, types, sum)                                              \
+  asm volatile("mma.sync.aligned.m16n8" depth ".row.col" types                    \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b_low), "r"(b_high))
 
-/// 16 steps of k.
+/// 32 bytes of k. Hopper has no such instruction for fp8, and takes dozens in its place.
 template <class T>
-void mma(float* sums, const Words4& a, u32 b_low, u32 b_high) {
+void mma(SumOf<T>* sums, const Words4& a, u32 b_low, u32 b_high) {
   if constexpr (is_same<T, fp16>) {
-    NMGEN_MMA("f16");
+    NMGEN_MMA("k16", ".f32.f16.f16.f32", "+f");
+  } else if constexpr (is_same<T, bf16>) {
+    NMGEN_MMA("k16", ".f32.bf16.bf16.f32", "+f");
+  } else if constexpr (is_same<T, int8>) {
+    NMGEN_MMA("k32", ".s32.s8.s8.s32", "+r");
   } else {
-    NMGEN_MMA("bf16");
+    static_assert(is_same<T, fp8>);
+    NMGEN_MMA("k32", ".f32.e4m3.e4m3.f32", "+f");
   }
 }
 
@@ -29,20 +37,28 @@ void mma(float* sums, const Words4& a, u32 b_low, u32 b_high) {
 #define NMGEN_SPARSE "mma.sp::ordered_metadata"
 #endif
 
-#define NMGEN_MMA_SPARSE(type)                                                                                         \
-  asm volatile(NMGEN_SPARSE ".sync.aligned.m16n8k32.row.col.f32." type "." type                                        \
-                            ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]), "r"(b.at[2]),     \
+#define NMGEN_MMA_SPARSE(depth, types, sum)                                                                        \
+  asm volatile(NMGEN_SPARSE ".sync.aligned.m16n8" depth ".row.col" types                                           \
+                            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
+               : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                            \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]), "r"(b.at[2]), \
                  "r"(b.at[3]), "r"(metadata), "n"(Selector))
 
-/// 32 steps of k, with `a` at 2:4. Its positions come from lanes 2·Selector and 2·Selector + 1 of each four.
+/// 64 bytes of k, with `a` at 2:4. `metadata` has two bits for each stored weight, its position among four columns.
+/// - 16-bit T: lane 4g + 2·Selector + h gives columns 16h to 16h + 15, of row g and then of row g + 8.
+/// - 8-bit T: Selector is 0, and lane 4g + t gives 32 columns from 32·(t / 2), of row g + 8·(t % 2).
 template <class T, int Selector>
-void mma_sparse(float* sums, const Words4& a, const Words4& b, u32 metadata) {
+void mma_sparse(SumOf<T>* sums, const Words4& a, const Words4& b, u32 metadata) {
+  static_assert(Selector < sizeof(T));
   if constexpr (is_same<T, fp16>) {
-    NMGEN_MMA_SPARSE("f16");
+    NMGEN_MMA_SPARSE("k32", ".f32.f16.f16.f32", "+f");
+  } else if constexpr (is_same<T, bf16>) {
+    NMGEN_MMA_SPARSE("k32", ".f32.bf16.bf16.f32", "+f");
+  } else if constexpr (is_same<T, int8>) {
+    NMGEN_MMA_SPARSE("k64", ".s32.s8.s8.s32", "+r");
   } else {
-    NMGEN_MMA_SPARSE("bf16");
+    static_assert(is_same<T, fp8>);
+    NMGEN_MMA_SPARSE("k64", ".f32.e4m3.e4m3.f32", "+f");
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -13,6 +14,11 @@ class AsyncGroups {
   void start(Work work) { started_.push_back({std::move(work), committed_}); }
   void commit() { ++committed_; }
   bool idle() const { return started_.empty(); }
+
+  template <class Predicate>
+  bool any_in_flight(Predicate predicate) const {
+    return std::ranges::any_of(started_, predicate, &Started::work);
+  }
 
   /// Calls `finish` on the work of all but the latest `pending` groups, oldest first.
   template <class Finish>

@@ -16,7 +16,7 @@
 
 namespace nmgen::emulator {
 
-enum class Needs { sm80, sm90, hopper };
+enum class Needs { sm80, sm89, sm90, hopper };
 
 struct GpuOutput {
   Words words;
@@ -33,7 +33,8 @@ inline std::optional<GpuOutput> run_on_gpu(const TinyKernel& tiny, Needs needs) 
   if (has_gpu()) {
     const Context context;
     const int arch = current_device().target().arch;
-    if (needs == Needs::sm80 || arch == 90 || (needs == Needs::sm90 && arch > 90)) {
+    const int least_arch = needs == Needs::sm80 ? 80 : needs == Needs::sm89 ? 89 : 90;
+    if (needs == Needs::hopper ? arch == 90 : arch >= least_arch) {
       return GpuOutput{tiny.run_on(current_device()), arch};
     }
   }

@@ -193,6 +193,37 @@ TEST_CASE("x that changes under a wgmma gives NaN for that token") {
   CHECK(as_float(out[1]) == 16);
 }
 
+TEST_CASE("a pinned fragment may change only once its wgmma is done") {
+  const auto with_fragments = [](int count) {
+    return with_ones("Words4 fragments[" + std::to_string(count) + R"(];
+    for (u32 i = 0; i < 4; ++i) {
+      Words4& fragment = fragments[i % (sizeof fragments / sizeof(Words4))];
+      fragment = {i, i, i, i};
+      pin(fragment);
+      begin_products(), wgmma<fp16>(sums, fragment, describe_x(shared)), commit_products();
+      wait_for_products<1>();
+    }
+    wait_for_products<0>();)");
+  };
+  CHECK_THAT(fault_of(with_fragments(1)), contains("a fragment changed under a wgmma"));
+  CHECK(fault_of(with_fragments(2)) == "no fault");
+}
+
+TEST_CASE("wgmma takes a temporary fragment as it was at the start") {
+  const Words out = run(with_ones(R"(
+    begin_products();
+    for (u32 i = 0; i < 2; ++i) wgmma<fp16>(sums, Words4{ones, ones, i * ones, i * ones}, describe_x(shared));
+    commit_products(), wait_for_products<0>();
+    out[t] = as_bits(sums[0]);)"));
+  CHECK(as_float(out[0]) == 24);
+}
+
+TEST_CASE("fp8 faults on a GPU without it") {
+  const std::string body =
+      GENERATE(as<std::string>{}, "out[t] = round_to_fp8_pair(1, 2);", "float sums[4] = {}; mma<fp8>(sums, {}, 0, 0);");
+  CHECK_THAT(fault_of({body}, "A100"), contains("fp8 needs sm_89"));
+}
+
 TEST_CASE("wgmma needs a fence, a whole warpgroup and an aligned tile") {
   CHECK_THAT(fault_of(with_ones("begin_products(); wait_for_products<0>(); multiply();")),
              contains("no begin_products"));
@@ -214,6 +245,14 @@ TEST_CASE("positions that do not ascend give NaN in their row alone") {
     mma_sparse<bf16, 0>(sums, {}, {}, t == 4 ? 0x44444440 : t == 9 ? 0x14444444 : 0x44444444);
     if (t % 4 == 0) out[t / 4] = as_bits(sums[0]), out[8 + t / 4] = as_bits(sums[2]);)"});
   for (int row = 0; row < 16; ++row) CHECK(std::isnan(as_float(out[row])) == (row == 1 || row == 10));
+}
+
+TEST_CASE("positions that do not ascend give the least integer in their row alone") {
+  const Words out = run({R"(
+    int sums[4] = {};
+    mma_sparse<int8, 0>(sums, {}, {}, t == 6 ? 0x44444440 : t == 9 ? 0x14444444 : 0x44444444);
+    if (t % 4 == 0) out[t / 4] = sums[0], out[8 + t / 4] = sums[2];)"});
+  for (int row = 0; row < 16; ++row) CHECK(out[row] == (row == 1 || row == 10 ? 0x80000000 : 0));
 }
 
 TEST_CASE("a missing barrier shows") {

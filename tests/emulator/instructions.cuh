@@ -32,13 +32,22 @@ struct Place {
   u64 stack_end = 0;
 };
 
+/// What a tensor core multiplies.
+enum class Factor { fp16, bf16, int8, fp8 };
+
+template <class T>
+constexpr Factor factor_of = kernels::is_same<T, kernels::fp16>   ? Factor::fp16
+                             : kernels::is_same<T, kernels::bf16> ? Factor::bf16
+                             : kernels::is_same<T, kernels::int8> ? Factor::int8
+                                                                  : Factor::fp8;
+
 /// One lane's part of the weights in a tensor-core product.
 struct WeightFragment {
   Words4 values;
   u32 metadata;
   int selector;
   bool sparse;
-  bool is_fp16;
+  Factor type;
 };
 
 enum class Access { load, store };
@@ -73,7 +82,7 @@ void commit_copies();
 void wait_for_copies(int pending);
 Words4 load_matrices(const void* row, bool transposed, Site site);
 
-void mma(float* sums, const WeightFragment& a, const Words4& b, Site site);
+void mma(void* sums, const WeightFragment& a, const Words4& b, Site site);
 
 void arrive_at_cluster(Site site);
 void wait_for_cluster(Site site);
@@ -94,8 +103,9 @@ void commit_stores(Site site);
 void wait_for_stores_to_read(int pending, Site site);
 
 void begin_products(Site site);
-/// The values of `a` are read from where `weights` says.
-void wgmma(float* sums, int tokens, WeightFragment a, u64 weights, u64 x, Site site);
+/// The values of `a` are read from `fragment`, or if that is null, from where the descriptor `weights` says.
+void wgmma(void* sums, int tokens, WeightFragment a, const Words4* fragment, u64 weights, u64 x, Site site);
+void pin_fragment(const Words4* fragment, Site site);
 void commit_products(Site site);
 void wait_for_products(int pending, Site site);
 void lower_registers(int registers, Site site);

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -42,9 +43,10 @@ struct AsyncCopy {
 
 struct AsyncProduct {
   WeightTile weights;
-  PerLane<float*> sums;
+  PerLane<void*> sums;
   size_t x_offset;
-  u64 weights_descriptor;  ///< Moved on to this warp's rows.
+  std::optional<u64> weights_descriptor;  ///< Moved on to this warp's rows. None for weights in registers.
+  PerLane<const Words4*> fragments;       ///< Where those were. They may be gone, and are never read again.
   PerLane<Words4> weights_at_issue;
   std::vector<WeightTile::Activations> x_at_issue;  ///< For every eight tokens.
 };

@@ -1,5 +1,7 @@
-// ptx/numbers.cuh.
+// ptx/numbers.cuh and ptx/pairs.cuh.
+#include <algorithm>
 #include <bit>
+#include <climits>
 #include <cmath>
 
 #include "formats/element.hpp"
@@ -34,14 +36,38 @@ Words floats_to_round() {
   return words;
 }
 
+/// A GPU's NaN has every bit set but the sign.
+template <class Element>
+uint32_t gpu_bits(float value) {
+  return std::isnan(value) ? (1U << (8 * sizeof(typename Element::Bits) - 1)) - 1 : Element::from_float(value);
+}
+
 template <class Element>
 void check_rounding(const std::string& type) {
   const TinyKernel tiny = map_words("round_to_pair<" + type + ">(x, as_float(in[i ^ 1]))", floats_to_round());
-  const auto rounded = [&](int i) -> uint32_t {
-    const float value = Fp32::to_float(tiny.input[i]);
-    return std::isnan(value) ? 0x7fff : Element::from_float(value);
-  };
+  const auto rounded = [&](int i) { return gpu_bits<Element>(Fp32::to_float(tiny.input[i])); };
   check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
+}
+
+template <class Element>
+void check_pair_arithmetic(const std::string& type) {
+  CAPTURE(type);
+  // Half of the pairs have neighbours of like size, so that differences cancel and tie.
+  Words words = random_words(count);
+  for (int i = 0; i < count; i += 4) words[i + 1] = words[i] ^ (words[i + 1] & 0x87ff87ff);
+  std::ranges::copy(std::array{0x80000000U, 0x00000000U, 0x80008000U, 0x00018000U}, words.begin());
+  const auto check = [&](const std::string& expression, float (*exact)(float, float)) {
+    CAPTURE(expression);
+    const auto half = [&](int i, int shift) {
+      return gpu_bits<Element>(exact(Element::to_float(words[i] >> shift), Element::to_float(words[i ^ 1] >> shift)));
+    };
+    check_conformance(map_words(fmt::format(fmt::runtime(expression), type), words), Needs::sm80,
+                      tabulate(count, [&](int i) { return half(i, 0) | half(i, 16) << 16; }));
+  };
+  check("subtract_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a - b; });
+  check("multiply_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a * b; });
+  check("subtract_pairs<{0}>(multiply_pairs<{0}>(word, in[i ^ 1]), word)",
+        [](float a, float b) { return Element::to_float(Element::from_float(a * b)) - a; });
 }
 
 /// Both devices must come within `ulps(x)` of `exact(x)`, for x from -`limit` to `limit`.
@@ -68,15 +94,76 @@ TEST_CASE("every 16-bit number widens exactly", "[gpu]") {
   check_conformance(map_words("as_bits(to_float(bf16{u16(word)}))", all), Needs::sm80,
                     tabulate(all.size(), [](uint32_t bits) { return bits << 16; }));
   check_conformance(map_words("as_bits(to_float(fp16{u16(word)}))", all), Needs::sm80,
-                    tabulate(all.size(), [](int bits) {
-                      const float value = Fp16::to_float(bits);
-                      return std::isnan(value) ? 0x7fffffff : Fp32::from_float(value);
-                    }));
+                    tabulate(all.size(), [](int bits) { return gpu_bits<Fp32>(Fp16::to_float(bits)); }));
 }
 
 TEST_CASE("pairs are rounded to nearest, with ties to even", "[gpu]") {
   check_rounding<Fp16>("fp16");
   check_rounding<Bf16>("bf16");
+}
+
+TEST_CASE("every 8-bit number widens exactly", "[gpu]") {
+  const Words all = tabulate(256, [](int bits) { return bits; });
+  check_conformance(map_words("as_bits(to_float(int8(word)))", all), Needs::sm80,
+                    tabulate(256, [](int bits) { return Fp32::from_float(static_cast<int8_t>(bits)); }));
+  const Words numbers = tabulate(256, [](int bits) { return bits % 128 == 127 ? 0 : bits; });
+  check_conformance(map_words("as_bits(to_float(fp8{u8(word)}))", numbers), Needs::sm80,
+                    tabulate(256, [&](int i) { return Fp32::from_float(Fp8::to_float(numbers[i])); }));
+}
+
+TEST_CASE("fp8 is rounded to nearest, with ties to even, and saturates", "[gpu]") {
+  const auto rounded = [](uint32_t bits) { return gpu_bits<Fp8>(Fp16::to_float(bits)); };
+  const Words pairs = tabulate(1 << 16, [](uint32_t bits) { return bits | bits * 40503 << 16; });
+  check_conformance(map_words("fp16_pair_to_fp8(word)", pairs), Needs::sm89,
+                    tabulate(pairs.size(), [&](int i) { return rounded(pairs[i]) | rounded(pairs[i] >> 16) << 8; }));
+
+  // Every fp16 number, ties among them, and the float just beyond it.
+  const Words floats = tabulate(1 << 17, [](int i) { return Fp32::from_float(Fp16::to_float(i / 2)) + i % 2; });
+  const auto rounded_float = [&](int i) { return gpu_bits<Fp8>(Fp32::to_float(floats[i])); };
+  check_conformance(map_words("round_to_fp8_pair(x, as_float(in[i ^ 1]))", floats), Needs::sm89,
+                    tabulate(floats.size(), [&](int i) { return rounded_float(i) | rounded_float(i ^ 1) << 8; }));
+}
+
+TEST_CASE("integers are rounded to nearest, with ties to even, and saturate", "[gpu]") {
+  Words words = floats_to_round();
+  for (int i = 0; i < 2048; ++i) words[count - 1 - i] = Fp32::from_float(static_cast<float>(i - 1024) / 4);
+  check_conformance(map_words("round_to_int(x)", words), Needs::sm80, tabulate(count, [&](int i) {
+                      const double x = Fp32::to_float(words[i]);
+                      return std::isnan(x) ? 0 : static_cast<int>(std::lrint(std::clamp<double>(x, INT_MIN, INT_MAX)));
+                    }));
+}
+
+TEST_CASE("exact_divide rounds once, and magnitude drops the sign", "[gpu]") {
+  Words words = floats_to_round();
+  const auto x = [&](int i) { return Fp32::to_float(words[i]); };
+  for (int i = 0; i < count; ++i) words[i] = std::isfinite(x(i)) && x(i) != 0 ? words[i] : Fp32::from_float(127);
+  check_conformance(map_words("as_bits(exact_divide(x, as_float(in[i ^ 1])))", words), Needs::sm80,
+                    tabulate(count, [&](int i) { return Fp32::from_float(x(i) / x(i ^ 1)); }));
+  check_conformance(map_words("as_bits(magnitude(x))", words), Needs::sm80,
+                    tabulate(count, [&](int i) { return words[i] & 0x7fffffff; }));
+}
+
+TEST_CASE("each step of arithmetic on pairs is rounded on its own", "[gpu]") {
+  check_pair_arithmetic<Fp16>("fp16");
+  check_pair_arithmetic<Bf16>("bf16");
+}
+
+TEST_CASE("halves, bytes and bits are moved", "[gpu]") {
+  const Words words = random_words(count);
+  check_conformance(map_words("both_halves(word, i % 2)", words), Needs::sm80,
+                    tabulate(count, [&](int i) { return (words[i] >> i % 2 * 16 & 0xffff) * 0x10001; }));
+  check_conformance(map_words("and_xor(word, in[i ^ 1], in[i ^ 2])", words), Needs::sm80,
+                    tabulate(count, [&](int i) { return (words[i] & words[i ^ 1]) ^ words[i ^ 2]; }));
+  check_conformance(map_words("permute_bytes(word, in[i ^ 1], in[i ^ 2])", words), Needs::sm80,
+                    tabulate(count, [&](int i) {
+                      const auto bytes = std::bit_cast<std::array<int8_t, 8>>(std::array{words[i], words[i ^ 1]});
+                      std::array<int8_t, 4> picked{};
+                      for (int place = 0; place < 4; ++place) {
+                        const uint32_t nibble = words[i ^ 2] >> 4 * place & 15;
+                        picked[place] = bytes[nibble % 8] >> nibble / 8 * 7;
+                      }
+                      return std::bit_cast<uint32_t>(picked);
+                    }));
 }
 
 TEST_CASE("bits are found and counted", "[gpu]") {

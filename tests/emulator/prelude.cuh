@@ -26,6 +26,7 @@ extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end
 
 namespace kernels::ptx {
 namespace host = nmgen::emulator::instructions;
+using nmgen::emulator::factor_of;
 using nmgen::emulator::Site;
 }  // namespace kernels::ptx
 

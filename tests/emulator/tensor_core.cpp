@@ -1,6 +1,6 @@
-// Hopper adds 16 products and the old sum at once. Each product is exact, and its exponent is the sum of its factors',
-// not normalised. All 17 terms are cut toward zero, 25 bits below the largest exponent, and added exactly. The total is
-// cut toward zero to fp32.
+// Hopper adds a row's 16 products and the old sum at once. Each product is exact, and its exponent is the sum of its
+// factors', not normalised. All terms are cut toward zero, 25 bits below the largest exponent, and added exactly. The
+// total is cut toward zero to fp32. For fp8 there are 32 products, and both cuts leave 13 fraction bits.
 #include "tests/emulator/tensor_core.hpp"
 
 #include <algorithm>
@@ -13,24 +13,32 @@
 namespace nmgen::emulator {
 namespace {
 
-constexpr int fraction_bits = 25;
-
 // A zero takes no part in the choice of the exponent. An infinity or NaN wins it, whatever its other factor.
 constexpr int zero_exponent = -400;
 constexpr int special_exponent = 2000;
 constexpr bool is_special(int exponent) { return exponent >= special_exponent + zero_exponent; }
 
-constexpr int least_fp16_exponent = -14;
 constexpr int least_fp32_exponent = -126;
+template <Factor Type>
+constexpr int least_exponent = Type == Factor::fp16  ? -14
+                               : Type == Factor::fp8 ? -6
+                                                     : least_fp32_exponent;
+
 constexpr float gpu_nan = std::bit_cast<float>(0x7fffffff);
 
-float to_float(u16 bits, bool is_fp16) { return is_fp16 ? Fp16::to_float(bits) : Bf16::to_float(bits); }
+template <Factor Type>
+float value_at(const void* values, int index) {
+  const auto* bytes = static_cast<const std::byte*>(values);
+  if constexpr (Type == Factor::fp16) return load_float<Fp16>(bytes, index);
+  if constexpr (Type == Factor::bf16) return load_float<Bf16>(bytes, index);
+  if constexpr (Type == Factor::int8) return load<int8_t>(bytes, index);
+  return load_float<Fp8>(bytes, index);
+}
 
-/// A subnormal number has the least exponent of its own type.
-int exponent_of(float value, bool is_fp16) {
+/// A subnormal number has the `least` exponent of its own type.
+int exponent_of(float value, int least) {
   const u32 magnitude = std::bit_cast<u32>(value) & 0x7fffffff;
-  const int exponent =
-      std::max(static_cast<int>(magnitude >> 23) - 127, is_fp16 ? least_fp16_exponent : least_fp32_exponent);
+  const int exponent = std::max(static_cast<int>(magnitude >> 23) - 127, least);
   return magnitude == 0 ? zero_exponent : magnitude >= 0x7f800000 ? special_exponent : exponent;
 }
 
@@ -41,11 +49,11 @@ double power_of_two(int exponent) { return std::bit_cast<double>(static_cast<uin
 /// A term is below 2^27 units.
 double whole_units(double units) { return static_cast<int32_t>(units); }
 
-float cut_to_fp32(double total) {
+float cut_to_float(double total, int fraction_bits) {
   if (std::abs(total) >= 0x1p128) return total > 0 ? INFINITY : -INFINITY;
   const auto nearest = static_cast<float>(total);
   const bool rounded_up = std::abs(static_cast<double>(nearest)) > std::abs(total);
-  return std::bit_cast<float>(std::bit_cast<u32>(nearest) - (rounded_up ? 1 : 0));
+  return std::bit_cast<float>((std::bit_cast<u32>(nearest) - (rounded_up ? 1 : 0)) & ~0U << (23 - fraction_bits));
 }
 
 /// One step of k, for all eight tokens.
@@ -54,49 +62,80 @@ struct Step {
   std::array<int, WeightTile::tokens> exponent;
 };
 
+/// The four bits that place stored weights `2 * pair` and `2 * pair + 1` of a row.
+u32 positions_of(const WeightFragment* four_lanes, int value_bytes, int row, int pair) {
+  if (value_bytes == 1) return four_lanes[pair / 8 * 2 + row / 8].metadata >> pair % 8 * 4 & 15;
+  return four_lanes[2 * four_lanes->selector + pair / 4].metadata >> (row / 8 * 16 + pair % 4 * 4) & 15;
+}
+
+template <class Sum>
+Sum& sum_at(const PerLane<void*>& sums, int first_sum, int row, int token) {
+  return static_cast<Sum*>(sums[row % 8 * 4 + token / 2])[first_sum + row / 8 * 2 + token % 2];
+}
+
 }  // namespace
 
-WeightTile::WeightTile(const PerLane<WeightFragment>& fragments)
-    : sparse_(fragments[0].sparse), is_fp16_(fragments[0].is_fp16) {
+template <Factor Type>
+void WeightTile::gather(const PerLane<WeightFragment>& fragments) {
+  constexpr int per_word = 4 / size_of(Type);
   for (int row = 0; row < rows; ++row) {
     const WeightFragment* four_lanes = &fragments[row % 8 * 4];
-    for (int i = 0; i < terms; ++i) {
-      const u32 word = four_lanes[i % 8 / 2].values.at[i / 8 * 2 + row / 8];
-      float value = to_float(word >> 16 * (i % 2), is_fp16_);
+    for (int i = 0; i < row_bytes / size_of(Type); ++i) {
+      const int word = i / per_word;
+      float value = value_at<Type>(&four_lanes[word % 4].values.at[word / 4 * 2 + row / 8], i % per_word);
       int step = i;
       if (sparse_) {
-        const u32 metadata = four_lanes[2 * four_lanes->selector + i / 8].metadata;
-        const u32 positions = metadata >> (row / 8 * 16 + i % 8 / 2 * 4) & 15;
+        const u32 positions = positions_of(four_lanes, size_of(Type), row, i / 2);
         step = i / 2 * 4 + (positions >> 2 * (i % 2) & 3);
         if ((positions & 3) >= positions >> 2) value = gpu_nan;  // The manual leaves the result undefined.
       }
-      terms_[row][i] = {value, exponent_of(value, is_fp16_), step};
+      terms_[row][i] = {value, exponent_of(value, least_exponent<Type>), step};
     }
   }
 }
 
-void WeightTile::multiply(const Activations& x, const PerLane<float*>& sums, int first_sum) const {
-  std::array<Step, 2 * terms> steps;
-  for (int step = 0; step < depth(); ++step) {
+WeightTile::WeightTile(const PerLane<WeightFragment>& fragments)
+    : sparse_(fragments[0].sparse), type_(fragments[0].type) {
+  if (type_ == Factor::fp16) gather<Factor::fp16>(fragments);
+  if (type_ == Factor::bf16) gather<Factor::bf16>(fragments);
+  if (type_ == Factor::int8) gather<Factor::int8>(fragments);
+  if (type_ == Factor::fp8) gather<Factor::fp8>(fragments);
+}
+
+/// Sums wrap. Where a float would be NaN, the sum is the least integer.
+void WeightTile::multiply_integers(const Activations& x, const PerLane<void*>& sums, int first_sum) const {
+  for (int row = 0; row < rows; ++row) {
     for (int token = 0; token < tokens; ++token) {
-      const float value = to_float(x[step][token], is_fp16_);
-      steps[step].exponent[token] = exponent_of(value, is_fp16_);
+      float total = 0;  // Exact: it stays within 2^19.
+      for (const Term& term : terms_of(row)) total += term.value * value_at<Factor::int8>(x[token].data(), term.step);
+      u32& sum = sum_at<u32>(sums, first_sum, row, token);
+      sum = std::isnan(total) ? 0x80000000 : sum + static_cast<int>(total);
+    }
+  }
+}
+
+template <Factor Type>
+void WeightTile::multiply_floats(const Activations& x, const PerLane<void*>& sums, int first_sum) const {
+  constexpr int fraction_bits = Type == Factor::fp8 ? 13 : 25;
+  std::array<Step, 2 * row_bytes / size_of(Type)> steps;
+  for (int step = 0; step < depth_bytes() / size_of(Type); ++step) {
+    for (int token = 0; token < tokens; ++token) {
+      const float value = value_at<Type>(x[token].data(), step);
+      steps[step].exponent[token] = exponent_of(value, least_exponent<Type>);
       steps[step].finite[token] = finite_part(value, steps[step].exponent[token]);
     }
   }
 
   for (int row = 0; row < rows; ++row) {
-    const auto sum = [&](int token) -> float& {
-      return sums[row % 8 * 4 + token / 2][first_sum + row / 8 * 2 + token % 2];
-    };
+    const auto sum = [&](int token) -> float& { return sum_at<float>(sums, first_sum, row, token); };
 
     std::array<int, tokens> largest;
     std::array<double, tokens> units;
     for (int token = 0; token < tokens; ++token) {
-      largest[token] = exponent_of(sum(token), false);
+      largest[token] = exponent_of(sum(token), least_fp32_exponent);
       units[token] = finite_part(sum(token), largest[token]);
     }
-    for (const Term& term : terms_[row]) {
+    for (const Term& term : terms_of(row)) {
 #pragma GCC unroll 1  // Or GCC unrolls it, and then fails to vectorise it.
       for (int token = 0; token < tokens; ++token) {
         largest[token] = std::max(largest[token], term.exponent + steps[term.step].exponent[token]);
@@ -108,7 +147,7 @@ void WeightTile::multiply(const Activations& x, const PerLane<float*>& sums, int
       scale[token] = is_special(largest[token]) ? 0 : power_of_two(fraction_bits - largest[token]);
       units[token] = whole_units(units[token] * scale[token]);
     }
-    for (const Term& term : terms_[row]) {
+    for (const Term& term : terms_of(row)) {
       const double weight = finite_part(term.value, term.exponent);
 #pragma GCC unroll 1
       for (int token = 0; token < tokens; ++token) {
@@ -119,13 +158,21 @@ void WeightTile::multiply(const Activations& x, const PerLane<float*>& sums, int
     for (int token = 0; token < tokens; ++token) {
       if (is_special(largest[token])) {
         double total = sum(token);
-        for (const Term& term : terms_[row]) total += double{term.value} * to_float(x[term.step][token], is_fp16_);
+        for (const Term& term : terms_of(row)) total += double{term.value} * value_at<Type>(x[token].data(), term.step);
         sum(token) = std::isnan(total) ? gpu_nan : static_cast<float>(total);
       } else {
-        sum(token) = cut_to_fp32(units[token] * power_of_two(largest[token] - fraction_bits));
+        sum(token) =
+            cut_to_float(units[token] * power_of_two(largest[token] - fraction_bits), std::min(fraction_bits, 23));
       }
     }
   }
+}
+
+void WeightTile::multiply(const Activations& x, const PerLane<void*>& sums, int first_sum) const {
+  if (type_ == Factor::fp16) multiply_floats<Factor::fp16>(x, sums, first_sum);
+  if (type_ == Factor::bf16) multiply_floats<Factor::bf16>(x, sums, first_sum);
+  if (type_ == Factor::int8) multiply_integers(x, sums, first_sum);
+  if (type_ == Factor::fp8) multiply_floats<Factor::fp8>(x, sums, first_sum);
 }
 
 }  // namespace nmgen::emulator

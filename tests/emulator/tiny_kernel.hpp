@@ -46,7 +46,8 @@ struct TinyKernel {
 #include "ptx/pairs.cuh"
 #include "ptx/tensor_copy.cuh"
 #include "ptx/thread.cuh"
-#include "ptx/wgmma.cuh"
+#include "ptx/wgmma_8bit.cuh"
+#include "ptx/wgmma_registers.cuh"
 using namespace kernels;
 using namespace kernels::ptx;
 struct Arguments { TensorMap in_map, out_map; const u32* in; u32* out; };

@@ -21,6 +21,11 @@ Thread& enter_from_sm90(const char* name, Site site) {
   return thread;
 }
 
+void check_target_has_fp8(const Thread& thread) {
+  const Target& target = thread.cluster().launch.target;
+  if (target.arch < 89) fault("fp8 needs sm_89 or later, not {}", target.arch_name());
+}
+
 Block& peer(const Thread& thread, int rank) {
   auto& blocks = thread.cluster().blocks;
   if (rank < 0 || rank >= std::ssize(blocks)) fault("a cluster of {} has no rank {}", blocks.size(), rank);

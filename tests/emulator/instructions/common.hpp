@@ -16,6 +16,8 @@ inline Thread& enter(const char* name, Site site) {
 /// The same, for an instruction that came with sm_90.
 Thread& enter_from_sm90(const char* name, Site site);
 
+void check_target_has_fp8(const Thread& thread);
+
 /// Block `rank` of the cluster. Faults unless it is known to have started, and has not ended.
 Block& peer(const Thread& thread, int rank);
 

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int token_bytes = 128;
 constexpr int group_bytes = WeightTile::tokens * token_bytes;
-constexpr u16 nan_bits = 0xffff;
 
 Thread& enter_on_hopper(const char* name, Site site) {
   Thread& thread = enter(name, site);
@@ -20,15 +19,14 @@ Thread& enter_on_hopper(const char* name, Site site) {
 
 bool leads_warp(Thread& thread) { return gather_lanes(thread, Lanes::all_aligned, nullptr); }
 
-WeightTile::Activations read_x(const SharedMemory& shared, size_t offset, int depth) {
+WeightTile::Activations read_x(const SharedMemory& shared, size_t offset, int depth_bytes) {
+  constexpr int piece_bytes = 16;
   WeightTile::Activations x{};
   for (int token = 0; token < WeightTile::tokens; ++token) {
-    for (int step = 0; step < depth; step += 8) {
-      std::array<u16, 8> piece;
-      const u8* from = shared.data() + swizzled(offset + token * token_bytes + step * sizeof(u16), token_bytes);
-      shared.check("a load of x", from, sizeof piece, sizeof piece);
-      std::memcpy(piece.data(), from, sizeof piece);
-      for (int i = 0; i < 8; ++i) x[step + i][token] = piece[i];
+    for (int byte = 0; byte < depth_bytes; byte += piece_bytes) {
+      const u8* from = shared.data() + swizzled(offset + token * token_bytes + byte, token_bytes);
+      shared.check("a load of x", from, piece_bytes, piece_bytes);
+      std::memcpy(&x[token][byte], from, piece_bytes);
     }
   }
   return x;
@@ -47,20 +45,25 @@ PerLane<Words4> read_weights(const SharedMemory& shared, u64 descriptor) {
   return lanes;
 }
 
-/// The hardware reads x at any time between the issue and the wait, so a value that changed is taken as NaN.
-void finish(const AsyncProduct& product, const SharedMemory& shared) {
-  const PerLane<Words4> weights = read_weights(shared, product.weights_descriptor);
-  if (std::memcmp(&weights, &product.weights_at_issue, sizeof weights) != 0) fault("weights changed under a wgmma");
-  for (int group = 0; group < std::ssize(product.x_at_issue); ++group) {
-    WeightTile::Activations x = read_x(shared, product.x_offset + group * group_bytes, product.weights.depth());
-    const WeightTile::Activations& earlier = product.x_at_issue[group];
-    if (x != earlier) {
-      for (int step = 0; step < product.weights.depth(); ++step) {
-        for (int token = 0; token < WeightTile::tokens; ++token) {
-          if (x[step][token] != earlier[step][token]) x[step][token] = nan_bits;
-        }
-      }
+void poison_changed_values(WeightTile::Activations& x, const WeightTile::Activations& earlier, int value_bytes) {
+  for (int token = 0; token < WeightTile::tokens; ++token) {
+    for (size_t byte = 0; byte < x[token].size(); byte += value_bytes) {
+      u8* value = &x[token][byte];
+      if (std::memcmp(value, &earlier[token][byte], value_bytes) != 0) std::memset(value, 0xff, value_bytes);
     }
+  }
+}
+
+/// The hardware reads x at any time between the issue and the wait, so a value that changed is taken as poison.
+void finish(const AsyncProduct& product, const SharedMemory& shared) {
+  if (product.weights_descriptor) {
+    const PerLane<Words4> weights = read_weights(shared, *product.weights_descriptor);
+    if (std::memcmp(&weights, &product.weights_at_issue, sizeof weights) != 0) fault("weights changed under a wgmma");
+  }
+  for (int group = 0; group < std::ssize(product.x_at_issue); ++group) {
+    WeightTile::Activations x = read_x(shared, product.x_offset + group * group_bytes, product.weights.depth_bytes());
+    const WeightTile::Activations& earlier = product.x_at_issue[group];
+    if (x != earlier) poison_changed_values(x, earlier, product.weights.value_bytes());
     product.weights.multiply(x, product.sums, 4 * group);
   }
 }
@@ -77,37 +80,56 @@ void begin_products(Site site) {
   if (leads_warp(thread)) thread.warp.products_begun = true;
 }
 
-void wgmma(float* sums, int tokens, WeightFragment a, u64 weights, u64 x, Site site) {
+void wgmma(void* sums, int tokens, WeightFragment a, const Words4* fragment, u64 weights, u64 x, Site site) {
   Thread& thread = enter_on_hopper(a.sparse ? "wgmma_sparse" : "wgmma", site);
   struct Operands {
-    float* sums;
+    void* sums;
     const WeightFragment& a;
+    const Words4* fragment;
     u64 weights;
     u64 x;
-  } own{sums, a, weights, x};
+  } own{sums, a, fragment, weights, x};
   meet(thread, Lanes::all_aligned, own, [&](const PerLane<Operands*>& lanes) {
     if (!thread.warp.products_begun) fault("no begin_products comes before it, since the last wait");
-    const u64 own_rows = weights + thread.thread / warp_size % 4 * 2 * (weights >> 32) / 16;
-    const PerLane<Words4> values = read_weights(thread.own_block().shared, own_rows);
+    std::optional<u64> own_rows;
+    PerLane<Words4> values;
+    if (!fragment) {
+      own_rows = weights + thread.thread / warp_size % 4 * 2 * (weights >> 32) / 16;
+      values = read_weights(thread.own_block().shared, *own_rows);
+    }
     PerLane<WeightFragment> fragments;
-    PerLane<float*> all_sums;
+    PerLane<const Words4*> places;
+    PerLane<void*> all_sums;
     for (int lane = 0; lane < warp_size; ++lane) {
       if (lanes[lane]->x != x || lanes[lane]->weights != weights) fault("lane {} names different operands", lane);
+      places[lane] = lanes[lane]->fragment;
+      if (fragment) values[lane] = *places[lane];
       fragments[lane] = lanes[lane]->a;
       fragments[lane].values = values[lane];
       all_sums[lane] = lanes[lane]->sums;
     }
-    AsyncProduct product{WeightTile(fragments), all_sums, (x << 4) - SharedMemory::first_address, own_rows, values};
-    if (product.x_offset % group_bytes + product.weights.depth() * sizeof(u16) > token_bytes) {
+    const size_t x_offset = (x << 4) - SharedMemory::first_address;
+    AsyncProduct product{WeightTile(fragments), all_sums, x_offset, own_rows, places, values};
+    if (product.x_offset % group_bytes + product.weights.depth_bytes() > token_bytes) {
       fault("x at byte {} is misaligned: its steps must lie in the first 128 bytes from a multiple of 1024",
             product.x_offset);
     }
     for (int group = 0; group < tokens / WeightTile::tokens; ++group) {
       product.x_at_issue.push_back(
-          read_x(thread.own_block().shared, product.x_offset + group * group_bytes, product.weights.depth()));
+          read_x(thread.own_block().shared, product.x_offset + group * group_bytes, product.weights.depth_bytes()));
     }
     thread.warp.products.start(std::move(product));
   });
+}
+
+// Only here is a fragment known to be alive. At the wait, a temporary's place may hold something else.
+void pin_fragment(const Words4* fragment, Site site) {
+  const Thread& thread = enter("pin", site);
+  const auto reads_old_value = [&](const AsyncProduct& product) {
+    return product.fragments[thread.lane()] == fragment &&
+           std::memcmp(fragment, &product.weights_at_issue[thread.lane()], sizeof(Words4)) != 0;
+  };
+  if (thread.warp.products.any_in_flight(reads_old_value)) fault("a fragment changed under a wgmma");
 }
 
 void commit_products(Site site) {

@@ -6,14 +6,14 @@
 namespace kernels::ptx {
 
 template <class T>
-void mma(float* sums, const Words4& a, u32 b_low, u32 b_high, Site site = {}) {
-  host::mma(sums, {a, 0, 0, false, is_same<T, fp16>}, {b_low, b_high}, site);
+void mma(SumOf<T>* sums, const Words4& a, u32 b_low, u32 b_high, Site site = {}) {
+  host::mma(sums, {a, 0, 0, false, factor_of<T>}, {b_low, b_high}, site);
 }
 
 template <class T, int Selector>
-void mma_sparse(float* sums, const Words4& a, const Words4& b, u32 metadata, Site site = {}) {
-  static_assert(Selector == 0 || Selector == 1);
-  host::mma(sums, {a, metadata, Selector, true, is_same<T, fp16>}, Words4{b}, site);
+void mma_sparse(SumOf<T>* sums, const Words4& a, const Words4& b, u32 metadata, Site site = {}) {
+  static_assert(Selector < sizeof(T));
+  host::mma(sums, {a, metadata, Selector, true, factor_of<T>}, Words4{b}, site);
 }
 
 }  // namespace kernels::ptx

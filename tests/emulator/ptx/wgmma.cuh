@@ -25,6 +25,11 @@ void wait_for_products(Site site = {}) {
 template <int Count>
 void pin(float (&)[Count]) {}
 
+template <int Count>
+void pin(int (&)[Count]) {}
+
+inline void pin(Words4& weights, Site site = {}) { host::pin_fragment(&weights, site); }
+
 template <int Registers>
 void lower_registers(Site site = {}) {
   host::lower_registers(Registers, site);
@@ -35,16 +40,40 @@ void raise_registers(Site site = {}) {
   host::raise_registers(Registers, site);
 }
 
+/// Each header turns its own forms on, so that a kernel needs the same ones here as on a GPU.
+template <class T, class Weights>
+constexpr bool has_wgmma_form = sizeof(T) == 2 && is_same<Weights, u64>;
+
+template <class T, bool Sparse, int Selector, int Count, class Weights>
+void start_wgmma(SumOf<T> (&sums)[Count], const Weights& weights, u64 x, u32 metadata, Site site) {
+  static_assert(has_wgmma_form<T, Weights>, "include ptx/wgmma_8bit.cuh or ptx/wgmma_registers.cuh");
+  static_assert(Count % 8 == 0 && Count <= 128 && Selector < sizeof(T));
+  const nmgen::emulator::WeightFragment a{{}, metadata, Selector, Sparse, factor_of<T>};
+  if constexpr (is_same<Weights, u64>) {
+    host::wgmma(sums, 2 * Count, a, nullptr, weights, x, site);
+  } else {
+    host::wgmma(sums, 2 * Count, a, &weights, 0, x, site);
+  }
+}
+
 template <class T, int Count>
-void wgmma(float (&sums)[Count], u64 weights, u64 x, Site site = {}) {
-  static_assert(Count % 8 == 0 && Count <= 128);
-  host::wgmma(sums, 2 * Count, {{}, 0, 0, false, is_same<T, fp16>}, weights, x, site);
+void wgmma(SumOf<T> (&sums)[Count], u64 weights, u64 x, Site site = {}) {
+  start_wgmma<T, false, 0>(sums, weights, x, 0, site);
 }
 
 template <class T, int Selector, int Count>
-void wgmma_sparse(float (&sums)[Count], u64 weights, u64 x, u32 metadata, Site site = {}) {
-  static_assert(Count % 8 == 0 && Count <= 128 && (Selector == 0 || Selector == 1));
-  host::wgmma(sums, 2 * Count, {{}, metadata, Selector, true, is_same<T, fp16>}, weights, x, site);
+void wgmma_sparse(SumOf<T> (&sums)[Count], u64 weights, u64 x, u32 metadata, Site site = {}) {
+  start_wgmma<T, true, Selector>(sums, weights, x, metadata, site);
+}
+
+template <class T, int Count>
+void wgmma(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, Site site = {}) {
+  start_wgmma<T, false, 0>(sums, weights, x, 0, site);
+}
+
+template <class T, int Selector, int Count>
+void wgmma_sparse(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, u32 metadata, Site site = {}) {
+  start_wgmma<T, true, Selector>(sums, weights, x, metadata, site);
 }
 
 }  // namespace kernels::ptx
