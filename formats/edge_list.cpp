@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/edge_list_header.hpp"
+#include "formats/edge_list_lookalikes.hpp"
 #include "formats/edge_set.hpp"
 #include "formats/fields.hpp"
 #include "formats/plain_pair.hpp"
@@ -44,14 +45,17 @@ Edge read_edge(const Line& line, const EdgeColumns& columns, bool tabs_make_cell
 
 }  // namespace
 
-HostGraph read_edge_list(LineReader& lines, bool undirected) {
+HostGraph read_edge_list(LineReader& lines, bool undirected, std::string_view name) {
   const EdgeColumns columns = read_edge_list_header(lines);
-  if (lines.at_end()) fail("the file has no edges");
+  if (lines.at_end() && !columns.passed_edge_0_1) fail("the file has no edges");
   const Line& line = lines.line();
-  const bool tabs_make_cells = std::max(columns.source, columns.target) > 1 || is_table_of_tabs(line.text);
+  const bool tabs_make_cells =
+      std::max(columns.source, columns.target) > 1 || (!lines.at_end() && is_table_of_tabs(line.text));
 
   EdgeSet edges(undirected);
-  int64_t largest_id = 0;
+  EdgeListLookalikes lookalikes;
+  if (columns.passed_edge_0_1) edges.add(0, 1);
+  int64_t largest_id = columns.passed_edge_0_1 ? 1 : 0;
   int64_t count = 0;
   int64_t first_id = 0;
   bool looks_like_index = columns.first_may_be_index && std::min(columns.source, columns.target) == 0;
@@ -59,6 +63,7 @@ HostGraph read_edge_list(LineReader& lines, bool undirected) {
     if (line.text == columns.header) continue;  // Files that were joined repeat it.
     const Edge edge = read_edge(line, columns, tabs_make_cells);
     edges.add(edge.source, edge.target);
+    if (columns.header.empty()) lookalikes.add(line, edge.source, edge.target);
     largest_id = std::max({largest_id, edge.source, edge.target});
     const int64_t id = columns.source == 0 ? edge.source : edge.target;
     if (count == 0) first_id = id;
@@ -68,6 +73,7 @@ HostGraph read_edge_list(LineReader& lines, bool undirected) {
   if (looks_like_index && count > 2) {
     fail("the first column seems to number the rows; give every column a name, and call the ids source and target");
   }
+  if (const std::string doubt = lookalikes.doubt(); !doubt.empty()) warn(fmt::format("{}: {}", name, doubt));
   return std::move(edges).to_graph(largest_id + 1, largest_id + 1);
 }
 

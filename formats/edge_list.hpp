@@ -5,7 +5,7 @@
 
 namespace nmgen {
 
-/// Starts at the current line.
-HostGraph read_edge_list(LineReader& lines, bool undirected);
+/// Starts at the current line. `name` is the file's, for a warning.
+HostGraph read_edge_list(LineReader& lines, bool undirected, std::string_view name);
 
 }  // namespace nmgen

@@ -47,21 +47,31 @@ int find_column(const Names& names, Choices choices) {
   return found == names.end() ? -1 : static_cast<int>(found - names.begin());
 }
 
+std::vector<std::string_view> fields_of(std::string_view line) {
+  return split_fields(line, tab_as_blanks(separator_of(line)));
+}
+
+/// pandas numbers the columns that have no names.
+bool count_from_zero(std::span<const std::string_view> fields) {
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (fields[i] != std::to_string(i)) return false;
+  }
+  return fields.size() >= 2;
+}
+
 /// If `line` is beyond doubt a header.
 std::optional<EdgeColumns> named_columns(std::string_view line) {
   const char separator = separator_of(line);
   const Names names = names_in(line, separator);
-  // pandas numbers the columns that have no names.
-  if (line == ",0,1" || line == ";0;1") return EdgeColumns{1, 2, std::string(line)};
+  const std::vector<std::string_view> fields = fields_of(line);
+  if (!fields.empty() && fields[0].empty() && count_from_zero(std::span(fields).subspan(1))) {
+    return EdgeColumns{1, 2, std::string(line)};
+  }
   const int source = find_column(names, source_names);
   const int target = find_column(names, target_names);
   const bool is_prose = separator == blanks && std::abs(source - target) != 1;  // "Links from pages to pages"
   if (source < 0 || target < 0 || is_prose) return {};
   return EdgeColumns{source, target, std::string(line)};
-}
-
-std::vector<std::string_view> fields_of(std::string_view line) {
-  return split_fields(line, tab_as_blanks(separator_of(line)));
 }
 
 bool starts_with_two_ids(std::string_view line) {
@@ -107,6 +117,17 @@ EdgeColumns unnamed_columns(std::span<const KeptLine> above, std::string_view fi
   return {first, first + 1, std::string(header.text), names.size() > 2 && is_among(names[0], {"id", "edge", "no"})};
 }
 
+bool is_indented(std::string_view line) { return line.starts_with(' ') || line.starts_with('\t'); }
+
+/// An indented `0 1` is an edge, unless the next row is wider. Then it is from pandas, with a blank over the index.
+EdgeColumns columns_after_indented_numbers(LineReader& lines) {
+  const std::string numbers(lines.line().text);
+  lines.advance();
+  const bool is_header = find_edge_list_content(lines) && !is_indented(lines.line().text) &&
+                         fields_of(lines.line().text).size() == fields_of(numbers).size() + 1;
+  return is_header ? EdgeColumns{1, 2, numbers} : EdgeColumns{.passed_edge_0_1 = true};
+}
+
 }  // namespace
 
 bool find_edge_list_content(LineReader& lines) {
@@ -123,6 +144,9 @@ EdgeColumns read_edge_list_header(LineReader& lines) {
   std::optional<EdgeColumns> columns;
   while (!columns && above.size() <= max_title_lines && find_edge_list_content(lines)) {
     const Line& line = lines.line();
+    if (above.empty() && is_indented(line.text) && count_from_zero(fields_of(line.text))) {
+      return columns_after_indented_numbers(lines);
+    }
     if (starts_with_two_ids(line.text)) {
       columns = unnamed_columns(above, line.text);
     } else {

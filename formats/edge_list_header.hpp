@@ -12,6 +12,7 @@ struct EdgeColumns {
   int target = 1;
   std::string header;               ///< Its line, or empty.
   bool first_may_be_index = false;  ///< The header leaves open whether the first column only numbers the rows.
+  bool passed_edge_0_1 = false;     ///< Only the line after it showed that it was no header.
 };
 
 /// Moves `lines` to the first that must be an edge, or to the end. It passes no line that could be a faulty edge.

@@ -40,7 +40,7 @@ HostGraph read_graph(const std::filesystem::path& path, bool undirected, const P
       }
       break;
     }
-    return read_edge_list(lines, undirected);
+    return read_edge_list(lines, undirected, path.string());
   });
 }
 

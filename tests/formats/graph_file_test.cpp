@@ -99,9 +99,37 @@ TEST_CASE("an edge list is the same however it was saved") {
       "\"\",\"V1\",\"V2\"\n\"1\",3,1\n\"2\",0,12\n",
       "Unnamed: 0,a,b\n0,3,1\n1,0,12\n",
       ",0,1\n0,3,1\n1,0,12\n",
+      "\"\",\"0\",\"1\",\"2\"\n0,3,1,0.5\n1,0,12,0.5\n",
+      "\t0\t1\n0\t3\t1\n1\t0\t12\n",
+      " 0 1 2\n0 3 1 0.5\n1 0 12 0.5\n",
   }));
   CAPTURE(contents);
   CHECK(graph_of(contents) == HostGraph{13, 13, {3, 0}, {1, 12}});
+}
+
+TEST_CASE("an indented first edge from 0 to 1 is no header") {
+  CHECK(graph_of("\t0\t1\n") == HostGraph{2, 2, {0}, {1}});
+  CHECK(graph_of("\t0\t1\n\t2\t0\t7\n") == HostGraph{3, 3, {2, 0}, {0, 1}});
+  CHECK(graph_of(" 0  1\n10  0\n") == HostGraph{11, 11, {10, 0}, {0, 1}});
+}
+
+TEST_CASE("another form of graph that reads as an edge list draws a warning") {
+  const auto warnings_of = [](std::string_view contents) {
+    std::string warnings;
+    set_warning_handler([&](std::string_view message) { warnings += message; });
+    graph_of(contents);
+    set_warning_handler({});
+    return warnings;
+  };
+  CHECK_THAT(warnings_of("# a\n3 5\n0 1\n1 2\n2 0\n1 0\n2 1\n"), contains("/graph: line 2 was read as an edge"));
+  CHECK_THAT(warnings_of("4 4 2\n1 2\n4 3\n"), contains("seems to count"));
+  CHECK_THAT(warnings_of("0 1 2 3\n1 2\n2 0 3\n"), contains("adjacency list"));
+  CHECK_THAT(warnings_of("0,0,1,2,3\n1,2,2,0,1\n"), contains("a row of sources"));
+  for (const std::string_view plain :
+       {"4 3\n3 2\n2 1\n1 0\n", "0 1 7\n1 2\n", "0 1 7 1999\n1 2 8 2001\n", "0 2 1\n1 0 1\n"}) {
+    CAPTURE(plain);
+    CHECK(warnings_of(plain).empty());
+  }
 }
 
 TEST_CASE("a faulty edge is named by its line and cause") {
