@@ -42,6 +42,13 @@ def sparse_attention(
     """
     if not isinstance(graph, Graph):
         raise Error(f"graph must be an nmgen.Graph, and is a {type(graph).__name__}; see Graph.from_edge_index")
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        _require_tensor(name, operand)
+    for name, optional in (("bias", bias), ("edge_key", edge_key), ("edge_value", edge_value)):
+        if optional is not None:
+            _require_tensor(name, optional)
+    if isinstance(scale, Tensor):
+        raise Error("scale must be a number, and is a tensor; to learn it, multiply q by it and pass scale=1")
     return attend(q, k, v, graph._handle if is_traced(q) else graph._edges, bias, scale, edge_key, edge_value, dropout)
 
 
@@ -99,6 +106,11 @@ class SparseAttention(torch.autograd.Function):
         wanted = wanted_gradients(ctx.needs_input_grad[1:], summed)
         gradients = _attention_compute.backward(operands, edges, out, statistics, out_gradient, wanted)
         return None, *gradients, None, None, None
+
+
+def _require_tensor(name: str, operand: Tensor) -> None:
+    if not isinstance(operand, Tensor):
+        raise Error(f"{name} must be a tensor, and is a {type(operand).__name__}")
 
 
 def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

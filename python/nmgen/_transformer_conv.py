@@ -93,6 +93,9 @@ class TransformerConv(nn.Module):
         x_source, x_target = (x, x) if isinstance(x, Tensor) else x
         if x_source is None or x_target is None:
             raise Error("x is a pair with a None, but attention needs features of both the sources and the targets")
+        if x_source.dim() != 2 or x_target.dim() != 2:
+            wrong = x_source if x_source.dim() != 2 else x_target
+            raise Error(f"x is {list(wrong.shape)}, but must be [nodes, in_channels]; join a batch into one graph")
         q, k, v, skip = self._project(x_source, x_target)
         features = self._edge_features(edge_attr)
         graph = _graph_for(edge_index, q, k)
@@ -145,7 +148,9 @@ def _joined(layers: Sequence[nn.Linear], x: Tensor) -> Tensor | None:
     weights: list[Tensor] = []
     biases: list[Tensor] = []
     for layer in layers:
-        is_hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+        is_hooked = (
+            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+        )
         if type(layer) is not nn.Linear or is_hooked or "forward" in layer.__dict__:
             return None
         parameters = layer._parameters  # nn.Module's own look-up of these is slow.

@@ -202,6 +202,9 @@ def test_a_second_derivative_is_refused():
         ({"edge_value": torch.zeros(399, HEADS, D)}, "edge_value is"),
         ({"dropout": 1.5}, "dropout is 1.5"),
         ({"graph": torch.zeros(2, 400)}, "from_edge_index"),
+        ({"v": None}, "v must be a tensor"),
+        ({"bias": 0.5}, "bias must be a tensor"),
+        ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number"),
     ],
 )
 def test_a_wrong_argument_is_named(change, message):

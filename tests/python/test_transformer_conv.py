@@ -126,6 +126,10 @@ def test_a_hooked_or_replaced_projection_is_called():
     assert_match(ours, theirs, [features("cpu")], random_edges())
     ours, theirs = conv_pair("cpu")
     for conv in (ours, theirs):
+        conv.lin_value.register_full_backward_pre_hook(lambda module, gradients: (2 * gradients[0],))
+    assert_match(ours, theirs, [features("cpu")], random_edges())
+    ours, theirs = conv_pair("cpu")
+    for conv in (ours, theirs):
         conv.lin_query = nn.Sequential(conv.lin_query, nn.Tanh())
     assert_match(ours, theirs, [features("cpu")], random_edges())
 
@@ -221,6 +225,7 @@ def test_what_it_cannot_honour_is_refused_by_name():
         (lambda: conv(x, edge_index, return_attention_weights=True), "return_attention_weights"),
         (lambda: conv((x, None), edge_index), "pair with a None"),
         (lambda: conv(x, edge_index.tolist()), "edge_index must be"),
+        (lambda: conv(torch.stack([x, x]), edge_index), r"must be \[nodes, in_channels\]"),
         (lambda: conv(x[:40], edge_index), "there are 40 such nodes"),
         (lambda: conv(x, torch.eye(40).to_sparse_coo()), r"\[targets, sources\]"),
     ]:
