@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include <fmt/core.h>
+#include <unistd.h>
 
+#include "formats/errors.hpp"
 #include "runtime/attention_call.hpp"
 #include "tuner/operands.hpp"
 
@@ -17,6 +19,21 @@ std::vector<float> random_floats(int64_t count, DType dtype, uint64_t seed) {
   return to_floats(random_values(count, dtype, seed), dtype);
 }
 
+/// An edge list with a few huge ids asks for more than any machine has.
+void require_host_memory(const HostGraph& graph, const AttentionOptions& options) {
+  const int64_t edge_features = graph.edges() * ((options.edge_key ? 1 : 0) + (options.edge_value ? 1 : 0));
+  const double width = static_cast<double>(options.heads) * options.head_dim;
+  const double least =
+      width * ((graph.rows + 2 * graph.columns + edge_features) * sizeof(float) + graph.rows * sizeof(double));
+  const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (least <= present) return;
+  fail(
+      "checking attention over {} rows, {} columns and {} edges takes over {:.0f} GB of host memory, and there are "
+      "{:.0f}; "
+      "number the nodes from 0 with no gaps, or use a smaller graph of the same kind",
+      graph.rows, graph.columns, graph.edges(), least / 1e9, present / 1e9);
+}
+
 }  // namespace
 
 std::unique_ptr<DeviceGraph> upload_graph(Dispatcher& dispatcher, const HostGraph& graph) {
@@ -28,6 +45,7 @@ std::unique_ptr<DeviceGraph> upload_graph(Dispatcher& dispatcher, const HostGrap
 }
 
 AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionOptions& options, float spread) {
+  require_host_memory(graph, options);
   const int64_t width = int64_t{options.heads} * options.head_dim;
   const int64_t edge_heads = graph.edges() * options.heads;
   AttentionInputs inputs{.heads = options.heads,

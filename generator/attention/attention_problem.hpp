@@ -16,7 +16,7 @@ struct IndexRequest {
   int uncut = 1;    ///< But this many edges or tiles always stay together.
   int granule = 1;  ///< Pieces are cut at multiples of this.
 
-  auto operator<=>(const IndexRequest&) const = default;
+  auto operator<=>(const IndexRequest&) const = default;  // NOLINT(modernize-use-nullptr): it has no pointer.
 };
 
 /// A graph on the device, as steps see it.

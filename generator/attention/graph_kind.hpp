@@ -18,7 +18,7 @@ struct GraphKind {
 
   double typical_edges() const { return edges / 3.0; }
 
-  auto operator<=>(const GraphKind&) const = default;
+  auto operator<=>(const GraphKind&) const = default;  // NOLINT(modernize-use-nullptr): it has no pointer.
 };
 
 /// Whether a graph is large and dense enough for its windows to be worth counting.

@@ -85,6 +85,7 @@ class Attention {
   /// `call` is the one that was run, with its `out` and `statistics`, but with a workspace for this pass.
   void backward(const Graph& graph, const AttentionCall& call, const AttentionGradients& gradients) const;
 
+  /// Before `prepare`, this may compile, and wait for the default stream.
   PlanInfo plan(const Graph& graph, Pass pass = Pass::forward) const;
 
  private:

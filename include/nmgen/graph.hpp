@@ -42,8 +42,8 @@ struct EdgeList {
 };
 
 /// Gives device memory that is aligned to 16 bytes, and freed with its last owner. Work that uses the memory may still
-/// be running then, on the stream of the call that asked for it.
-using Allocator = std::function<std::shared_ptr<void>(size_t bytes)>;
+/// be running then, on `stream`, which is that of the call that asked for it.
+using Allocator = std::function<std::shared_ptr<void>(size_t bytes, void* stream)>;
 
 struct GraphOptions {
   void* stream = nullptr;               ///< A `CUstream` or `cudaStream_t`, on which the ids are ready.
@@ -52,7 +52,8 @@ struct GraphOptions {
 };
 
 /// A graph on the GPU of the current context. It keeps a checked copy of the ids, and the indices that kernels add to
-/// it. It is cheap to copy, and safe to use from several threads and streams at once.
+/// it. It is cheap to copy, and safe to use from several threads and streams at once. Keep it until the calls that use
+/// it have finished on the GPU, and for as long as a CUDA graph replays them.
 class Graph {
  public:
   // Both wait for the stream, and refuse an id that is out of range. Values for each edge follow the order given here.

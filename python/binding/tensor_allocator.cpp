@@ -54,7 +54,9 @@ class Slabs {
 }  // namespace
 
 Allocator tensor_allocator(NewTensor new_tensor) {
-  return [slabs = std::make_shared<Slabs>(std::move(new_tensor))](size_t bytes) { return slabs->allocate(bytes); };
+  return [slabs = std::make_shared<Slabs>(std::move(new_tensor))](size_t bytes, void* /*stream*/) {
+    return slabs->allocate(bytes);
+  };
 }
 
 }  // namespace nmgen::python

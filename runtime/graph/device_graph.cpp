@@ -1,11 +1,20 @@
 #include "runtime/graph/device_graph.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "formats/errors.hpp"
+#include "formats/host_graph.hpp"
 #include "formats/integers.hpp"
 
 namespace nmgen {
+namespace {
+
+/// Kernels add a piece's length to the place of an edge, in 32 bits.
+constexpr int64_t longest_piece = 1 << 24;
+static_assert(max_edges + 2 * longest_piece <= std::numeric_limits<int>::max());
+
+}  // namespace
 
 size_t DeviceGraph::device_bytes() const {
   const std::lock_guard lock(mutex_);
@@ -46,7 +55,7 @@ const Adjacency& DeviceGraph::transpose(const GraphWork& work) {
 
 DeviceGraph::Index DeviceGraph::build_index(const IndexRequest& request, const GraphWork& work) {
   const auto cut = [&](const DeviceIds& offsets, int total) {
-    const int64_t longest = std::max<int64_t>(request.uncut, ceil_div(total, request.pieces));
+    const int64_t longest = std::clamp<int64_t>(ceil_div(total, request.pieces), request.uncut, longest_piece);
     return cut_into_pieces(offsets, static_cast<int>(round_up(longest, request.granule)), request.granule, work);
   };
   Index index;

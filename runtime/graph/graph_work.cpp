@@ -14,7 +14,7 @@ using kernels::SortPass;
 std::shared_ptr<void> GraphWork::allocate(size_t bytes) const {
   if (bytes == 0) return nullptr;
   if (!allocate_) return device_.allocate(bytes);
-  std::shared_ptr<void> memory = allocate_(bytes);
+  std::shared_ptr<void> memory = allocate_(bytes, stream_);
   if (!memory || reinterpret_cast<uintptr_t>(memory.get()) % 16 != 0) {
     fail("the graph's allocator gave {} for {} bytes, but must give memory that is aligned to 16", memory.get(), bytes);
   }

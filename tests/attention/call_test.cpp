@@ -1,6 +1,8 @@
 // Calls of attention: their checks, their edge cases, and what they compile.
 #include <cmath>
 #include <limits>
+#include <map>
+#include <set>
 
 #include "nmgen/device.hpp"
 #include "runtime/attention_call.hpp"
@@ -48,8 +50,9 @@ TEST_CASE("a bias may mask edges, and whole rows, with -inf or the lowest number
   for (size_t i = 0; i < inputs.bias.size(); ++i) {
     if (i % 3 == 0 || host.targets[i / 2] == 19 || host.targets[i / 2] == 3) inputs.bias[i] = mask;
   }
-  CHECK(Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs) ==
-        "");  // NOLINT(*-size-empty)
+  const std::string fault = Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs);
+  CAPTURE(fault);
+  CHECK(fault.empty());
 }
 
 TEST_CASE("untuned, graphs of every size and degree share their kernels") {
@@ -63,6 +66,21 @@ TEST_CASE("untuned, graphs of every size and degree share their kernels") {
     CHECK(kernels_for(3000, 6000) == kernels_for(30000, 40000));
     CHECK(kernels_for(3000, 6000) == kernels_for(100000, 90000000));
   }
+}
+
+TEST_CASE("untuned, the graphs that suit a family share its kernels") {
+  const Target target = Target::named("H100");
+  const AttentionOptions options{GENERATE(1, 8), GENERATE(16, 64, 128, 256), DType::fp16};
+  std::map<std::string_view, std::set<std::string>> kernels;
+  for (int64_t edges = 40000; edges < 100000000; edges *= 8) {
+    for (int reuse = 1; reuse <= 32; reuse *= 2) {
+      const AttentionProblem problem(options, Pass::forward, GraphKind::of(edges / 32, edges, edges / 64 / reuse));
+      const Candidate best = problem.candidates(target).front();
+      kernels[best.family].insert(problem.recipe(best, target).steps.front().kernel.source);
+    }
+  }
+  CAPTURE(options.heads, options.head_dim);
+  for (const auto& [family, sources] : kernels) CHECK(sources.size() == 1);
 }
 
 TEST_CASE("a key tells apart all that changes the winner, and nothing else") {
@@ -93,6 +111,11 @@ TEST_CASE("a tuned winner is what the dispatcher then runs") {
           .tune(AttentionWorkload(device, *graph, host, problem, random_attention_inputs(host, problem.options)));
   CHECK_THAT(winner.tiling, contains("batch=2"));
   CHECK(dispatcher.resolve(problem).info.tiling == winner.tiling);
+}
+
+TEST_CASE("operands that the host could never hold are refused before memory is taken") {
+  const HostGraph host{max_nodes, max_nodes, {0}, {1}};
+  CHECK_THROWS_WITH(random_attention_inputs(host, {64, 256}), contains("number the nodes from 0 with no gaps"));
 }
 
 TEST_CASE("a call that is wrong is refused by the name of its operand") {

@@ -147,7 +147,9 @@ TEST_CASE("a graph takes its memory from the caller's allocator, and keeps only 
   emulator::EmulatedDevice device;
   Dispatcher dispatcher(device, {});
   size_t held = 0;
-  const Allocator allocate = [&](size_t bytes) {
+  Stream last_stream = nullptr;
+  const Allocator allocate = [&](size_t bytes, Stream stream) {
+    last_stream = stream;
     held += bytes;
     const auto memory = device.allocate(bytes);
     return std::shared_ptr<void>(memory.get(), [&held, bytes, memory](void*) { held -= bytes; });
@@ -161,7 +163,8 @@ TEST_CASE("a graph takes its memory from the caller's allocator, and keeps only 
                       EdgeList{host.rows, host.columns, host.edges(), reinterpret_cast<const int32_t*>(sources.get()),
                                reinterpret_cast<const int32_t*>(targets.get())},
                       allocate);
-    for (const Over over : {Over::rows, Over::columns, Over::windows}) graph.index({over}, nullptr);
+    for (const Over over : {Over::rows, Over::columns, Over::windows}) graph.index({over}, &held);
+    CHECK(last_stream == &held);
     CHECK(held == graph.device_bytes());
     CHECK(held < 24 * host.sources.size());
   }
