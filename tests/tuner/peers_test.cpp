@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <numeric>
 #include <random>
 #include <vector>
 
 #include "formats/dtype.hpp"
+#include "formats/element.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
 #include "tests/support/declarations.hpp"
@@ -31,11 +33,16 @@ TEST_CASE("cuBLAS is declared as in cublasLt.h") {
   CHECK_CONSTANT(DataType::fp32, CUDA_R_32F);
   CHECK_CONSTANT(DataType::fp16, CUDA_R_16F);
   CHECK_CONSTANT(DataType::bf16, CUDA_R_16BF);
+  CHECK_CONSTANT(DataType::int8, CUDA_R_8I);
+  CHECK_CONSTANT(DataType::int32, CUDA_R_32I);
+  CHECK_CONSTANT(DataType::fp8, CUDA_R_8F_E4M3);
   CHECK_CONSTANT(Operation::none, CUBLAS_OP_N);
   CHECK_CONSTANT(Operation::transpose, CUBLAS_OP_T);
   CHECK_CONSTANT(Result::arch_mismatch, CUBLAS_STATUS_ARCH_MISMATCH);
   CHECK_CONSTANT(Result::not_supported, CUBLAS_STATUS_NOT_SUPPORTED);
   CHECK_CONSTANT(Compute::fp32, CUBLAS_COMPUTE_32F);
+  CHECK_CONSTANT(Compute::int32, CUBLAS_COMPUTE_32I);
+  CHECK_CONSTANT(MatmulAttribute::fast_accumulation, CUBLASLT_MATMUL_DESC_FAST_ACCUM);
   CHECK_CONSTANT(MatmulAttribute::operation_a, CUBLASLT_MATMUL_DESC_TRANSA);
   CHECK_CONSTANT(PreferenceAttribute::max_workspace_bytes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
 
@@ -77,6 +84,7 @@ TEST_CASE("cuSPARSELt is declared as in cusparseLt.h") {
   CHECK_CONSTANT(Order::row_major, CUSPARSE_ORDER_ROW);
   CHECK_CONSTANT(Sparsity::half, CUSPARSELT_SPARSITY_50_PERCENT);
   CHECK_CONSTANT(Compute::fp32, CUSPARSE_COMPUTE_32F);
+  CHECK_CONSTANT(Compute::int32, CUSPARSE_COMPUTE_32I);
   CHECK_CONSTANT(MatmulAttribute::uncompressed_matrix, CUSPARSELT_MATMUL_SPARSE_MAT_POINTER);
   CHECK_CONSTANT(Algorithm::standard, CUSPARSELT_MATMUL_ALG_DEFAULT);
 
@@ -93,8 +101,19 @@ TEST_CASE("cuSPARSELt is declared as in cusparseLt.h") { skip("cusparseLt.h is n
 namespace nmgen {
 namespace {
 
+std::vector<std::byte> encode(const std::vector<float>& values, DType dtype, Number codes) {
+  if (codes == Number::none) return from_floats(values, dtype);
+  std::vector<std::byte> bytes(values.size());
+  std::ranges::transform(values, bytes.begin(), [&](float value) {
+    return static_cast<std::byte>(codes == Number::fp8 ? Fp8::from_float(value) : static_cast<int>(value));
+  });
+  return bytes;
+}
+
 /// The operands are -1, 0 and 1, and k is small, so every sum is exact in every dtype.
-void check_product(decltype(make_cublas)& make, DType dtype) {
+void check_product(decltype(make_cublas)& make, DType dtype, Number codes = Number::none) {
+  CAPTURE(name_of(dtype), name_of(codes));
+  constexpr float scale = 0.5F;
   constexpr int m = 5, padded_m = 16, n = 192, k = 256;
   std::minstd_rand random;
   const auto small = [&] { return static_cast<float>(random() % 3) - 1; };
@@ -105,14 +124,22 @@ void check_product(decltype(make_cublas)& make, DType dtype) {
     expected[at] = std::inner_product(&x[at / n * k], &x[at / n * k] + k, &weight[at % n * k], 0.0F);
 
   auto& device = current_device();
-  const Buffer device_weight(from_floats(weight, dtype)), device_x(from_floats(x, dtype));
+  const Buffer device_weight(encode(weight, dtype, codes)), device_x(encode(x, dtype, codes));
   Buffer device_y(padded_m * n * size_of(dtype));
-  const auto peer = make(device, {device_weight.data(), device_x.data(), device_y.data(), m, n, k, dtype, 1 << 20});
+  const auto peer =
+      make(device, {device_weight.data(), device_x.data(), device_y.data(), m, n, k, dtype, 1 << 20, codes, scale});
   REQUIRE(peer != nullptr);
   CHECK(peer->copies() > 1);
 
   device.fill(device_y.data(), std::byte{0x7f}, device_y.size());
   device.record([&](Stream stream) { peer->run(peer->copies() - 1, stream); })->time_microseconds();
+  if (peer->integer_sums()) {
+    std::vector<int32_t> sums(m * n);
+    device.download(std::as_writable_bytes(std::span(sums)), peer->integer_sums());
+    CHECK(std::vector<float>(sums.begin(), sums.end()) == expected);
+    return;
+  }
+  for (float& value : expected) value *= scale;
   std::vector<std::byte> y(m * n * size_of(dtype));
   device_y.download(y);
   CHECK(to_floats(y, dtype) == expected);
@@ -132,6 +159,23 @@ TEST_CASE("cuSPARSELt writes row-major y from inside a graph, and declines what 
   for (const auto dtype : {DType::fp16, DType::bf16}) check_product(make_cusparselt, dtype);
   CHECK(make_cusparselt(current_device(), {.m = 1, .n = 64, .k = 64, .dtype = DType::fp32}) == nullptr);
   CHECK(make_cusparselt(current_device(), {.m = 1, .n = 60, .k = 64, .dtype = DType::bf16}) == nullptr);
+}
+
+TEST_CASE("cuBLAS multiplies 8-bit codes", "[gpu]") {
+  if (!has_gpu() || !cublas_path()) return skip("no GPU, or no cuBLAS");
+  const Context context;
+  const auto codes = GENERATE(Number::int8, Number::fp8);
+  if (codes == Number::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
+  check_product(make_cublas, GENERATE(DType::fp16, DType::bf16), codes);
+}
+
+TEST_CASE("cuSPARSELt multiplies 8-bit codes, in multiples of 32", "[gpu]") {
+  if (!has_gpu() || !cusparselt_path()) return skip("no GPU, or no cuSPARSELt");
+  const Context context;
+  const auto codes = GENERATE(Number::int8, Number::fp8);
+  if (codes == Number::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
+  CHECK(make_cusparselt(current_device(), {.m = 1, .n = 48, .k = 64, .codes = codes}) == nullptr);
+  check_product(make_cusparselt, GENERATE(DType::fp16, DType::bf16), codes);
 }
 
 }  // namespace nmgen

@@ -5,14 +5,16 @@
 #include <map>
 #include <mutex>
 
+#include "formats/dtype.hpp"
 #include "formats/integers.hpp"
 #include "nmgen/types.hpp"
 #include "runtime/device.hpp"
+#include "tuner/peers/peer.hpp"
 
 namespace nmgen::peers {
 
 /// `cudaDataType`.
-enum class DataType { fp32 = 0, fp16 = 2, bf16 = 14 };
+enum class DataType { fp32 = 0, fp16 = 2, int8 = 3, int32 = 10, bf16 = 14, fp8 = 28 };
 
 /// `cublasOperation_t` and `cusparseOperation_t`.
 enum class Operation { none = 0, transpose = 1 };
@@ -22,11 +24,20 @@ constexpr DataType data_type(DType dtype) {
   return dtype == DType::fp16 ? DataType::fp16 : DataType::bf16;
 }
 
+/// Of the weight and x.
+constexpr DataType input_type(const PeerOperands& operands) {
+  if (operands.codes == Number::none) return data_type(operands.dtype);
+  return operands.codes == Number::int8 ? DataType::int8 : DataType::fp8;
+}
+
+constexpr int input_bytes(const PeerOperands& operands) {
+  return operands.codes == Number::none ? size_of(operands.dtype) : 1;
+}
+
 /// What NVIDIA recommends for cuBLAS on Hopper.
 inline constexpr size_t workspace_bytes = size_t{32} << 20;
 
-// D = alpha A B + beta C.
-inline constexpr float alpha = 1;
+/// In D = alpha A B + beta C.
 inline constexpr float beta = 0;
 
 /// A library's handle is slow to make and belongs to a context, so each device has one. Like the device it is never

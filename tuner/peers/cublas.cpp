@@ -15,6 +15,7 @@ namespace {
 constexpr int heuristics_to_time = 8;
 constexpr int least_launches = 4;  // In one graph, so that starting it is a small part of its time.
 constexpr int replays = 3;
+constexpr double never = std::numeric_limits<double>::infinity();
 
 /// The newest that the driver supports.
 std::optional<Api> open_library() {
@@ -48,8 +49,8 @@ std::shared_ptr<Object> make(const auto& create, const auto& destroy, auto... ar
 }
 
 /// cuBLAS is column-major, so to it a row-major matrix is its own transpose.
-std::shared_ptr<Layout> transposed_layout(DType dtype, int64_t rows, int64_t columns) {
-  return make<Layout>(api()->create_layout, api()->destroy_layout, data_type(dtype), columns, rows, columns);
+std::shared_ptr<Layout> transposed_layout(DataType type, int64_t rows, int64_t columns) {
+  return make<Layout>(api()->create_layout, api()->destroy_layout, type, columns, rows, columns);
 }
 
 struct Handle {
@@ -57,44 +58,67 @@ struct Handle {
   Context* context = nullptr;
 };
 
-/// Computes yᵀ = W xᵀ.
+/// Computes yᵀ = W xᵀ. With W transposed and x not, this is also the one form that 8-bit tensor cores take.
 class CublasPeer : public Peer {
  public:
   CublasPeer(Device& device, const PeerOperands& operands)
       : context_(handle_of<Handle>(device).context),
+        codes_(operands.codes),
+        scale_(operands.scale),
+        sums_(is_integer() ? device.allocate(operands.m * operands.n * sizeof(int32_t)) : nullptr),
         x_(operands.x),
-        y_(operands.y),
-        weights_(device, operands.dense_weight, operands.n * operands.k * size_of(operands.dtype),
+        y_(is_integer() ? sums_.get() : operands.y),
+        weights_(device, operands.dense_weight, operands.n * operands.k * input_bytes(operands),
                  operands.rotation_bytes),
         workspace_(device.allocate(workspace_bytes)),
-        weight_layout_(transposed_layout(operands.dtype, operands.n, operands.k)),
-        x_layout_(transposed_layout(operands.dtype, operands.m, operands.k)),
-        y_layout_(transposed_layout(operands.dtype, operands.m, operands.n)),
-        matmul_(make<Matmul>(api()->create_matmul, api()->destroy_matmul, Compute::fp32, DataType::fp32)) {
+        weight_layout_(transposed_layout(input_type(operands), operands.n, operands.k)),
+        x_layout_(transposed_layout(input_type(operands), operands.m, operands.k)),
+        y_layout_(
+            transposed_layout(is_integer() ? DataType::int32 : data_type(operands.dtype), operands.m, operands.n)),
+        matmul_(make<Matmul>(api()->create_matmul, api()->destroy_matmul, is_integer() ? Compute::int32 : Compute::fp32,
+                             is_integer() ? DataType::int32 : DataType::fp32)) {
     const auto transpose = Operation::transpose;
     check(api()->set_matmul(matmul_.get(), MatmulAttribute::operation_a, &transpose, sizeof transpose));
   }
 
   /// Keeps the fastest of the algorithms that cuBLAS proposes. False if none runs.
   bool search(Device& device) {
-    constexpr double never = std::numeric_limits<double>::infinity();
-    double fastest = never;
-    for (const auto& heuristic : heuristics()) {
-      // A first run outside any graph also lets cuBLAS load the kernel.
-      if (heuristic.status != 0 || !accepted(multiply(heuristic.algorithm, 0, nullptr))) continue;
-      const double microseconds = time(device, heuristic.algorithm);
-      if (microseconds < fastest) {
-        fastest = microseconds;
-        algorithm_ = heuristic.algorithm;
-      }
+    keep_fastest(device);
+    if (codes_ == Number::fp8) {
+      set_fast_accumulation(true);
+      set_fast_accumulation(keep_fastest(device));
     }
-    return fastest < never;
+    return fastest_ < never;
   }
 
   int copies() const override { return weights_.copies(); }
   void run(int copy, Stream stream) const override { check(multiply(algorithm_, copy, stream)); }
+  const void* integer_sums() const override { return sums_.get(); }
 
  private:
+  bool is_integer() const { return codes_ == Number::int8; }
+
+  /// With this, fp8 sums stay in the tensor cores' short form to the end.
+  void set_fast_accumulation(bool on) {
+    const int8_t value = on ? 1 : 0;
+    check(api()->set_matmul(matmul_.get(), MatmulAttribute::fast_accumulation, &value, sizeof value));
+  }
+
+  /// Whether any algorithm for the present settings is the fastest so far.
+  bool keep_fastest(Device& device) {
+    const double before = fastest_;
+    for (const auto& heuristic : heuristics()) {
+      // A first run outside any graph also lets cuBLAS load the kernel.
+      if (heuristic.status != 0 || !accepted(multiply(heuristic.algorithm, 0, nullptr))) continue;
+      const double microseconds = time(device, heuristic.algorithm);
+      if (microseconds < fastest_) {
+        fastest_ = microseconds;
+        algorithm_ = heuristic.algorithm;
+      }
+    }
+    return fastest_ < before;
+  }
+
   std::vector<Heuristic> heuristics() const {
     const auto preference = make<Preference>(api()->create_preference, api()->destroy_preference);
     check(api()->set_preference(preference.get(), PreferenceAttribute::max_workspace_bytes, &workspace_bytes,
@@ -119,12 +143,18 @@ class CublasPeer : public Peer {
   }
 
   Status multiply(const Algorithm& algorithm, int copy, Stream stream) const {
-    return api()->multiply(context_, matmul_.get(), &alpha, weights_.at(copy), weight_layout_.get(), x_,
-                           x_layout_.get(), &beta, y_, y_layout_.get(), y_, y_layout_.get(), &algorithm,
-                           workspace_.get(), workspace_bytes, stream);
+    // Integer sums take integer factors. Zero has the same bits in both types.
+    static constexpr int32_t one = 1;
+    const void* alpha = is_integer() ? static_cast<const void*>(&one) : &scale_;
+    return api()->multiply(context_, matmul_.get(), alpha, weights_.at(copy), weight_layout_.get(), x_, x_layout_.get(),
+                           &beta, y_, y_layout_.get(), y_, y_layout_.get(), &algorithm, workspace_.get(),
+                           workspace_bytes, stream);
   }
 
   Context* context_;
+  Number codes_;
+  float scale_;
+  std::shared_ptr<std::byte> sums_;
   const void* x_;
   void* y_;
   Rotation weights_;
@@ -134,6 +164,7 @@ class CublasPeer : public Peer {
   std::shared_ptr<Layout> y_layout_;
   std::shared_ptr<Matmul> matmul_;
   Algorithm algorithm_{};
+  double fastest_ = never;
 };
 
 }  // namespace

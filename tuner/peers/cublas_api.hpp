@@ -15,8 +15,8 @@ struct Matmul;
 struct Preference;
 
 enum class Result { arch_mismatch = 8, not_supported = 15 };
-enum class Compute { fp32 = 68 };  // Unlike its "fast" variants, this never rounds fp32 operands to TF32.
-enum class MatmulAttribute { operation_a = 3 };
+enum class Compute { fp32 = 68, int32 = 72 };  // Unlike its "fast" variants, fp32 never rounds operands to TF32.
+enum class MatmulAttribute { operation_a = 3, fast_accumulation = 25 };
 enum class PreferenceAttribute { max_workspace_bytes = 1 };
 
 struct Algorithm {

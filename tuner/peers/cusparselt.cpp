@@ -6,8 +6,9 @@ namespace nmgen {
 namespace peers::cusparselt {
 namespace {
 
-constexpr int size_multiple = 16;  // Of every dimension, for 16-bit operands.
-constexpr int alignment = 16;      // Of every operand, in bytes.
+constexpr int token_multiple = 16;
+constexpr int weight_multiple_bytes = 32;  // Of n and of k, each counted in the weight's values.
+constexpr int alignment = 16;              // Of every operand, in bytes.
 
 /// cuSPARSELt does not take this problem, or this GPU.
 struct Declined : std::exception {};
@@ -49,7 +50,7 @@ struct Compressed {
 class CusparseltPeer : public Peer {
  public:
   CusparseltPeer(Device& device, const Context& context, const PeerOperands& operands)
-      : context_(&context), x_(operands.x), y_(operands.y) {
+      : context_(&context), scale_(operands.scale), x_(operands.x), y_(operands.y) {
     make_plan(operands);
     search(device, operands.dense_weight);
 
@@ -65,25 +66,27 @@ class CusparseltPeer : public Peer {
   int copies() const override { return weights_->copies(); }
 
   void run(int copy, Stream stream) const override {
-    check(api()->multiply(context_, plan_.get(), &alpha, weights_->at(copy), x_, &beta, y_, y_, workspace_.get(),
+    check(api()->multiply(context_, plan_.get(), &scale_, weights_->at(copy), x_, &beta, y_, y_, workspace_.get(),
                           &stream, 1));
   }
 
  private:
   void make_plan(const PeerOperands& operands) {
-    const int64_t m = round_up(operands.m, size_multiple), n = operands.n, k = operands.k;
-    const auto type = data_type(operands.dtype);
-    const auto matrix = [&](const auto& init, int64_t rows, int64_t columns, Order order, auto... sparsity) {
+    const int64_t m = round_up(operands.m, token_multiple), n = operands.n, k = operands.k;
+    const auto matrix = [&](const auto& init, DataType type, int64_t rows, int64_t columns, Order order,
+                            auto... sparsity) {
       const int64_t stride = order == Order::row_major ? columns : rows;
       return make<Matrix>(context_, init, api()->destroy_matrix, rows, columns, stride, alignment, type, order,
                           sparsity...);
     };
-    weight_matrix_ = matrix(api()->init_sparse, n, k, Order::row_major, Sparsity::half);
-    x_matrix_ = matrix(api()->init_dense, m, k, Order::row_major);
-    y_matrix_ = matrix(api()->init_dense, n, m, Order::column_major);
+    weight_matrix_ = matrix(api()->init_sparse, input_type(operands), n, k, Order::row_major, Sparsity::half);
+    x_matrix_ = matrix(api()->init_dense, input_type(operands), m, k, Order::row_major);
+    y_matrix_ = matrix(api()->init_dense, data_type(operands.dtype), n, m, Order::column_major);
 
+    // Of 8-bit operands it takes only this form, in which both run along k. Its factors are floats even for int8.
+    const auto compute = operands.codes == Number::int8 ? Compute::int32 : Compute::fp32;
     check(api()->init_matmul(context_, &matmul_, Operation::none, Operation::transpose, weight_matrix_.get(),
-                             x_matrix_.get(), y_matrix_.get(), y_matrix_.get(), Compute::fp32));
+                             x_matrix_.get(), y_matrix_.get(), y_matrix_.get(), compute));
     // With this, the search is not bound to one compressed form.
     check(api()->set_matmul(context_, &matmul_, MatmulAttribute::uncompressed_matrix, &operands.dense_weight,
                             sizeof operands.dense_weight));
@@ -96,8 +99,8 @@ class CusparseltPeer : public Peer {
     const auto weight = compress(device, dense_weight);
     const auto workspace = allocate_workspace(device);
     Stream stream = nullptr;
-    check(api()->search(context_, plan_.get(), &alpha, weight.memory.get(), x_, &beta, y_, y_, workspace.get(), &stream,
-                        1));
+    check(api()->search(context_, plan_.get(), &scale_, weight.memory.get(), x_, &beta, y_, y_, workspace.get(),
+                        &stream, 1));
     device.synchronize();
   }
 
@@ -123,6 +126,7 @@ class CusparseltPeer : public Peer {
   Matmul matmul_;
   Selection selection_;  // Only version 0.8 has a function to destroy one.
   const Context* context_;
+  float scale_;
   const void* x_;
   void* y_;
   std::shared_ptr<Matrix> weight_matrix_;
@@ -138,9 +142,10 @@ class CusparseltPeer : public Peer {
 
 std::unique_ptr<Peer> make_cusparselt(Device& device, const PeerOperands& operands) {
   using namespace peers::cusparselt;
-  // Checked here because the library prints when it refuses a shape.
-  if (operands.dtype == DType::fp32 || operands.n % size_multiple != 0 || operands.k % size_multiple != 0)
-    return nullptr;
+  // Checked here because the library prints when it refuses a problem.
+  if (operands.dtype == DType::fp32 || (operands.codes == Number::fp8 && device.target().arch < 89)) return nullptr;
+  const int multiple = weight_multiple_bytes / peers::input_bytes(operands);
+  if (operands.n % multiple != 0 || operands.k % multiple != 0) return nullptr;
   if (!api()) return nullptr;
   const auto& handle = peers::handle_of<Handle>(device);
   if (!handle.usable) return nullptr;

@@ -28,7 +28,7 @@ struct Plan : Opaque {};
 enum class Result { arch_mismatch = 4, not_supported = 10 };
 enum class Order { column_major = 1, row_major = 2 };
 enum class Sparsity { half = 0 };
-enum class Compute { fp32 = 2 };
+enum class Compute { int32 = 0, fp32 = 2 };
 enum class MatmulAttribute { uncompressed_matrix = 9 };
 enum class Algorithm { standard = 0 };
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "formats/quant.hpp"
 #include "nmgen/types.hpp"
 #include "runtime/device.hpp"
 
@@ -21,6 +22,11 @@ struct PeerOperands {
   int64_t k = 0;
   DType dtype = DType::bf16;
   int64_t rotation_bytes = 0;  ///< What the copies of the weight, in the peer's own form, should total.
+
+  /// With `int8` or `fp8`, the weight and x are both codes of that type, a pruned weight is a zero byte, and only y has
+  /// `dtype`.
+  Number codes = Number::none;
+  float scale = 1;  ///< Of the whole product, which costs a library least.
 };
 
 class Peer {
@@ -33,8 +39,12 @@ class Peer {
   /// From 1 to 512.
   virtual int copies() const = 0;
 
-  /// y = x Wᵀ with that copy of W, accumulated in fp32. It can be captured in a graph.
+  /// y = scale · x Wᵀ with that copy of W. It can be captured in a graph.
   virtual void run(int copy, Stream stream) const = 0;
+
+  /// Null unless the library cannot make `dtype` of these codes, as cuBLAS cannot of int8. It then leaves y alone, and
+  /// writes unscaled int32 sums to this device memory, row-major [m, n].
+  virtual const void* integer_sums() const { return nullptr; }
 };
 
 // Each searches for its library's fastest algorithm, overwriting y. Null if the library is absent or does not take the
