@@ -31,17 +31,18 @@ Instantiation instantiate(const LinearFamily& family, const LinearProblem& probl
   const Decoder decoder = decoder_of(weight);
   Constants constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}};
   constants.insert(constants.end(), design.constants.begin(), design.constants.end());
-  return {.name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
-          .function = family.name,
-          .arguments = family.arguments,
-          .includes = {decoder.header, fmt::format("linear/{}.cuh", family.name)},
-          .threads = design.threads,
-          .resident = design.resident,
-          .constants = std::move(constants),
-          .members = {
-              fmt::format("static constexpr bool gated = {};", problem.gated),
-              fmt::format("using Value = {};", name_of(weight.dtype)), fmt::format("using Weights = {};", decoder.type),
-              fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation))}};
+  return {
+      .name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
+      .function = family.name,
+      .arguments = family.arguments,
+      .includes = {decoder.header, fmt::format("linear/{}.cuh", family.name)},
+      .threads = design.threads,
+      .resident = design.resident,
+      .constants = std::move(constants),
+      .members = {
+          fmt::format("static constexpr bool gated = {}, has_outliers = {};", problem.gated, weight.quant.outliers > 0),
+          fmt::format("using Value = {};", name_of(weight.dtype)), fmt::format("using Weights = {};", decoder.type),
+          fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation))}};
 }
 
 kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, DType dtype) {

@@ -1,202 +1,116 @@
 #include "generator/linear/weight_layout.hpp"
 
-#include <algorithm>
-#include <cstring>
-
 #include <fmt/core.h>
 
-#include "formats/element.hpp"
-#include "formats/parallel.hpp"
 #include "formats/pattern.hpp"
-#include "formats/positions.hpp"
 
 namespace nmgen {
 namespace {
 
 using kernels::AtomLayout;
 using kernels::RecordLayout;
+using kernels::ScaleLayout;
 
-/// Both layouts are a grid of tiles: strips of rows, by steps of k.
-struct Grid {
-  int rows;
-  int steps;
-  int step_groups;
-  int tile_bytes;
-
-  int64_t strips(const WeightInfo& info) const { return ceil_div(info.n, rows); }
-  int64_t strip_bytes() const { return int64_t{steps} * tile_bytes; }
-};
-
-Grid grid_of(const WeightInfo& info) {
-  if (is_in_atoms(info)) {
-    const AtomLayout layout = atom_layout(info);
-    return {AtomLayout::rows, layout.steps(), AtomLayout::columns / info.pattern.group, layout.atom_bytes()};
-  }
-  const RecordLayout layout = record_layout(info);
-  return {RecordLayout::rows, layout.steps(), layout.groups, layout.chunk_bytes()};
+std::string_view type_of(Number number) {
+  return number == Number::none ? "Value" : number == Number::int4 ? "int4_code" : name_of(number);
 }
 
-/// One row in the portable form, but as long as the layout's rows. Padding is zeros at valid positions.
-struct PaddedRow {
-  std::vector<std::byte> values;
-  std::vector<std::byte> positions;
-
-  PaddedRow(const WeightInfo& info, const Grid& grid) {
-    const Pattern& pattern = info.pattern;
-    const int64_t groups = int64_t{grid.steps} * grid.step_groups;
-    constexpr int margin = sizeof(uint64_t);  // Pieces are read and written through 64 bits.
-    values.resize(groups * pattern.keep * pattern.grain_columns * size_of(info.dtype) + margin);
-    positions.resize(ceil_div(groups * position_bits(pattern), 8) + margin);
-    write_positions(pattern, std::vector<GrainMask>(groups, low_bits(pattern.keep)), positions.data());
-  }
-};
-
-/// Calls `move(row_bytes, first_bit, bits, offset, piece)` for each piece of a row: where it is in `padded`, where it
-/// is in its strip, and a value of its type there. Packing and unpacking differ only in `move`.
-template <class Move>
-void for_each_piece(const AtomLayout layout, PaddedRow& padded, int row, Move move) {
-  for (int64_t step = 0; step < layout.steps(); ++step) {
-    const int64_t atom = layout.atom_offset(0, static_cast<int>(step));
-    for (int value = 0; value < layout.values_per_row(); value += 2) {
-      const int64_t first_bit = 16 * (step * layout.values_per_row() + value);
-      move(padded.values.data(), first_bit, 32, atom + layout.value_offset(row, value), uint32_t{});
-    }
-    for (int quarter = 0; layout.sparse && quarter < 4; ++quarter) {
-      move(padded.positions.data(), 16 * (4 * step + quarter), 16, atom + layout.position_offset(row, quarter),
-           uint16_t{});
-    }
-  }
-}
-
-template <class Move>
-void for_each_piece(const RecordLayout layout, PaddedRow& padded, int row, Move move) {
-  for (int64_t step = 0; step < layout.steps(); ++step) {
-    const int64_t chunk = layout.chunk_offset(0, static_cast<int>(step));
-    int word = 0;
-    const auto move_words = [&](std::vector<std::byte>& bytes, int bits) {
-      for (int done = 0; done < bits; done += 32) {
-        move(bytes.data(), step * bits + done, std::min(32, bits - done), chunk + layout.word_offset(row, word++),
-             uint32_t{});
-      }
-    };
-    move_words(padded.values, 8 * layout.values() * layout.value_bytes);
-    move_words(padded.positions, layout.groups * layout.position_bits);
-  }
-}
-
-template <class Move>
-void for_each_piece(const WeightInfo& info, PaddedRow& padded, int row, Move move) {
-  is_in_atoms(info) ? for_each_piece(atom_layout(info), padded, row, move)
-                    : for_each_piece(record_layout(info), padded, row, move);
-}
-
-uint64_t read_bits(const std::byte* bytes, int64_t first_bit, int bits) {
-  return load<uint64_t>(bytes + first_bit / 8, 0) >> first_bit % 8 & low_bits(bits);
-}
-
-void write_bits(std::byte* bytes, int64_t first_bit, int bits, uint64_t field) {
-  std::byte* at = bytes + first_bit / 8;
-  store(at, 0, (load<uint64_t>(at, 0) & ~(low_bits(bits) << first_bit % 8)) | field << first_bit % 8);
-}
-
-/// Copies a row's positions, and leaves the rest of the last byte as it was.
-void copy_positions(const WeightInfo& info, const std::byte* from, std::byte* to) {
-  const int64_t bits = info.groups_per_row() * position_bits(info.pattern);
-  std::copy_n(from, bits / 8, to);
-  if (bits % 8 == 0) return;
-  const auto mask = static_cast<std::byte>(low_bits(bits % 8));
-  to[bits / 8] = (from[bits / 8] & mask) | (to[bits / 8] & ~mask);
-}
-
-int64_t source_row(const WeightInfo& info, bool gated, int64_t row) {
-  return gated ? row % 2 * (info.n / 2) + row / 2 : row;
+std::string scaling_type(const WeightInfo& info) {
+  const Quant& quant = info.quant;
+  if (quant.is_none()) return "Unscaled<Value>";
+  const ScaleLayout layout = scale_layout(info);
+  const auto group_scale = !quant.has_two_levels()            ? name_of(quant.scale_dtype)
+                           : quant.activations == Number::fp8 ? "fp8"
+                                                              : "u8";
+  return fmt::format(
+      "Scaling<{}, {}, {}, ScaleLayout{{.first_byte = {}, .rows = {}, .k = k,\n"
+      "      .has_row_scales = {}, .group_columns = {}, .group_scale_bytes = {}, .has_zero_points = {},\n"
+      "      .has_columns = {}, .has_x_scale = {}}}>",
+      type_of(quant.weights), type_of(quant.activations), group_scale, layout.first_byte, layout.rows,
+      layout.has_row_scales, layout.group_columns, layout.group_scale_bytes, layout.has_zero_points, layout.has_columns,
+      layout.has_x_scale);
 }
 
 }  // namespace
 
 bool is_in_atoms(const WeightInfo& info) {
-  return info.dtype != DType::fp32 && (info.pattern == Pattern{} || info.pattern == two_of_four);
+  const Quant& quant = info.quant;
+  const bool suits_pattern = info.pattern == Pattern{} || (info.pattern == two_of_four && !quant.group_ids);
+  const bool suits_scales =
+      quant.scales != ScaleShape::group || quant.has_two_levels() || quant.scale_dtype == info.dtype;
+  return info.dtype != DType::fp32 && suits_pattern && suits_scales;
 }
 
-AtomLayout atom_layout(const WeightInfo& info) { return {!info.pattern.is_dense(), static_cast<int>(info.k)}; }
+bool suits_mma(const WeightInfo& info, const Target& target) {
+  return is_in_atoms(info) && (info.quant.activations != Number::fp8 || target.arch != 90);
+}
+
+int operand_bytes(const WeightInfo& info) { return info.quant.activations == Number::none ? size_of(info.dtype) : 1; }
+
+AtomLayout atom_layout(const WeightInfo& info) {
+  AtomLayout layout{!info.pattern.is_dense(), static_cast<int>(info.k), info.value_bits(), 8 * operand_bytes(info)};
+  layout.has_scales = info.quant.scales == ScaleShape::group;
+  layout.has_zero_points = info.quant.zero_points && !info.quant.has_two_levels();
+  if (layout.has_scales) layout.group_columns = info.quant.group;
+  return layout;
+}
 
 RecordLayout record_layout(const WeightInfo& info) {
   const Pattern& pattern = info.pattern;
-  RecordLayout layout{pattern.keep,           pattern.group,      pattern.grain_columns, size_of(info.dtype),
+  RecordLayout layout{pattern.keep,           pattern.group,      pattern.grain_columns, info.value_bits(),
                       position_bits(pattern), uses_mask(pattern), /*groups=*/1,          static_cast<int>(info.k)};
   // A record must fit in registers a few times over. It should also fill two wide loads, and waste little on rounding
   // up to whole words.
   const auto is_wasteful = [&] {
-    const int used_bits = 8 * layout.values() * layout.value_bytes + layout.groups * layout.position_bits;
+    const int used_bits = layout.values() * layout.value_bits + layout.groups * layout.position_bits;
     return 32 * layout.words() > 1.03 * used_bits;
   };
-  while (layout.words() < 8 || (layout.words() <= 16 && is_wasteful())) layout.groups *= 2;
+  while (layout.columns() < info.k && (layout.words() < 8 || (layout.words() <= 16 && is_wasteful())))
+    layout.groups *= 2;
   return layout;
 }
 
+ScaleLayout scale_layout(const WeightInfo& info) {
+  const Quant& quant = info.quant;
+  const bool in_atoms = is_in_atoms(info);
+  const int64_t rows = round_up(info.n, in_atoms ? AtomLayout::rows : RecordLayout::rows);
+  const bool has_group_scales = quant.scales == ScaleShape::block || (quant.scales == ScaleShape::group && !in_atoms);
+  return {.first_byte = in_atoms ? atom_layout(info).atom_offset(rows / AtomLayout::rows, 0)
+                                 : record_layout(info).chunk_offset(rows / RecordLayout::rows, 0),
+          .rows = static_cast<int>(rows),
+          .k = static_cast<int>(info.k),
+          .has_row_scales = !quant.is_none() && (quant.group == 0 || quant.has_two_levels()),
+          .group_columns = quant.group > 0 ? quant.group : static_cast<int>(info.k),
+          .group_scale_bytes = !has_group_scales        ? 0
+                               : quant.has_two_levels() ? 1
+                                                        : size_of(quant.scale_dtype),
+          .has_zero_points = quant.zero_points && !in_atoms,
+          .has_columns = quant.group_ids,
+          .has_x_scale = quant.static_activations};
+}
+
 Decoder decoder_of(const WeightInfo& info) {
-  if (is_in_atoms(info)) {
-    return {"linear/atom_weights.cuh",
-            fmt::format("AtomWeights<Value, AtomLayout{{.sparse = {}, .k = k}}>", atom_layout(info).sparse)};
+  if (!is_in_atoms(info)) {
+    const RecordLayout layout = record_layout(info);
+    return {"linear/record_weights.cuh",
+            fmt::format("RecordWeights<{},\n      RecordLayout{{.keep = {}, .group = {}, .grain_columns = {},\n"
+                        "      .value_bits = {}, .position_bits = {}, .masked = {}, .groups = {}, .k = k}}>",
+                        scaling_type(info), layout.keep, layout.group, layout.grain_columns, layout.value_bits,
+                        layout.position_bits, layout.masked, layout.groups)};
   }
-  const RecordLayout layout = record_layout(info);
-  return {"linear/record_weights.cuh",
-          fmt::format("RecordWeights<Value, RecordLayout{{.keep = {}, .group = {}, .grain_columns = {},\n"
-                      "      .value_bytes = {}, .position_bits = {}, .masked = {}, .groups = {}, .k = k}}>",
-                      layout.keep, layout.group, layout.grain_columns, layout.value_bytes, layout.position_bits,
-                      layout.masked, layout.groups)};
+  const AtomLayout layout = atom_layout(info);
+  if (info.quant.is_none()) {
+    return {"linear/atom_weights.cuh",
+            fmt::format("AtomWeights<Unscaled<Value>, AtomLayout{{.sparse = {}, .k = k}}>", layout.sparse)};
+  }
+  return {layout.is_coded() ? "linear/coded_weights.cuh" : "linear/byte_weights.cuh",
+          fmt::format("{}<{},\n      AtomLayout{{.sparse = {}, .k = k, .value_bits = {}, .operand_bits = {},\n"
+                      "      .group_columns = {}, .has_scales = {}, .has_zero_points = {}}}>",
+                      layout.is_coded() ? "CodedWeights" : "AtomWeights", scaling_type(info), layout.sparse,
+                      layout.value_bits, layout.operand_bits, layout.group_columns, layout.has_scales,
+                      layout.has_zero_points)};
 }
 
-int64_t layout_bytes(const WeightInfo& info) {
-  const Grid grid = grid_of(info);
-  return grid.strips(info) * grid.strip_bytes();
-}
-
-std::vector<std::byte> to_layout(const PackedWeight& weight, bool gated) {
-  const WeightInfo& info = weight.info;
-  const Grid grid = grid_of(info);
-  const PaddedRow empty(info, grid);
-  std::vector<std::byte> bytes(layout_bytes(info));
-  parallel_for(grid.strips(info), [&](int64_t strip) {
-    std::byte* to = bytes.data() + strip * grid.strip_bytes();
-    PaddedRow padded = empty;
-    for (int row = 0; row < grid.rows; ++row) {
-      if (strip * grid.rows + row < info.n) {
-        const int64_t source = source_row(info, gated, strip * grid.rows + row);
-        const int64_t band = source / info.pattern.grain_rows;
-        std::copy_n(weight.values.bytes.data() + source * info.value_row_bytes(), info.value_row_bytes(),
-                    padded.values.data());
-        copy_positions(info, weight.positions.bytes.data() + band * info.position_row_bytes(), padded.positions.data());
-      } else {
-        padded = empty;
-      }
-      for_each_piece(info, padded, row, [to](const std::byte* from, int64_t first, int bits, int64_t at, auto piece) {
-        store(to + at, 0, static_cast<decltype(piece)>(read_bits(from, first, bits)));
-      });
-    }
-  });
-  return bytes;
-}
-
-PackedWeight from_layout(std::span<const std::byte> bytes, const WeightInfo& info, bool gated) {
-  const Grid grid = grid_of(info);
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
-  parallel_for(grid.strips(info), [&](int64_t strip) {
-    const std::byte* from = bytes.data() + strip * grid.strip_bytes();
-    PaddedRow padded(info, grid);
-    for (int row = 0; row < grid.rows && strip * grid.rows + row < info.n; ++row) {
-      for_each_piece(info, padded, row, [from](std::byte* to, int64_t first, int bits, int64_t at, auto piece) {
-        write_bits(to, first, bits, load<decltype(piece)>(from + at, 0));
-      });
-      const int64_t source = source_row(info, gated, strip * grid.rows + row);
-      std::copy_n(padded.values.data(), info.value_row_bytes(), values.data() + source * info.value_row_bytes());
-      if (source % info.pattern.grain_rows != 0) continue;
-      const int64_t band = source / info.pattern.grain_rows;
-      copy_positions(info, padded.positions.data(), positions.data() + band * info.position_row_bytes());
-    }
-  });
-  return {info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
-}
+int64_t layout_bytes(const WeightInfo& info) { return scale_layout(info).end_offset(); }
 
 }  // namespace nmgen

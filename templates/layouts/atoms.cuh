@@ -1,15 +1,21 @@
-// 16-bit weights, 2:4 or dense, in the order that the tensor cores take them, from registers or from shared memory.
+// Weights at 2:4 or dense, in the order that the tensor cores take them.
 //
-// An atom is 16 rows by 64 columns. Atoms run along k, and then down the rows, so 16 rows make one contiguous strip.
-// An atom's first half holds its even rows and its second the odd ones. The hardware takes the halves as rows 0-7 and
-// 8-15, so the two rows whose sums meet in a lane are adjacent in y.
+// An atom is 16 rows by 64 or 128 columns. Atoms run along k, and then down the rows, so 16 rows make one contiguous
+// strip. A fragment is the operand of one instruction: 32 bytes of each row, and four words in each lane. The hardware
+// takes the even rows as its rows 0-7 and the odd ones as 8-15, so the two rows whose sums meet in a lane are adjacent.
 //
-//   half at 2:4   | matrix 0 | matrix 1 | matrix 2 | matrix 3 | positions |     576 bytes
-//   dense half    | matrix 0 | matrix 1 | ...                 | matrix 7 |     1024 bytes
+// Values that are operands already lie in two halves, the even rows and then the odd ones:
 //
-// A matrix is eight stored values from each of eight rows: 128 bytes, which wgmma reads in place and of which each lane
-// loads one word for mma. Two from each half make a fragment, the operand of one instruction. Positions are one word
-// for each lane, 16 lanes to a half.
+//   half          | matrix 0 | matrix 1 | matrix 2 | ... | positions of 16 lanes |
+//
+// A matrix is 16 bytes from each of eight rows, which wgmma reads in place and of which each lane loads one word for
+// mma. Two from each half make a fragment.
+//
+// Codes, which are narrower than operands, lie lane by lane. One stored word expands to two or four of a fragment's.
+//
+//   coded atom    | 16 bytes of lanes 0..31 | ... | positions of 32 lanes | scales | zero points |
+//
+// Integer codes are stored with half their range added. A scale or zero point is 16 bits for each row of each group.
 #pragma once
 
 #include "base.cuh"
@@ -18,38 +24,74 @@ namespace kernels {
 
 struct AtomLayout {
   static constexpr int rows = 16;
-  static constexpr int columns = 64;
   static constexpr int matrix_bytes = 128;
+  static constexpr int x_tile_bytes = 128;  ///< Of each token. Kernels move x in tiles this wide.
 
   bool sparse;
   int k;
+  int value_bits = 16;
+  int operand_bits = 16;
+  int group_columns = 128;
+  bool has_scales = false;       ///< With two levels, an fp16 number, or a byte and then the zero point plus 8.
+  bool has_zero_points = false;  ///< As operands.
 
-  constexpr int fragments() const { return sparse ? 2 : 4; }
-  constexpr int values_per_row() const { return 16 * fragments(); }
-  constexpr int half_bytes() const { return 2 * fragments() * matrix_bytes + (sparse ? 64 : 0); }
-  constexpr int atom_bytes() const { return 2 * half_bytes(); }
-  constexpr int steps() const { return ceil_div(k, columns); }
+  constexpr bool is_coded() const { return value_bits < operand_bits; }
+  constexpr int columns() const { return value_bits == 4 || operand_bits == 8 ? 128 : 64; }
+  constexpr int x_tiles() const { return columns() * operand_bits / 8 / x_tile_bytes; }
+  constexpr int fragments() const { return x_tiles() * (sparse ? 2 : 4); }
+  constexpr int values_per_row() const { return sparse ? columns() / 2 : columns(); }
+  constexpr int value_bytes() const { return rows * values_per_row() * value_bits / 8; }
+  constexpr int position_words() const { return sparse ? columns() / 64 : 0; }  ///< In each lane.
+  constexpr int groups() const { return ceil_div(columns(), group_columns); }
+  constexpr int atom_bytes() const { return zero_point_offset(0, has_zero_points ? groups() : 0); }
+  constexpr int half_bytes() const { return atom_bytes() / 2; }
+  constexpr int steps() const { return ceil_div(k, columns()); }
   constexpr i64 atom_offset(i64 strip, int step) const { return (strip * steps() + step) * atom_bytes(); }
 
-  // The rest are offsets in an atom.
+  // The rest are places in an atom.
 
   /// Of one of a fragment's four matrices, in the order of mma's registers.
   constexpr int matrix_offset(int fragment, int matrix) const {
     return matrix % 2 * half_bytes() + (2 * fragment + matrix / 2) * matrix_bytes;
   }
 
-  /// Of a row's stored value.
-  constexpr int value_offset(int row, int value) const {
-    return matrix_offset(value / 16, row % 2 + value % 16 / 8 * 2) + row / 2 * 16 + value % 8 * 2;
+  constexpr int stored_word_offset(int lane, int word) const {
+    return (word / 4 * warp_size + lane) * 16 + word % 4 * 4;
   }
+
+  /// The first bit of a row's stored value.
+  constexpr int value_bit(int row, int value) const {
+    const int per_word = 32 / operand_bits;
+    const int lane = row / 2 * 4 + value / per_word % 4;
+    const int word = value / per_word / 4 * 2 + row % 2;
+    const int in_word = value % per_word * operand_bits;
+    if (!is_coded()) return 8 * (matrix_offset(word / 4, word % 4) + 4 * lane) + in_word;
+    const int parts = operand_bits / value_bits;
+    return 8 * stored_word_offset(lane, word / parts) + in_word + word % parts * value_bits;
+  }
+
+  // Codes that expand to fp8 are a sign and a magnitude. A part's four magnitudes are adjacent nibbles, which index a
+  // table, and its signs are the top bits of every other nibble.
+  static constexpr int magnitude_bit(int bit) { return bit / 32 * 32 + bit % 8 * 4 + bit % 32 / 8 * 4; }
+  static constexpr int sign_bit(int bit) { return bit / 8 * 8 + 7 - bit % 8; }
 
   constexpr int lane_positions_offset(int lane) const {
-    return lane / 16 * half_bytes() + 2 * fragments() * matrix_bytes + lane % 16 * 4;
+    if (is_coded()) return value_bytes() + lane * 4 * position_words();
+    return lane / 16 * half_bytes() + value_bytes() / 2 + lane % 16 * 4 * position_words();
   }
 
-  /// Of the 16 bits that place a row's values in columns 16·quarter and on, two bits for each.
-  constexpr int position_offset(int row, int quarter) const {
-    return lane_positions_offset(row / 2 * 4 + quarter) + row % 2 * 2;
+  /// Of the 16 bits that place a row's values in columns 16·part and on, two bits for each.
+  constexpr int position_offset(int row, int part) const {
+    const int lane = operand_bits == 16 ? part % 4 : part % 4 / 2 * 2 + row % 2;
+    return lane_positions_offset(row / 2 * 4 + lane) + part / 4 * 4 + (operand_bits == 16 ? row : part) % 2 * 2;
+  }
+
+  constexpr int scale_offset(int row, int group) const {
+    return value_bytes() + warp_size * 4 * position_words() + (group * rows + row) * 2;
+  }
+
+  constexpr int zero_point_offset(int row, int group) const {
+    return scale_offset(row, group + (has_scales ? groups() : 0));
   }
 };
 

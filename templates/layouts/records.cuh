@@ -20,7 +20,7 @@ struct RecordLayout {
   int keep;
   int group;
   int grain_columns;
-  int value_bytes;
+  int value_bits;
   int position_bits;  ///< For each group.
   bool masked;        ///< Positions are one bit for each grain, not indices.
   int groups;         ///< In a record: a power of two.
@@ -29,7 +29,7 @@ struct RecordLayout {
   constexpr int index_bits() const { return position_bits / keep; }
   constexpr int values() const { return groups * keep * grain_columns; }
   constexpr int columns() const { return groups * group * grain_columns; }
-  constexpr int value_words() const { return ceil_div(values() * value_bytes, 4); }
+  constexpr int value_words() const { return ceil_div(values() * value_bits, 32); }
   constexpr int words() const { return value_words() + ceil_div(groups * position_bits, 32); }
   constexpr int vector_words() const { return words() / 4 * 4; }
   constexpr int chunk_bytes() const { return words() * 4 * rows; }

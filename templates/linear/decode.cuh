@@ -25,18 +25,20 @@ struct DecodeMainloop {
 
   struct Slot {
     SharedAtom<Weights::atom_bytes> atoms[strips];
-    XTile<Config::token_tile> x;
+    XTile<Config::token_tile> x[Weights::x_tiles];
   };
   using Tile = SlicedTile<Config, Slot[Config::depth]>;
 
   const LinearArguments& arguments;
   const Tile& tile;
   const u8* weights = arguments.weights + Weights::atom_offset(tile.first_row / AtomLayout::rows, tile.first_step);
-  XCopier<Config::token_tile, Config::k, warp_size> x{arguments, tile.first_token, tile.tokens, tile.first_step,
-                                                      tile.lane};
-  float sums[strips][4 * token_groups];
+  XCopier<Weights, Config::token_tile, warp_size> x{arguments, tile.first_token, tile.tokens, tile.first_step,
+                                                    tile.lane};
+  typename Weights::Sum sums[strips][4 * token_groups];
+  int steps[Config::depth];  ///< What each slot holds.
 
   void load_weights(int slot, int ahead) {
+    steps[slot] = tile.first_step + ahead;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {
       // Strips past the last are left as they were: their sums are never stored.
@@ -57,7 +59,7 @@ struct DecodeMainloop {
     ptx::wait_for_copies<Config::depth - 1>();
     ptx::sync_warp();
     const Slot& from = tile.scratch()[slot];
-    multiply_step<Weights>(sums, from.atoms, from.x, 0, tile.lane);
+    multiply_step<Weights>(sums, from.atoms, from.x, 0, tile.lane, {arguments.weights, tile.first_row, steps[slot]});
     ptx::sync_warp();
   }
 
@@ -65,12 +67,11 @@ struct DecodeMainloop {
     using Sums = StripSums<8 * token_groups>;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {
-      const Sums strip(sums[i]);
 #pragma unroll
       for (int j = 0; j < Sums::count; ++j) {
         const int token = lane_token(tile.lane) + Sums::token_offset(j);
         if (token < Config::token_tile)
-          tile.sums(token, (i * AtomLayout::rows + lane_row(tile.lane)) / 2) = strip.pairs[j];
+          tile.sums(token, (i * AtomLayout::rows + lane_row(tile.lane)) / 2) = Sums::pair_of(sums[i], j);
       }
     }
   }

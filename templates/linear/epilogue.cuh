@@ -1,4 +1,4 @@
-// From fp32 sums to y: bias, activation, gate, residual, and one rounding.
+// From sums to y: scales, bias, activation, gate, residual, and one rounding.
 //
 // Every family gives a thread the sums of two adjacent rows of the weight. They are two columns of y or, in a gated
 // layer, whose rows are interleaved when it is loaded, the gate and the up projection of one.
@@ -12,6 +12,11 @@ namespace kernels {
 
 using SumPair = Vector<float, 2>;
 
+template <class Sum>
+SumPair as_floats(Vector<Sum, 2> sums) {
+  return {static_cast<float>(sums.at[0]), static_cast<float>(sums.at[1])};
+}
+
 /// The sums of a single token.
 struct TokenSums {
   static constexpr int count = 1;
@@ -23,10 +28,15 @@ struct TokenSums {
 template <class Config>
 class Epilogue {
   using T = typename Config::Value;
+  using Scaling = typename Config::Weights::Scaling;
 
  public:
-  /// Starts to load the bias of rows `row` and `row + 1`, so make it before the sums are needed. They may be past n.
+  /// Starts to load the bias and scales of rows `row` and `row + 1`, so make it before the sums are needed. They may be
+  /// past n.
   Epilogue(const LinearArguments& arguments, int row) : arguments_(arguments), column_(Config::gated ? row / 2 : row) {
+    if (Scaling::has_row_scales && row < Config::n) {
+      scales_ = {Scaling::row_scale(arguments.weights, row), Scaling::row_scale(arguments.weights, row + 1)};
+    }
     if (const T* bias = static_cast<const T*>(arguments.bias); bias != nullptr && row < Config::n) {
       bias_[0] = bias[column_];
       if (Config::gated || has_second()) bias_[1] = bias[column_ + (Config::gated ? columns : 1)];
@@ -40,6 +50,7 @@ class Epilogue {
   /// Turns the sums into outputs, not yet rounded.
   template <class Sums>
   void finish(i64 first_token, Sums& sums) const {
+    if constexpr (Scaling::has_row_scales || has_x_scales) scale(first_token, sums);
 #pragma unroll
     for (int i = 0; i < Sums::count; ++i) sums.pairs[i] = activate(sums.pairs[i]);
     if (const T* residual = static_cast<const T*>(arguments_.residual)) {
@@ -72,6 +83,27 @@ class Epilogue {
 
  private:
   static constexpr int columns = Config::gated ? Config::n / 2 : Config::n;
+  static constexpr bool has_x_scales = sizeof(typename Scaling::Operand) == 1;
+
+  template <class Sums>
+  void scale(i64 first_token, Sums& sums) const {
+    const int tokens = static_cast<int>(arguments_.m - first_token);
+    const int stride = static_cast<int>(arguments_.x_scale_stride);
+    const float* x_scales = has_x_scales ? arguments_.x_scales + first_token * stride : nullptr;
+#pragma unroll
+    for (int i = 0; i < Sums::count; ++i) {
+      const int token = Sums::token_offset(i);
+      const float x_scale = has_x_scales && token < tokens ? x_scales[token * stride] : 1;
+      sums.pairs[i] = {sums.pairs[i].at[0] * scales_.at[0] * x_scale, sums.pairs[i].at[1] * scales_.at[1] * x_scale};
+    }
+    if constexpr (Config::has_outliers) {
+      // `for_each_token` moves on by this thread's column, and the addend has two for each of a gated layer's.
+      const float* addend = arguments_.addend + (Config::gated ? column_ : 0);
+      for_each_token(addend, ceil_div(Config::n, 2) * 2, first_token, sums, [](const float* from, SumPair& pair) {
+        pair = {pair.at[0] + from[0], pair.at[1] + from[1]};
+      });
+    }
+  }
 
   template <class Element, class Sums, class Visit>
   void for_each_token(Element* matrix, i64 stride, i64 first_token, Sums& sums, Visit visit) const {
@@ -96,6 +128,7 @@ class Epilogue {
   const LinearArguments& arguments_;
   int column_;
   T bias_[2] = {};
+  SumPair scales_ = {1, 1};
 };
 
 }  // namespace kernels

@@ -1,4 +1,4 @@
-// Small batches on the CUDA cores, for weights in records: any pattern and type.
+// Small batches on the CUDA cores, for weights in records: any pattern and type, unless x is quantised.
 //
 // A lane owns one row, and a warp some steps of k (linear/sliced_tile.cuh). All lanes are in the same window of columns
 // at once, so the warp keeps that window of x in registers, one grain to a lane, and a kept weight fetches its x with a
@@ -37,8 +37,10 @@ struct GatherMainloop {
   typename Weights::Record records[Config::depth];
   Window x[Config::depth][Weights::windows];
   float sums[tokens];
+  int first_columns[Config::depth];
 
   void load_weights(int slot, int ahead) {
+    first_columns[slot] = (tile.first_step + ahead) * columns;
     records[slot] = Weights::stream(weights + Weights::layout().chunk_offset(0, ahead), tile.lane);
   }
 
@@ -67,7 +69,10 @@ struct GatherMainloop {
       Weights::for_each_kept(records[slot], window, [&](int kept, u32 grain) {
 #pragma unroll
         for (int column = 0; column < width; ++column) {
-          accumulate(Weights::value(records[slot], kept * width + column), x[slot][window], grain, column);
+          const float code = Weights::code([&](int word) { return records[slot].words[word]; }, kept * width + column);
+          const int in_row = first_columns[slot] + (window * Weights::window_grains + grain) * width + column;
+          accumulate(Weights::operand(arguments.weights, tile.first_row + tile.lane, in_row, code), x[slot][window],
+                     grain, column);
         }
       });
     }

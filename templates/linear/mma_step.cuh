@@ -2,24 +2,53 @@
 #pragma once
 
 #include "linear/shared_atom.cuh"
+#include "linear/strip_sums.cuh"
 #include "linear/x_tile.cuh"
 
 namespace kernels {
 
+/// Where a warp's step lies in the whole weight, which only the scales of blocks need.
+struct StepPlace {
+  const u8* weights;
+  int first_row;
+  int step;
+};
+
 /// Adds a warp's products of `Strips` atoms with 2 · Count tokens of `x`, from `first_token` on.
 template <class Weights, int Strips, int Count, int Tokens>
-void multiply_step(float (&sums)[Strips][Count], const SharedAtom<Weights::atom_bytes>* shared, const XTile<Tokens>& x,
-                   int first_token, int lane) {
+void multiply_step(typename Weights::Sum (&sums)[Strips][Count], const SharedAtom<Weights::atom_bytes>* shared,
+                   const XTile<Tokens>* x, int first_token, int lane, const StepPlace& place) {
+  // Sums of fp8 products keep few bits, so like those that have a block's scale, they start afresh for each product.
+  constexpr bool is_promoted = Weights::Scaling::has_group_scales || is_same<typename Weights::Operand, fp8>;
   typename Weights::Atom atoms[Strips];
+  Vector<float, 2> scales[Strips];
 #pragma unroll
-  for (int i = 0; i < Strips; ++i) atoms[i] = Weights::read(&shared[i], lane);
+  for (int i = 0; i < Strips; ++i) {
+    atoms[i] = Weights::read(&shared[i], lane);
+    if constexpr (is_promoted)
+      scales[i] = Weights::block_scales(place.weights, place.first_row + 16 * i + lane_row(lane), place.step);
+  }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int tile = 0; tile < Weights::x_tiles; ++tile) {
+    typename Weights::Fragments fragments[Strips];
 #pragma unroll
-    for (int token = 0; token < 2 * Count; token += 8) {
-      const Words4 tokens = x.fragment(first_token + token, half, lane);
+    for (int i = 0; i < Strips; ++i) fragments[i] = Weights::decode(atoms[i], tile);
 #pragma unroll
-      for (int i = 0; i < Strips; ++i) Weights::multiply(&sums[i][token / 2], atoms[i], half, tokens);
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int token = 0; token < 2 * Count; token += 8) {
+        const Words4 tokens = x[tile].fragment(first_token + token, half, lane);
+#pragma unroll
+        for (int i = 0; i < Strips; ++i) {
+          if constexpr (is_promoted) {
+            float part[4] = {};
+            Weights::multiply(part, fragments[i], half, tokens);
+            add_scaled(&sums[i][token / 2], part, scales[i]);
+          } else {
+            Weights::multiply(&sums[i][token / 2], fragments[i], half, tokens);
+          }
+        }
+      }
     }
   }
 }

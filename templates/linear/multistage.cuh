@@ -3,7 +3,7 @@
 // A block owns `row_tile` rows by `token_tile` tokens, and its warps divide both. All threads copy each step of k into
 // a ring of stages in shared memory, `stages - 1` steps ahead of the products.
 //
-//   stage   | atom of strip 0 | atom of strip 1 | ... | 64 columns of each token |
+//   stage   | atom of strip 0 | atom of strip 1 | ... | the same columns of each token |
 #pragma once
 
 #include "layouts/atoms.cuh"
@@ -25,7 +25,7 @@ class MultistageBlock {
 
   struct Stage {
     SharedAtom<Weights::atom_bytes> atoms[block_strips];
-    XTile<Config::token_tile> x;
+    XTile<Config::token_tile> x[Weights::x_tiles];
   };
   using Ring = Stage[Config::stages];
   static_assert(sizeof(Ring) <= Config::shared_bytes);
@@ -53,7 +53,8 @@ class MultistageBlock {
         x_.copy(stage(step + lead).x, step + lead);
       }
       ptx::commit_copies();
-      multiply_step<Weights>(sums_, &stage(step).atoms[warp_strip_], stage(step).x, warp_token_, lane_);
+      multiply_step<Weights>(sums_, &stage(step).atoms[warp_strip_], stage(step).x, warp_token_, lane_,
+                             {arguments_.weights, corner_.row + warp_strip_ * AtomLayout::rows, step});
     }
     store();
   }
@@ -89,10 +90,10 @@ class MultistageBlock {
   const int warp_strip_ = warp_ % Config::row_warps * warp_strips;
   const int warp_token_ = warp_ / Config::row_warps * warp_tokens;
   const typename Order::Corner corner_ = Order(arguments_.m)[ptx::block_index()];
-  const XCopier<Config::token_tile, Config::k, Config::threads> x_{
+  const XCopier<Weights, Config::token_tile, Config::threads> x_{
       arguments_, corner_.token, static_cast<int>(smaller<i64>(Config::token_tile, arguments_.m - corner_.token)), 0,
       ptx::thread_index()};
-  float sums_[warp_strips][warp_tokens / 2] = {};
+  typename Weights::Sum sums_[warp_strips][warp_tokens / 2] = {};
 };
 
 template <class Config>

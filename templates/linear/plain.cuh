@@ -9,13 +9,14 @@ namespace kernels {
 
 template <class Config>
 struct PlainMainloop {
+  using Sum = typename Config::Weights::Sum;
   static constexpr int columns = 16;
   static_assert(Config::row_tile == warp_size && Config::depth == 1);
 
   const LinearArguments& arguments;
   const SlicedTile<Config>& tile;
   int first_column;
-  float sums[Config::token_tile];
+  Sum sums[Config::token_tile];
 
   void load_weights(int, int ahead) { first_column = (tile.first_step + ahead) * columns; }
   void load_x(int, int) {}
@@ -23,13 +24,15 @@ struct PlainMainloop {
 
   void multiply(int) {
     const int row = smaller(tile.first_row + tile.lane, Config::n - 1);
-    const auto* x = static_cast<const typename Config::Value*>(arguments.x) + tile.first_token * arguments.x_stride;
+    const auto* x =
+        static_cast<const typename Config::Weights::Operand*>(arguments.x) + tile.first_token * arguments.x_stride;
 #pragma unroll 2
     for (int column = first_column; column < smaller(first_column + columns, Config::k); ++column) {
-      const float weight = Config::Weights::weight(arguments.weights, row, column);
+      const auto weight = static_cast<Sum>(Config::Weights::weight(arguments.weights, row, column));
 #pragma unroll
       for (int token = 0; token < Config::token_tile; ++token) {
-        if (token < tile.tokens) sums[token] += weight * ptx::to_float(x[token * arguments.x_stride + column]);
+        if (token < tile.tokens)
+          sums[token] += weight * static_cast<Sum>(ptx::to_float(x[token * arguments.x_stride + column]));
       }
     }
   }

@@ -2,13 +2,19 @@
 #pragma once
 
 #include "layouts/records.cuh"
+#include "linear/scaling.cuh"
 #include "numbers.cuh"
 #include "ptx/memory.cuh"
 
 namespace kernels {
 
-template <class T, RecordLayout Layout>
+template <class ScalingType, RecordLayout Layout>
 struct RecordWeights {
+  using Scaling = ScalingType;
+  using Code = typename Scaling::Code;
+  using Operand = typename Scaling::Operand;
+  using Sum = SumOf<Operand>;
+
   static constexpr RecordLayout layout() { return Layout; }
 
   static constexpr int window_grains = Layout.window_grains();
@@ -34,8 +40,28 @@ struct RecordWeights {
     return record;
   }
 
-  static float value(const Record& record, int index) {
-    return value_in_word<T>(record.words[index / values_per_word<T>], index % values_per_word<T>);
+  /// A stored value. `word(i)` is the record's word i.
+  template <class Word>
+  static float code(const Word& word, int index) {
+    constexpr int bits = Layout.value_bits;
+    const u32 own = word(index / (32 / bits));
+    const int place = index % (32 / bits);
+    if constexpr (bits >= 16) {
+      return value_in_word<Code>(own, place);
+    } else if constexpr (is_same<Code, fp8>) {
+      return ptx::to_float(fp8{static_cast<u8>(own >> 8 * place)});
+    } else {
+      return static_cast<float>(static_cast<int>(own << (32 - bits * (place + 1))) >> (32 - bits));
+    }
+  }
+
+  /// What a code stands for at that place. The column may be past k.
+  static float operand(const u8* weights, int row, int column, float code) {
+    if constexpr (!Scaling::has_group_scales && !Scaling::layout().has_zero_points) return code;
+    column = smaller(column, Layout.k - 1);
+    const int group = Scaling::layout().has_columns ? Scaling::column_entry(weights, column)
+                                                    : column / Scaling::layout().group_columns;
+    return Scaling::operand(code - Scaling::zero_point(weights, row, group), Scaling::group_scale(weights, row, group));
   }
 
   /// Calls `visit(kept, grain)` for each kept grain of a window: its number among the record's kept grains, which is a
@@ -76,7 +102,7 @@ struct RecordWeights {
     const int kept = find_in_group(word, group * Layout.position_bits, grain % Layout.group);
     if (kept < 0) return 0;
     const int index = (group * Layout.keep + kept) * Layout.grain_columns + column % Layout.grain_columns;
-    return value_in_word<T>(word(index / values_per_word<T>), index % values_per_word<T>);
+    return operand(weights, row, column, code(word, index));
   }
 
  private:

@@ -9,8 +9,11 @@ namespace kernels {
 
 /// `Code` is what is stored, and `Operand` is the type of x as mainloops see it. `GroupScale` is u8 or fp8 if there
 /// are two levels.
-template <class Code, class Operand, class GroupScale, ScaleLayout Layout>
+template <class CodeType, class OperandType, class GroupScale, ScaleLayout Layout>
 struct Scaling {
+  using Code = CodeType;
+  using Operand = OperandType;
+
   static constexpr bool has_row_scales = Layout.has_row_scales;
   static constexpr bool has_group_scales = Layout.group_scale_bytes > 0;
   static constexpr bool has_two_levels = is_same<Code, int4_code> && sizeof(Operand) == 1;
@@ -51,5 +54,8 @@ struct Scaling {
     }
   }
 };
+
+template <class T>
+using Unscaled = Scaling<T, T, float, ScaleLayout{.rows = 2, .k = 1, .group_columns = 1}>;
 
 }  // namespace kernels

@@ -14,6 +14,7 @@ namespace kernels {
 /// `Scratch` is shared memory that a warp may use until it writes its sums.
 template <class Config, class Scratch = u8>
 class SlicedTile {
+  using Pair = Vector<typename Config::Weights::Sum, 2>;
   static constexpr int slices = Config::warps * Config::split;
   static constexpr int row_tiles = ceil_div(Config::n, Config::row_tile);
   static constexpr int pairs = Config::row_tile / 2;
@@ -23,11 +24,11 @@ class SlicedTile {
 
   union WarpMemory {
     Scratch scratch;
-    SumPair sums[Config::token_tile][pairs];
+    Pair sums[Config::token_tile][pairs];
   };
   struct Shared {
     WarpMemory warps[Config::warps];
-    SumPair inbox[Config::split][Config::token_tile][owned_pairs];
+    Pair inbox[Config::split][Config::token_tile][owned_pairs];
     ptx::Barrier inbox_full;
   };
   static_assert(sizeof(Shared) <= Config::shared_bytes);
@@ -49,7 +50,7 @@ class SlicedTile {
   Scratch& scratch() const { return shared().warps[warp].scratch; }
 
   /// Where the warp leaves its sums for rows `2 · pair` and `2 · pair + 1` of the tile.
-  SumPair& sums(int token, int pair) const { return shared().warps[warp].sums[token][pair]; }
+  Pair& sums(int token, int pair) const { return shared().warps[warp].sums[token][pair]; }
 
   /// Runs `mainloop` over this warp's share of `Steps`, and stores the tile. A mainloop has `load_weights(slot,
   /// ahead)`, `load_x(slot, ahead)`, `multiply(slot)`, `skip()` for a turn that loads nothing, and `leave_sums()`.
@@ -109,11 +110,11 @@ class SlicedTile {
   }
 
   template <int Count, class Term>
-  static SumPair add(Term term) {
-    SumPair total = term(0);
+  static Pair add(Term term) {
+    Pair total = term(0);
 #pragma unroll
     for (int i = 1; i < Count; ++i) {
-      const SumPair next = term(i);
+      const Pair next = term(i);
       total = {total.at[0] + next.at[0], total.at[1] + next.at[1]};
     }
     return total;
@@ -132,13 +133,13 @@ class SlicedTile {
 
     ptx::sync_block();
     if constexpr (Config::split == 1) {
-      for_each_token([&](int token) { epilogue.store(first_token + token, TokenSums{block_sum(token)}); });
+      for_each_token([&](int token) { epilogue.store(first_token + token, TokenSums{as_floats(block_sum(token))}); });
     } else {
       const int owner = pair / owned_pairs;
       const auto inbox = [&](int sender, int token) { return &shared().inbox[sender][token][pair % owned_pairs]; };
       ptx::wait_for_cluster();  // Every inbox is open.
       if (ptx::thread_index() == 0) {
-        ptx::arrive_expecting(&shared().inbox_full, Config::split * tokens * owned_pairs * sizeof(SumPair));
+        ptx::arrive_expecting(&shared().inbox_full, Config::split * tokens * owned_pairs * sizeof(Pair));
       }
       for_each_token(
           [&](int token) { ptx::send_to_peer(inbox(rank, token), owner, block_sum(token), &shared().inbox_full); });
@@ -146,7 +147,7 @@ class SlicedTile {
       ptx::wait(&shared().inbox_full, 0);
       for_each_token([&](int token) {
         epilogue.store(first_token + token,
-                       TokenSums{add<Config::split>([&](int sender) { return *inbox(sender, token); })});
+                       TokenSums{as_floats(add<Config::split>([&](int sender) { return *inbox(sender, token); }))});
       });
     }
   }

@@ -81,7 +81,7 @@ class WarpgroupBlock {
       };
       const Epilogue<Config> epilogues[] = {epilogue_of(0), epilogue_of(Config::slabs - 1)};
       typename Mainloop::Sums sums = {};
-      mainloop.run(sums);
+      mainloop.run(sums, arguments_.call.weights, row);
 
       if constexpr (Config::split > 1) {
         typename Split::Share share;
@@ -94,8 +94,8 @@ class WarpgroupBlock {
     if constexpr (Config::boxes > 0) writer.drain();
   }
 
-  template <int Count>
-  void store(const float (&sums)[Config::slabs][Count], const Epilogue<Config>* epilogues,
+  template <class Sum, int Count>
+  void store(const Sum (&sums)[Config::slabs][Count], const Epilogue<Config>* epilogues,
              const BoxWriter<Config>& writer, int row, int token) const {
     const int own_token = token + lane_token(ptx::thread_index() % warp_size);
 #pragma unroll

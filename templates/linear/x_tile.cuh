@@ -1,4 +1,4 @@
-// 64 columns of 16-bit x in shared memory, for `mma`.
+// 128 bytes of each token of x in shared memory, for `mma`.
 #pragma once
 
 #include "linear/arguments.cuh"
@@ -13,7 +13,7 @@ struct XTile {
 
   Words4 data[Tokens][pieces];
 
-  /// The first or second 32 columns of tokens `first` to `first + 7`. A smaller tile repeats its tokens.
+  /// The first or second half of tokens `first` to `first + 7`. A smaller tile repeats its tokens.
   Words4 fragment(int first, int half, int lane) const {
     const int row = lane % smaller(8, Tokens);
     return ptx::load_matrices(&data[first + row][(half * 4 + lane / 8) ^ row]);
@@ -21,10 +21,12 @@ struct XTile {
 };
 
 /// One thread's share of copying x into XTiles, for a group of `Threads` that starts at step `first_step`.
-template <int Tokens, int K, int Threads>
+template <class Weights, int Tokens, int Threads>
 class XCopier {
-  static constexpr int columns = 64;
+  using Operand = typename Weights::Operand;
+  static constexpr int k = Weights::layout().k;
   static constexpr int pieces = XTile<Tokens>::pieces;
+  static constexpr int piece_columns = sizeof(Words4) / sizeof(Operand);
   static constexpr int tokens_at_once = Threads / pieces;
 
  public:
@@ -33,19 +35,24 @@ class XCopier {
       : token_(thread / pieces),
         piece_(thread % pieces),
         tokens_(tokens),
-        column_(first_step * columns + piece_ * 8),
+        column_(first_step * Weights::columns + piece_ * piece_columns),
         stride_(arguments.x_stride),
-        from_(static_cast<const u16*>(arguments.x) + (first_token + token_) * stride_ + column_) {}
+        from_(static_cast<const Operand*>(arguments.x) + (first_token + token_) * stride_ + column_) {}
 
-  /// Starts to copy the step that lies `ahead` of the first, with zeros past column K. Rows of x are whole
+  /// Starts to copy the step that lies `ahead` of the first, with zeros past column k. Rows of x are whole
   /// pieces: those that are not have been staged.
-  void copy(XTile<Tokens>& tile, int ahead) const {
-    const int bytes = K % columns == 0 || column_ + ahead * columns < K ? sizeof(Words4) : 0;
-    const u16* from = bytes > 0 ? from_ + ahead * columns : from_ - column_;
+  void copy(XTile<Tokens>* tiles, int ahead) const {
 #pragma unroll
-    for (int first = 0; first < Tokens; first += tokens_at_once) {
-      const int token = first + token_;
-      if (token < tokens_) ptx::copy_async(&tile.data[token][piece_ ^ token % 8], from + first * stride_, bytes);
+    for (int tile = 0; tile < Weights::x_tiles; ++tile) {
+      const int offset = ahead * Weights::columns + tile * pieces * piece_columns;
+      const int bytes = k % Weights::columns == 0 || column_ + offset < k ? sizeof(Words4) : 0;
+      const Operand* from = bytes > 0 ? from_ + offset : from_ - column_;
+#pragma unroll
+      for (int first = 0; first < Tokens; first += tokens_at_once) {
+        const int token = first + token_;
+        if (token < tokens_)
+          ptx::copy_async(&tiles[tile].data[token][piece_ ^ token % 8], from + first * stride_, bytes);
+      }
     }
   }
 
@@ -55,7 +62,7 @@ class XCopier {
   int tokens_;
   int column_;
   i64 stride_;
-  const u16* from_;
+  const Operand* from_;
 };
 
 }  // namespace kernels

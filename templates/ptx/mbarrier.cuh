@@ -46,6 +46,14 @@ inline void send_to_peer(Vector<float, 4>* own, int rank, Vector<float, 4> value
                : "memory");
 }
 
+template <int Count>
+void send_to_peer(Vector<int, Count>* own, int rank, Vector<int, Count> value, Barrier* barrier) {
+  Vector<float, Count> bits;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) bits.at[i] = __int_as_float(value.at[i]);
+  send_to_peer(reinterpret_cast<Vector<float, Count>*>(own), rank, bits, barrier);
+}
+
 /// Waits while the barrier's current phase, counted from zero, has this parity.
 inline void wait(Barrier* barrier, u32 parity) {
   asm volatile(

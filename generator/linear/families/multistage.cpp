@@ -1,6 +1,7 @@
-// Larger batches of 2:4 or dense 16-bit weights, on the tensor cores of sm_80 and later.
+// Larger batches of weights in atoms, on the tensor cores of sm_80 and later.
 #include <algorithm>
 
+#include "generator/linear/expansion_cost.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "generator/occupancy.hpp"
@@ -10,8 +11,8 @@ namespace {
 
 using kernels::AtomLayout;
 
-std::vector<Axis> axes(const LinearProblem& problem, const Target& /*target*/) {
-  if (!is_in_atoms(problem.weight) || problem.batch < 32) return {};
+std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
+  if (!suits_mma(problem.weight, target) || problem.batch < 32) return {};
   return {{"row_tile", {32, 64, 128, 256}},
           {"token_tile", {32, 64, 128}},
           {"row_warps", {2, 4}},
@@ -31,9 +32,10 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   if (warp_strips == 0 || threads < 128 || tokens > problem.batch) return std::nullopt;
 
   const int weight_bytes = rows / AtomLayout::rows * layout.atom_bytes();
-  const int x_bytes = tokens * AtomLayout::columns * size_of(problem.weight.dtype);
+  const int x_bytes = tokens * layout.x_tiles() * AtomLayout::x_tile_bytes;
   const int shared_bytes = stages * (weight_bytes + x_bytes);
-  const int registers = warp_strips * (tokens / token_warps / 2 + layout.atom_bytes() / 128) + 48;
+  const int registers =
+      warp_strips * (tokens / token_warps / 2 + atom_registers(layout) + expanded_registers(layout)) + 48;
   const int resident = resident_blocks(target, threads, registers, shared_bytes);
   if (resident == 0) return std::nullopt;
 
@@ -41,7 +43,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const int64_t blocks = row_tiles * ceil_div(problem.batch, tokens);
   const auto steps = static_cast<double>(ceil_div(blocks, target.multiprocessors) * layout.steps());
   const auto waves = static_cast<double>(ceil_div(blocks, resident * target.multiprocessors));
-  const double product_cycles = 2.0 * rows * tokens * layout.fragments() / 128;
+  const double product_cycles =
+      2.0 * rows * tokens * layout.fragments() / 128 + threads / 128.0 * warp_strips * expansion_instructions(layout);
   const double shared_cycles = ((1 + token_warps) * weight_bytes + (1 + row_warps) * x_bytes) / 128.0;
   return Design{.constants = {{"row_tile", rows},
                               {"token_tile", tokens},

@@ -1,7 +1,8 @@
-// Any batch of 2:4 or dense 16-bit weights, on Hopper's wgmma and copy engine.
+// Any batch of weights in atoms, on Hopper's wgmma and copy engine.
 #include <algorithm>
 #include <bit>
 
+#include "generator/linear/expansion_cost.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "generator/occupancy.hpp"
@@ -14,7 +15,7 @@ using kernels::AtomLayout;
 
 constexpr int slab_rows = 64;
 constexpr int warpgroup_threads = 128;
-constexpr int token_bytes = 128;  ///< Of one step of x, and of one slab of y.
+constexpr int token_bytes = 128;  ///< Of one tile of x, and of one slab of y.
 
 /// A tiling, and the sizes that follow from it.
 struct Shape {
@@ -28,7 +29,8 @@ struct Shape {
         split(tiling["split"]),
         resident(tiling["resident"]),
         boxes(tiling["boxes"]),
-        n(problem.weight.n) {}
+        n(problem.weight.n),
+        chunk_steps(chunk_steps_of(problem.weight.quant)) {}
 
   AtomLayout layout;
   int warpgroups;
@@ -40,13 +42,14 @@ struct Shape {
   int resident;  ///< Blocks that fit on a multiprocessor. A second may belong to the next kernel.
   int boxes;
   int64_t n;
+  int chunk_steps;  ///< After this many, the sums move to other registers. Zero if they never need to.
 
   int rows() const { return warpgroups * slabs * slab_rows; }
   int strips() const { return rows() / AtomLayout::rows; }
   int cluster() const { return row_peers * token_peers * split; }
   int steps() const { return layout.steps() / split; }
   int weight_bytes() const { return strips() * layout.atom_bytes(); }
-  int x_bytes() const { return tokens * token_bytes; }
+  int x_bytes() const { return layout.x_tiles() * tokens * token_bytes; }
   int stage_bytes() const { return weight_bytes() + x_bytes(); }
   int inbox_bytes() const { return rows() * tokens * static_cast<int>(sizeof(float)) / split * (split - 1); }
 
@@ -59,6 +62,16 @@ struct Shape {
   int wave(const Target& target) const {
     return std::max(1, resident * target.multiprocessors / cluster()) * cluster();
   }
+
+ private:
+  /// wgmma truncates sums of fp8 products to 13 bits, and the error grows with each instruction.
+  int chunk_steps_of(const Quant& quant) const {
+    constexpr int most_instructions = 256;
+    if (quant.scales == ScaleShape::block) return Quant::block_size / layout.columns();
+    if (quant.activations != Number::fp8) return 0;
+    if (tokens <= 64) return 8 / layout.fragments();  // There is time to spare.
+    return steps() * layout.fragments() <= most_instructions ? 0 : most_instructions / 4 / layout.fragments();
+  }
 };
 
 struct Registers {
@@ -68,7 +81,10 @@ struct Registers {
 };
 
 std::optional<Registers> share_registers(const Shape& shape) {
-  const int needed = shape.slabs * shape.tokens / 2 + 28;
+  const AtomLayout& layout = shape.layout;
+  const int for_sums = (shape.chunk_steps > 0 ? 2 : 1) * shape.slabs * shape.tokens / 2;
+  const int for_codes = layout.is_coded() ? atom_registers(layout) + 2 * expanded_registers(layout) + 4 : 0;
+  const int needed = for_sums + for_codes + 28;
   // A warp's registers come from one quarter of the multiprocessor, and the producer's warp is in some quarter.
   const auto each_of = [&](int warps_in_quarter) { return std::min(255, 512 / warps_in_quarter / 8 * 8); };
   const int consumer_threads = shape.warpgroups * warpgroup_threads;
@@ -79,7 +95,8 @@ std::optional<Registers> share_registers(const Shape& shape) {
   const int pool = at_launch * (shape.warpgroups + 1);
   const int consumer = (pool - 24) / shape.warpgroups / 8 * 8;
   // The assembler also wants each single product to fit in what a thread has at launch.
-  if (needed > consumer || consumer > 240 || shape.tokens / 2 + 32 > at_launch) return std::nullopt;
+  if (needed > consumer || consumer > 240 || shape.tokens / 2 + 32 + expanded_registers(layout) / 2 > at_launch)
+    return std::nullopt;
   return Registers{consumer_threads + warpgroup_threads, consumer, pool - consumer * shape.warpgroups};
 }
 
@@ -97,8 +114,11 @@ bool can_win(const Shape& shape, const LinearProblem& problem, const Target& tar
 }
 
 bool divides(const Shape& shape) {
-  return shape.layout.steps() % shape.split == 0 && shape.tokens % (8 * shape.split) == 0 &&
-         shape.tokens % (8 * shape.row_peers) == 0;
+  const bool splits_a_block = shape.split > 1 && shape.layout.columns() < Quant::block_size && shape.chunk_steps > 0 &&
+                              shape.steps() % shape.chunk_steps != 0;
+  const bool has_aligned_boxes = shape.weight_bytes() / shape.token_peers % 128 == 0;
+  return !splits_a_block && has_aligned_boxes && shape.layout.steps() % shape.split == 0 &&
+         shape.tokens % (8 * shape.split) == 0 && shape.tokens % (8 * shape.row_peers) == 0;
 }
 
 Cost cost_of(const Shape& shape, int stages, int64_t m, const Target& target) {
@@ -107,10 +127,11 @@ Cost cost_of(const Shape& shape, int stages, int64_t m, const Target& target) {
   const auto waves = static_cast<double>(ceil_div(shape.tiles(m), shape.resident * multiprocessors));
   const double steps = tiles * shape.steps();
   // Shared memory gives 128 bytes a cycle, and each slab's product reads its weights and all of x.
-  const double read_bytes =
-      shape.weight_bytes() + shape.warpgroups * shape.slabs * std::max(shape.tokens, 32) * token_bytes;
+  const double read_bytes = shape.weight_bytes() + shape.warpgroups * shape.slabs * std::max(shape.tokens, 32) *
+                                                       token_bytes * shape.layout.x_tiles();
   const double product_cycles =
-      std::max(read_bytes / 128, shape.rows() * shape.tokens * shape.layout.fragments() / 128.0);
+      std::max({read_bytes / 128, shape.rows() * shape.tokens * shape.layout.fragments() / 128.0,
+                1.5 * shape.warpgroups * shape.slabs * expansion_instructions(shape.layout)});
   // Another warpgroup or slab hides most of a step's waits, if the ring is deep enough.
   const double latency_cycles = shape.warpgroups * shape.slabs == 1 ? 170 : stages < 5 && shape.slabs == 1 ? 130 : 80;
   // L2 serves what is multicast once, and has more to give when some multiprocessors are idle.
@@ -119,7 +140,7 @@ Cost cost_of(const Shape& shape, int stages, int64_t m, const Target& target) {
   const double outputs = 1.0 * shape.rows() * shape.tokens;
   const double store_cycles = shape.split > 1 ? 300 + outputs / 7 : outputs / (shape.boxes > 0 ? 20 : 8);
   return {.l2_bytes = steps * std::max(busy_share * served_bytes, 0.7 * shape.stage_bytes()),
-          .cycles = steps * (product_cycles + latency_cycles),
+          .cycles = steps * (product_cycles + latency_cycles * shape.layout.x_tiles()),
           .round_trips = waves * shape.steps() / stages,
           .idle_cycles = 1000 + tiles * store_cycles + (shape.cluster() > shape.split ? 900 : 0)};
 }
@@ -136,12 +157,13 @@ void launch(const Shape& shape, const LinearProblem& problem, int64_t most_block
     return kernels::BoxedOperand{whole, last_rows == 0 ? whole : map(matrix)};
   };
   const AtomLayout& layout = shape.layout;
+  const int x_size = layout.operand_bits / 8;
   const int64_t strip_bytes = layout.atom_offset(1, 0);
   kernels::WarpgroupArguments arguments{
       .weights = boxed({call.weights, 8, ceil_div(shape.n, AtomLayout::rows), strip_bytes / 8, strip_bytes,
                         shape.strips() / shape.token_peers, layout.atom_bytes() / 8}),
-      .x = boxed({call.x, 2, call.m, layout.k, 2 * call.x_stride, shape.tokens / shape.row_peers, AtomLayout::columns,
-                  token_bytes}),
+      .x = boxed({call.x, x_size, call.m, layout.k, x_size * call.x_stride, shape.tokens / shape.row_peers,
+                  token_bytes / x_size, token_bytes}),
       .call = call,
       .has_y_map = shape.boxes > 0 && reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % 8 == 0 &&
                    problem.output_columns() % 8 == 0};
@@ -207,6 +229,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                               {"token_peers", shape.token_peers},
                               {"split", shape.split},
                               {"stages", stages},
+                              {"chunk_steps", shape.chunk_steps},
                               {"boxes", shape.boxes},
                               {"box_tokens", shape.box_tokens()},
                               {"consumer_registers", registers->consumer},

@@ -1,10 +1,12 @@
-// A consumer warp's products. Its warpgroup owns `slabs` slabs of 64 rows, and the warp one strip of each.
+// A consumer warp's products. Its warpgroup owns `slabs` slabs of 64 rows, and the warp one strip of each. A product is
+// one slab by one tile of x.
 //
-// The next product is queued before the last has ended, so the tensor cores never wait for this warp. Products take
-// nearly all of shared memory's bandwidth, which makes the warp's own reads slow: it fetches one product ahead, unless
-// that would hold a stage that the ring cannot spare.
+// The next product is queued before the last has ended, so the tensor cores never wait for this warp, not even while it
+// expands codes. Products take nearly all of shared memory's bandwidth, which makes the warp's own reads slow: it
+// fetches one atom ahead, unless that would hold a stage that the ring cannot spare.
 #pragma once
 
+#include "linear/strip_sums.cuh"
 #include "linear/warpgroup/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -15,14 +17,15 @@ class WarpgroupMainloop {
   using Weights = typename Config::Weights;
   using Plan = Schedule<Config>;
   static constexpr int slabs = Config::slabs;
-  static constexpr int products = Plan::steps * slabs;
   static constexpr int lead = slabs == 2 || Config::stages >= 6 ? 1 : 0;
-  static constexpr int buffers = lead + 2;
-  static constexpr int period = buffers * slabs;
+
+  /// Codes are free once they are expanded. Otherwise a product in flight still reads what was fetched for it.
+  static constexpr int buffers = Weights::layout().is_coded() ? 1 : lead + 2;
+  static constexpr int period = buffers * slabs * Weights::x_tiles == 1 ? 2 : buffers * slabs;
   static_assert(slabs == 1 || slabs == 2);
 
  public:
-  using Sums = float[slabs][Config::token_tile / 2];
+  using Sums = typename Weights::Sum[slabs][Config::token_tile / 2];
 
   WarpgroupMainloop(const Stages<Config>& stages, StageBarriers<Config>& barriers)
       : stages_(stages), barriers_(barriers) {}
@@ -33,43 +36,76 @@ class WarpgroupMainloop {
     return (warp / 4 * slabs + slab) * 4 + warp % 4;
   }
 
-  /// Adds one tile's products to `sums`.
-  void run(Sums& sums) {
-    constexpr int looped = products > lead ? (products - lead) / period * period : 0;
+  /// Adds the products of the tile that starts at `row` to `sums`.
+  void run(Sums& sums, const u8* weights, int row) {
+    constexpr int chunk = Config::chunk_steps;
+    if constexpr (chunk == 0) {
+      multiply<Plan::steps>(sums);
+    } else {
+      const int first = Plan().slice * Plan::steps;
+#pragma unroll 1
+      for (int step = 0; step + chunk <= Plan::steps; step += chunk) add_chunk<chunk>(sums, weights, row, first + step);
+      if constexpr (Plan::steps % chunk > 0)
+        add_chunk<Plan::steps % chunk>(sums, weights, row, first + Plan::steps - 1);
+    }
+  }
+
+ private:
+  /// Sums of fp8 products keep few bits, and blocks have scales, so both are moved to other registers now and then.
+  template <int Steps>
+  void add_chunk(Sums& sums, const u8* weights, int row, int step) {
+    Vector<float, 2> scales[slabs];
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab) {
+      scales[slab] = Weights::block_scales(weights, row + strip(slab) * AtomLayout::rows + lane_row(lane_), step);
+    }
+    Sums part = {};
+    multiply<Steps>(part);
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab) add_scaled(sums[slab], part[slab], scales[slab]);
+  }
+
+  template <int Steps>
+  void multiply(Sums& sums) {
+    constexpr int atoms = Steps * slabs;
+    constexpr int looped = atoms > lead ? (atoms - lead) / period * period : 0;
     for (auto& slab : sums) ptx::pin(slab);
 #pragma unroll
-    for (int i = 0; i < smaller(lead, products); ++i) fetch(i);
+    for (int i = 0; i < smaller(lead, atoms); ++i) fetch(i);
 #pragma unroll 1
     for (int first = 0; first < looped; first += period) {
 #pragma unroll
       for (int i = 0; i < period; ++i) take_turn(sums, i, first + i > 0, true);
     }
 #pragma unroll
-    for (int i = looped; i < products; ++i) take_turn(sums, i, i > 0, i + lead < products);
+    for (int i = looped; i < atoms; ++i) take_turn(sums, i, i > 0, i + lead < atoms);
     ptx::wait_for_products<0>();
     for (auto& slab : sums) ptx::pin(slab);
     release();
   }
 
- private:
-  /// `product` need be right only modulo `period`, and is a constant once the loops are unrolled.
-  void take_turn(Sums& sums, int product, bool follows_another, bool fetches) {
-    if (lead == 0) fetch(product);
-    ptx::begin_products();
-    Weights::multiply_async(sums[product % slabs],
-                            stages_.atoms[multiplying_.stage][first_strip_ + 4 * (product % slabs)],
-                            fetched_[product % buffers], stages_.x[multiplying_.stage]);
-    ptx::commit_products();
-    if (product % slabs == slabs - 1) multiplying_.advance();
-    if (lead > 0 && fetches) fetch(product + lead);
-    ptx::wait_for_products<1>();
-    if (follows_another && product % slabs == 0) release();
+  /// `atom` need be right only modulo `period`, and is a constant once the loops are unrolled.
+  void take_turn(Sums& sums, int atom, bool follows_another, bool fetches) {
+    const int slab = atom % slabs;
+    if (lead == 0) fetch(atom);
+#pragma unroll
+    for (int tile = 0; tile < Weights::x_tiles; ++tile) {
+      Weights::multiply_async(sums[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
+                              fetched_[atom % buffers], tile, stages_.x[multiplying_.stage][tile]);
+      ptx::commit_products();
+      if (tile == Weights::x_tiles - 1) {
+        if (slab == slabs - 1) multiplying_.advance();
+        if (lead > 0 && fetches) fetch(atom + lead);
+      }
+      ptx::wait_for_products<1>();
+      if (follows_another && slab == 0 && tile == 0) release();
+    }
   }
 
-  void fetch(int product) {
-    const int slab = product % slabs;
+  void fetch(int atom) {
+    const int slab = atom % slabs;
     if (slab == 0) ptx::wait(&barriers_.full[fetching_.stage], fetching_.parity);
-    fetched_[product % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][strip(slab)], lane_);
+    fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][strip(slab)], lane_);
     if (slab == slabs - 1) fetching_.advance();
   }
 

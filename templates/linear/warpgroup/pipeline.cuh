@@ -1,7 +1,7 @@
 // The ring of stages between the warpgroup kernel's producer and its consumers. It moves atoms, whatever is in them.
 //
-// A stage is one step of k: an atom from each of the tile's strips, and 64 columns of each token. It is `full` when all
-// its bytes have arrived, and `empty` when every consumer warp of every partner has read its own.
+// A stage is one step of k: an atom from each of the tile's strips, and the same columns of each token. It is `full`
+// when all its bytes have arrived, and `empty` when every consumer warp of every partner has read its own.
 #pragma once
 
 #include "layouts/atoms.cuh"
@@ -16,7 +16,7 @@ struct Stages {
   static constexpr int count = Config::stages;
   static constexpr int strips = Config::row_tile / AtomLayout::rows;
 
-  u16 x[count][Config::token_tile][AtomLayout::columns];
+  u8 x[count][Config::Weights::x_tiles][Config::token_tile][AtomLayout::x_tile_bytes];
   u8 atoms[count][strips][Config::Weights::atom_bytes];
 };
 
@@ -82,6 +82,7 @@ struct Share {
 /// One thread, which keeps the ring full.
 template <class Config>
 class Producer {
+  static constexpr int x_tiles = Config::Weights::x_tiles;
   using Plan = Schedule<Config>;
   using WeightShare = Share<Stages<Config>::strips, Plan::token_peers>;
   using XShare = Share<Config::token_tile, Plan::row_peers>;
@@ -97,7 +98,8 @@ class Producer {
       const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
                                 schedule_.token_peer);
       const XShare x(arguments_.x, static_cast<int>(arguments_.call.m), token, schedule_.row_peer);
-      const int bytes = weights.arriving_rows * sizeof(stages_.atoms[0][0]) + x.arriving_rows * sizeof(stages_.x[0][0]);
+      const int bytes =
+          weights.arriving_rows * sizeof(stages_.atoms[0][0]) + x.arriving_rows * x_tiles * AtomLayout::x_tile_bytes;
       ptx::prefetch(*x.map);
 #pragma unroll 1
       for (int step = 0; step < head_start; ++step) open_stage(step, bytes, weights, step);
@@ -132,8 +134,12 @@ class Producer {
   }
 
   void load_x(int stage, const XShare& share, int step) const {
-    share.load(stages_.x[stage][share.first], step_of_k(step) * AtomLayout::columns, &barriers_.full[stage],
-               [&](int peer) { return schedule_.rank_of_row_peer(peer); });
+#pragma unroll
+    for (int tile = 0; tile < x_tiles; ++tile) {
+      const int column = (step_of_k(step) * x_tiles + tile) * (Config::Weights::columns / x_tiles);
+      share.load(stages_.x[stage][tile][share.first], column, &barriers_.full[stage],
+                 [&](int peer) { return schedule_.rank_of_row_peer(peer); });
+    }
   }
 
   const WarpgroupArguments& arguments_;

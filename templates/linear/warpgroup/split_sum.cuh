@@ -13,10 +13,11 @@ struct SplitSum {
   static constexpr int own_tokens = Config::token_tile / split;
   static constexpr int groups = own_tokens / 8;
   static constexpr int threads = Config::warpgroups * ptx::warpgroup_size;
-  using Four = Vector<float, 4>;
+  using Sum = typename Config::Weights::Sum;
+  using Four = Vector<Sum, 4>;
 
-  using Sums = float[Config::slabs][Config::token_tile / 2];
-  using Share = float[Config::slabs][own_tokens / 2];
+  using Sums = Sum[Config::slabs][Config::token_tile / 2];
+  using Share = Sum[Config::slabs][own_tokens / 2];
 
   /// It takes the place of the stages, once no block of the cluster uses them. Senders are counted on from the owner.
   struct Inbox {
@@ -42,7 +43,7 @@ struct SplitSum {
       } else {
         auto& slot = inbox.from[(schedule.slice + split - 1 - owner) % split];
         for_each_group([&](int slab, int group) {
-          const float* four = four_of(slab, group);
+          const Sum* four = four_of(slab, group);
           ptx::send_to_peer(&slot[slab][group][thread], schedule.rank_of_slice(owner),
                             Four{four[0], four[1], four[2], four[3]}, arrived);
         });

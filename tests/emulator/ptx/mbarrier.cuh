@@ -18,8 +18,8 @@ inline void arrive_at_peer(Barrier* own, int rank, Site site = {}) { host::arriv
 inline void arrive_expecting(Barrier* barrier, int bytes, Site site = {}) { host::arrive(barrier, bytes, site); }
 inline void wait(Barrier* barrier, u32 parity, Site site = {}) { host::wait(barrier, parity, site); }
 
-template <int Count>
-void send_to_peer(Vector<float, Count>* own, int rank, Vector<float, Count> value, Barrier* barrier, Site site = {}) {
+template <class T, int Count>
+void send_to_peer(Vector<T, Count>* own, int rank, Vector<T, Count> value, Barrier* barrier, Site site = {}) {
   host::send_to_peer(own, rank, &value, sizeof value, barrier, site);
 }
 

@@ -1,0 +1,98 @@
+// From words of codes to words of operands, with no conversion instruction, which would be several times slower.
+//
+// Each class holds what a lane needs of one group, for its two rows. `expand(word, part, row)` gives one of the two or
+// four words of operands that a stored word holds.
+#pragma once
+
+#include "ptx/numbers.cuh"
+#include "ptx/pairs.cuh"
+
+namespace kernels {
+
+/// To 16 bits. An integer put in the low bits of a suitable power of two is that power plus the integer.
+template <class Code, class T, bool HasScales, bool HasZeroPoints>
+class WidenedCodes {
+  static constexpr bool is_fp16 = is_same<T, fp16>;
+  static constexpr u32 both = 0x10001;
+  static constexpr u32 power = (is_fp16 ? 0x6400 : 0x4300) * both;  ///< 1024 or 128.
+
+  /// bf16 has room for only seven bits, so there the top bit of an int8 chooses what is subtracted.
+  static constexpr bool is_split = is_same<Code, int8> && !is_fp16;
+  static constexpr u32 zero_code = power + (is_same<Code, int8> ? 128 : 8) * both;
+
+ public:
+  WidenedCodes(u32 scales, u32 zero_points) : scales_(scales), zero_points_(zero_points) {
+    if constexpr (HasZeroPoints && !is_split)
+      zero_points_ = ptx::subtract_pairs<T>(zero_points, zero_code | 0x8000 * both);
+  }
+
+  u32 expand(u32 word, int part, int row) const {
+    u32 pair;
+    if constexpr (is_same<Code, fp8>) {
+      // With its exponent in the low bits of T's, the number is too small by a power of two.
+      const u32 high = part == 1 ? word : word << 8;
+      pair = ptx::and_xor(high, 0x8000 * both, high >> (is_fp16 ? 1 : 4) & (is_fp16 ? 0x3f80 : 0x07f0) * both);
+      pair = ptx::multiply_pairs<T>(pair, (is_fp16 ? 0x5c00 : 0x7b80) * both);
+    } else if constexpr (is_split) {
+      const u32 low = word >> 8 * part;
+      pair = ptx::subtract_pairs<T>(ptx::and_xor(low, 0x7f * both, power),
+                                    ptx::and_xor(low, 0x80 * both, power | 0x80 * both));
+      if constexpr (HasZeroPoints) pair = ptx::subtract_pairs<T>(pair, ptx::both_halves(zero_points_, row));
+    } else {
+      pair = is_same<Code, int8> ? ptx::permute_bytes(word, power, 0x5250 + 0x0101 * part)
+                                 : ptx::and_xor(word >> 4 * part, 0xf * both, power);
+      pair = ptx::subtract_pairs<T>(pair, HasZeroPoints ? ptx::both_halves(zero_points_, row) : zero_code);
+    }
+    return HasScales ? ptx::multiply_pairs<T>(pair, ptx::both_halves(scales_, row)) : pair;
+  }
+
+ private:
+  u32 scales_;
+  u32 zero_points_;
+};
+
+/// From 4 bits to int8. One integer multiply-add serves four codes: each byte ends as its operand plus 128, which the
+/// format keeps within a byte.
+class Int8Levels {
+ public:
+  Int8Levels(u32 scales, u32 /*zero_points*/) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      scales_[row] = scales >> 16 * row & 0xff;
+      offsets_[row] = (128 - (scales >> (16 * row + 8) & 0xff) * scales_[row]) * 0x01010101;
+    }
+  }
+
+  u32 expand(u32 word, int part, int row) const {
+    return ((word >> 4 * part & 0x0f0f0f0f) * scales_[row] + offsets_[row]) ^ 0x80808080;
+  }
+
+ private:
+  u32 scales_[2];
+  u32 offsets_[2];
+};
+
+/// From 4 bits to fp8, through a table of the scale's first eight multiples.
+class Fp8Levels {
+ public:
+  Fp8Levels(u32 scales, u32 /*zero_points*/) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto multiples = [&](u32 two_in_fp16) {
+        return ptx::fp16_pair_to_fp8(ptx::multiply_pairs<fp16>(ptx::both_halves(scales, row), two_in_fp16));
+      };
+      tables_[row][0] = ptx::permute_bytes(multiples(0x3c000000), multiples(0x42004000), 0x5410);
+      tables_[row][1] = ptx::permute_bytes(multiples(0x45004400), multiples(0x47004600), 0x5410);
+    }
+  }
+
+  u32 expand(u32 word, int part, int row) const {
+    const u32 magnitudes = ptx::permute_bytes(tables_[row][0], tables_[row][1], (word & 0x77777777) >> 16 * part);
+    return ptx::and_xor(word << 4 * part, 0x80808080, magnitudes);
+  }
+
+ private:
+  u32 tables_[2][2];
+};
+
+}  // namespace kernels

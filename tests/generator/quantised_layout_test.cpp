@@ -1,0 +1,30 @@
+#include <algorithm>
+
+#include "generator/linear/weight_layout.hpp"
+#include "tests/support/catch.hpp"
+
+namespace nmgen {
+
+TEST_CASE("a quantised weight comes back from its layout bit for bit") {
+  const char* quant = GENERATE("w8a16-int8", "w8a16-int8,tensor,zero-points", "w8a16-fp8,block", "w8a16-fp8,group=32",
+                               "w4a16,group=64,zero-points", "w4a16,group=32,group-ids", "w4a16,scales=fp32",
+                               "w8a8-int8,static", "w8a8-fp8,block", "w4a8-int8,group=32", "w4a8-fp8");
+  const char* pattern = GENERATE("2:4", "dense", "3:7");
+  const bool gated = GENERATE(false, true);
+  CAPTURE(quant, pattern, gated);
+  const WeightInfo info{262, 203, DType::bf16, Pattern::parse(pattern), Quant::parse(quant, DType::bf16)};
+  const PackedWeight weight = random_weight(info, 1);
+  const PackedWeight back = from_layout(to_layout(weight, gated), info, gated);
+  for (const auto part :
+       {&PackedWeight::values, &PackedWeight::positions, &PackedWeight::scales, &PackedWeight::group_scales,
+        &PackedWeight::zero_points, &PackedWeight::group_ids, &PackedWeight::input_scale}) {
+    CHECK(std::ranges::equal((back.*part).bytes, (weight.*part).bytes));
+  }
+}
+
+TEST_CASE("a 2:4 w4a16 layer takes at most 3.2 bits a weight on the device") {
+  const WeightInfo info{4096, 4096, DType::bf16, {2, 4}, Quant::parse("w4a16", DType::bf16)};
+  CHECK(8 * static_cast<double>(layout_bytes(info)) / (4096 * 4096) <= 3.2);
+}
+
+}  // namespace nmgen
