@@ -3,9 +3,10 @@
 #include <cmath>
 #include <functional>
 
-#include "formats/element.hpp"
+#include "formats/codes.hpp"
 #include "formats/errors.hpp"
-#include "formats/positions.hpp"
+#include "formats/parallel.hpp"
+#include "formats/precision.hpp"
 
 namespace nmgen {
 namespace {
@@ -29,11 +30,40 @@ SharedBytes convert(std::span<const std::byte> bytes, DType from, DType to, Nega
   return SharedBytes::own(std::move(result));
 }
 
+/// Only fp16 has a range narrow enough for codes and scales that fit to decode to more.
+void require_decodes_to_fp16(const PackedWeight& weight, std::string_view name) {
+  const WeightInfo& info = weight.info;
+  parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
+    RowDecoder decoder(weight);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      const auto [columns, values] = decoder.decode(row);
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (std::abs(values[i]) <= largest_finite(DType::fp16)) continue;
+        fail("{}: row {}, column {} is {}, which is too large for fp16; choose a dtype with a wider range", name, row,
+             columns[i], values[i]);
+      }
+    }
+  });
+}
+
+PackedWeight convert_quantised(const PackedWeight& weight, DType dtype, std::string_view name) {
+  const Quant& quant = weight.info.quant;
+  PackedWeight converted = weight;
+  converted.info.dtype = dtype;
+  converted.info.quant = with_context(name, [&] { return Quant::parse(quant.text(weight.info.dtype), dtype); });
+  const auto place = [&](int64_t index) { return fmt::format("{}: scale {}", name, index); };
+  converted.scales =
+      convert(weight.scales.bytes, quant.scale_dtype, converted.info.quant.scale_dtype, NegativeZeros::keep, place);
+  if (dtype == DType::fp16) require_decodes_to_fp16(converted, name);
+  return converted;
+}
+
 }  // namespace
 
 PackedWeight convert_weight(const PackedWeight& weight, DType dtype, std::string_view name, int64_t first_row) {
   const WeightInfo& info = weight.info;
   if (dtype == info.dtype) return weight;
+  if (!info.quant.is_none()) return convert_quantised(weight, dtype, name);
   const auto place = [&](int64_t index) {
     const int64_t row = index / info.values_per_row();
     const int64_t column = ColumnReader(weight).columns(row)[index % info.values_per_row()];

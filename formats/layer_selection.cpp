@@ -75,8 +75,9 @@ std::string obstacle(const Checkpoint& checkpoint, const SourceLayer& layer) {
 void detect_patterns(std::vector<SourceLayer>& layers, const Progress& progress) {
   int64_t done = 0;
   for (SourceLayer& layer : layers) {
-    layer.info.pattern =
-        detect_pattern(layer.matrix().bytes, {layer.info.n, layer.info.k, layer.source_dtype()}, layer.info.dtype);
+    WeightInfo source = layer.info;
+    source.dtype = layer.source_dtype();
+    layer.info.pattern = detect_pattern(layer.matrix().bytes, source, layer.info.dtype);
     layer.weight->release();
     if (progress) progress("Finding patterns", ++done, std::ssize(layers));
   }
@@ -111,8 +112,7 @@ LayerSelection select_layers(const Checkpoint& checkpoint, const ModelChoice& ch
     std::string reason = filter.reason_to_skip(layer.name, usual_reason(name, !model_type.empty(), has_tensor));
     if (reason.empty()) reason = obstacle(checkpoint, layer);
     if (reason.empty()) {
-      layer.info.dtype = choice.dtype.value_or(layer.source_dtype());
-      layer.info.pattern = choice.pattern.value_or(Pattern{});
+      layer.info = choice.applied_to({layer.info.n, layer.info.k, layer.source_dtype()}, layer.name);
       selection.layers.push_back(std::move(layer));
     } else {
       selection.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, reason});

@@ -19,4 +19,10 @@ Shape Shape::parse(std::string_view text) {
   return {parse_size(text.substr(0, cross)), parse_size(cross == std::string_view::npos ? "" : text.substr(cross + 1))};
 }
 
+WeightInfo ModelChoice::applied_to(const WeightInfo& own, std::string_view layer) const {
+  WeightInfo info{own.n, own.k, dtype.value_or(own.dtype), pattern.value_or(own.pattern)};
+  info.quant = with_context(layer, [&] { return Quant::parse(quant.value_or(own.quant.text(own.dtype)), info.dtype); });
+  return info;
+}
+
 }  // namespace nmgen

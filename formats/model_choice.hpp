@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "nmgen/types.hpp"
+#include "formats/packed_weight.hpp"
 
 namespace nmgen {
 
@@ -31,6 +31,10 @@ struct ModelChoice {
   std::optional<DType> dtype;
   std::vector<std::string> only;  ///< Globs on layer names. They replace the usual selection.
   std::vector<std::string> skip;
+  std::optional<std::string> quant;  ///< As text, since what it means depends on each layer's dtype.
+
+  /// A layer's own weight, with what was chosen in its place. Throws, naming the layer, if its dtype has no such quant.
+  WeightInfo applied_to(const WeightInfo& own, std::string_view layer) const;
 };
 
 }  // namespace nmgen

@@ -12,6 +12,7 @@
 #include "formats/packed_format.hpp"
 #include "formats/packed_model.hpp"
 #include "formats/pattern.hpp"
+#include "formats/pattern_detection.hpp"
 
 namespace nmgen {
 namespace {
@@ -34,7 +35,8 @@ std::string kind_key(const Layer& layer) {
   std::vector<std::string_view> parts = name_parts(layer.name);
   std::ranges::replace_if(parts, is_number, "*");
   const WeightInfo& info = layer.info;
-  return fmt::format("{} {}x{} {} {}", fmt::join(parts, "."), info.n, info.k, name_of(info.dtype), info.pattern.text());
+  return fmt::format("{} {}x{} {} {} {}", fmt::join(parts, "."), info.n, info.k, name_of(info.dtype),
+                     info.pattern.text(), info.quant.text(info.dtype));
 }
 
 std::vector<LayerKind> group_by_kind(const std::vector<Layer>& layers) {
@@ -60,8 +62,7 @@ ModelSurvey survey_listed(const std::vector<Layer>& layers, const ModelChoice& c
   for (const auto& [name, info] : layers) {
     const std::string reason = filter.reason_to_skip(name, usual_reason == nullptr ? "" : usual_reason(name));
     if (reason.empty()) {
-      chosen.push_back(
-          {name, {info.n, info.k, choice.dtype.value_or(info.dtype), choice.pattern.value_or(info.pattern)}});
+      chosen.push_back({name, choice.applied_to(info, name)});
     } else {
       survey.skipped.push_back({name, {info.n, info.k}, reason});
     }
@@ -139,10 +140,11 @@ ModelSurvey survey_model(const ModelChoice& choice, const Progress& progress) {
 std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& progress) {
   std::vector<LayerKind> layers = survey_model(choice, progress).layers;
   if (layers.empty()) fail("no layer is selected; `nmgen inspect` says why, and --only selects by name");
-  if (!choice.pattern) std::erase_if(layers, [](const LayerKind& layer) { return layer.info.pattern.is_dense(); });
+  if (!choice.pattern) std::erase_if(layers, [](const LayerKind& layer) { return stays_as_it_is(layer.info); });
   if (layers.empty()) {
-    fail("every selected layer of {} is dense; prune it with `nmgen pack --prune 2:4`, or name a --pattern",
-         choice.path.string());
+    fail(
+        "every selected layer of {} is dense; prune it with `nmgen pack --prune 2:4`, or name a --pattern or a --quant",
+        choice.path.string());
   }
   return layers;
 }

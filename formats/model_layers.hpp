@@ -20,8 +20,9 @@ struct LayerKind {
   std::vector<std::string> members;  ///< Each layer's own name.
 };
 
-/// The layers to tune, compile or measure: at least one. A dense one is among them only if `choice` asks for the dense
-/// pattern. Where there are no weights to say otherwise, the pattern is 2:4 and a shape's dtype is bf16.
+/// The layers to tune, compile or measure: at least one. A dense one is among them only if it is quantised or `choice`
+/// asks for the dense pattern. Where there are no weights to say otherwise, the pattern is 2:4 and a shape's dtype is
+/// bf16.
 std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& progress = {});
 
 struct ModelSurvey {

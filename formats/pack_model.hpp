@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "formats/checkpoint_writer.hpp"
 #include "formats/model_layers.hpp"
@@ -12,12 +14,19 @@ struct PackOptions {
   ModelChoice
       model;  ///< A checkpoint. Its pattern, if any, is the one to store, and weights that break it are refused.
   std::filesystem::path output;
-  std::optional<Pattern> prune;  ///< Removes the smallest weights to reach this pattern.
+  std::optional<Pattern> prune;      ///< Removes the smallest weights to reach this pattern.
+  std::optional<float> input_scale;  ///< Every layer's, for a static quant.
+};
+
+struct LayerLoss {
+  std::string name;
+  double loss = 0;  ///< What quantising changed, as a fraction of the pruned weight in the Frobenius norm.
 };
 
 struct PackReport {
   ModelSurvey survey;  ///< Its layers are those that were packed.
   WriteSummary summary;
+  std::vector<LayerLoss> losses;  ///< Of the layers that were quantised.
 };
 
 /// Throws, and writes nothing, if no layer would be packed.

@@ -15,7 +15,7 @@ constexpr const char* version_key = "nmgen.version";
 constexpr const char* layers_key = "nmgen.layers";
 constexpr const char* source_key = "nmgen.source_metadata";
 
-constexpr std::array<std::string_view, 6> layer_fields = {"n", "k", "dtype", "pattern", "bias", "transposed"};
+constexpr std::array<std::string_view, 7> layer_fields = {"n", "k", "dtype", "pattern", "quant", "bias", "transposed"};
 
 /// Only a guard against overflow: the tensors' shapes must bear the sizes out.
 constexpr int64_t max_size = int64_t{1} << 40;
@@ -23,6 +23,7 @@ constexpr int64_t max_size = int64_t{1} << 40;
 Json to_json(const LayerRecord& record) {
   const WeightInfo& info = record.info;
   Json json = {{"n", info.n}, {"k", info.k}, {"dtype", name_of(info.dtype)}, {"pattern", info.pattern.text()}};
+  if (!info.quant.is_none()) json["quant"] = info.quant.text(info.dtype);
   if (!record.bias.empty()) json["bias"] = record.bias;
   if (record.transposed) json["transposed"] = true;
   return json;
@@ -41,6 +42,8 @@ LayerRecord to_record(const std::string& tensor, const Json& json) {
   const std::string pattern = text_field(json, "pattern", source);
   record.info.dtype = with_context(source, [&] { return parse_dtype(dtype); });
   record.info.pattern = with_context(source, [&] { return Pattern::parse(pattern); });
+  const std::string quant = json.contains("quant") ? text_field(json, "quant", source) : "none";
+  record.info.quant = with_context(source, [&] { return Quant::parse(quant, record.info.dtype); });
   if (json.contains("bias")) record.bias = text_field(json, "bias", source);
   if (json.contains("transposed") && !json["transposed"].is_boolean())
     fail("{}: 'transposed' must be true or false", source);
@@ -73,12 +76,10 @@ SharedBytes bytes_of(const Checkpoint& checkpoint, const TensorInfo& wanted) {
 
 }  // namespace
 
-TensorInfo LayerRecord::values() const {
-  return {tensor + ".values", tensor_type(info.dtype), {info.n, info.values_per_row()}};
-}
-
-TensorInfo LayerRecord::positions() const {
-  return {tensor + ".positions", "U8", {info.position_rows(), info.position_row_bytes()}};
+std::vector<WeightPart> LayerRecord::parts() const {
+  std::vector<WeightPart> named = parts_of(info);
+  for (WeightPart& part : named) part.name = tensor + '.' + part.name;
+  return named;
 }
 
 TensorInfo LayerRecord::dense() const {
@@ -111,7 +112,9 @@ PackedHeader read_packed_header(const SafetensorsFile& file) {
 
 std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const PackedHeader& header) {
   std::set<std::string> packed;
-  for (const LayerRecord& record : header.layers) packed.insert({record.values().name, record.positions().name});
+  for (const LayerRecord& record : header.layers) {
+    for (const WeightPart& part : record.parts()) packed.insert(part.name);
+  }
   std::vector<const Tensor*> tensors;
   for (const Tensor& tensor : shard.tensors) {
     if (!packed.contains(tensor.name)) tensors.push_back(&tensor);
@@ -131,7 +134,9 @@ PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord&
     const TensorInfo wanted{record.bias, tensor_type(bias.dtype().value_or(info.dtype)), {info.n}};
     if (bias != wanted) fail_on_mismatch(checkpoint, bias, wanted);
   }
-  return {info, bytes_of(checkpoint, record.values()), bytes_of(checkpoint, record.positions())};
+  PackedWeight weight{info};
+  for (const WeightPart& part : record.parts()) weight.*part.bytes = bytes_of(checkpoint, part);
+  return weight;
 }
 
 }  // namespace nmgen

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/checkpoint.hpp"
+#include "formats/weight_parts.hpp"
 
 namespace nmgen {
 
@@ -17,8 +18,8 @@ struct LayerRecord {
   std::string bias;         ///< The name of its bias, or nothing.
   bool transposed = false;  ///< The dense weight was stored as [k, n].
 
-  TensorInfo values() const;
-  TensorInfo positions() const;
+  /// With their whole names.
+  std::vector<WeightPart> parts() const;
   TensorInfo dense() const;
 };
 
@@ -38,7 +39,7 @@ std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const 
 
 bool is_packed(const Checkpoint& checkpoint);
 
-/// The layer's weight in the mapped files, whose positions are yet to be checked. Throws unless its tensors, the bias
+/// The layer's weight in the mapped files, whose contents are yet to be checked. Throws unless its tensors, the bias
 /// too, are there with the right types and shapes.
 PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord& record);
 

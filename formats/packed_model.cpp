@@ -7,7 +7,7 @@
 #include "formats/errors.hpp"
 #include "formats/layer_names.hpp"
 #include "formats/packed_format.hpp"
-#include "formats/positions.hpp"
+#include "formats/weight_check.hpp"
 
 namespace nmgen {
 
@@ -53,7 +53,7 @@ WeightInfo PackedReader::info(std::string_view name) const { return state_->at(n
 
 PackedLayer PackedReader::layer(std::string_view name) const {
   const auto& [weight, bias] = state_->at(name);
-  check_positions(weight, fmt::format("{}: layer {}", state_->checkpoint.path().string(), name));
+  check_weight(weight, fmt::format("{}: layer {}", state_->checkpoint.path().string(), name));
   return {weight, bias == nullptr ? SharedBytes{} : convert_tensor(*bias, weight.info.dtype)};
 }
 

@@ -133,14 +133,19 @@ Pattern preferred(std::vector<Pattern> patterns, int64_t k) {
   });
 }
 
+bool is_enough_smaller(int64_t bytes, int64_t before) { return 20 * bytes <= 17 * before; }
+
 }  // namespace
 
-bool gains_from_packing(const WeightInfo& info) { return 20 * info.packed_bytes() <= 17 * info.dense_bytes(); }
+bool gains_from_packing(const WeightInfo& info) { return is_enough_smaller(info.packed_bytes(), info.dense_bytes()); }
 
 Pattern detect_pattern(std::span<const std::byte> dense, const WeightInfo& info, DType packed_dtype) {
   if (info.n == 0 || info.k == 0) return {};
-  const Pattern pattern = preferred(fitting_patterns(dense, info), info.k);
-  return gains_from_packing({info.n, info.k, packed_dtype, pattern}) ? pattern : Pattern{};
+  const Pattern pattern = preferred(fitting_patterns(dense, {info.n, info.k, info.dtype}), info.k);
+  const WeightInfo packed{info.n, info.k, packed_dtype, pattern, info.quant};
+  // Scales are the same under any pattern, so they do not count.
+  const int64_t sparse_bytes = info.n * packed.value_row_bytes() + packed.position_rows() * packed.position_row_bytes();
+  return is_enough_smaller(sparse_bytes, info.n * ceil_div(info.k * packed.value_bits(), 8)) ? pattern : Pattern{};
 }
 
 }  // namespace nmgen

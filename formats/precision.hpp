@@ -11,6 +11,10 @@ struct Precision {
   double norm_limit;  ///< The relative error allowed in the Frobenius norm.
 };
 
+constexpr double largest_finite(DType dtype) {
+  return dtype == DType::fp32 ? 0x1.fffffep127 : dtype == DType::fp16 ? 65504 : 0x1.fep127;
+}
+
 constexpr double fp8_norm_limit = 5e-3;
 
 constexpr Precision precision_of(DType dtype) {

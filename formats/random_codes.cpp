@@ -26,7 +26,7 @@ float mean_square(const Quant& quant, const Scaling& scaling) {
   return ((count * count - 1) / 12 + mean * mean) * scaling.group_scale * scaling.group_scale;
 }
 
-void choose_scalings(Random& random, const WeightInfo& info, std::span<Scaling> scalings) {
+void draw_scalings(Random& random, const WeightInfo& info, std::span<Scaling> scalings) {
   const Quant& quant = info.quant;
   const float wanted = 1 / std::sqrt(static_cast<float>(info.values_per_row()));
   float squares = 0;
@@ -55,7 +55,7 @@ void add_scales(PackedWeight& weight, uint64_t seed) {
     std::vector<Scaling> scalings(info.scale_columns());
     for (int64_t row = first; row < end; ++row) {
       Random random(seed, row);
-      choose_scalings(random, info, scalings);
+      draw_scalings(random, info, scalings);
       tables.write(row, scalings);
     }
   });

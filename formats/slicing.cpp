@@ -1,34 +1,93 @@
 #include "formats/slicing.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "formats/errors.hpp"
 #include "formats/parallel.hpp"
 #include "formats/positions.hpp"
+#include "formats/scale_tables.hpp"
+#include "formats/weight_parts.hpp"
 
 namespace nmgen {
 namespace {
 
-void require_sliceable(IndexRange range, int64_t size, int64_t step, std::string_view what, const Pattern& pattern) {
+/// What a message calls the weight's pattern and quant.
+std::string form_of(const WeightInfo& info) {
+  return info.quant.is_none() ? info.pattern.text() : info.pattern.text() + " and " + info.quant.text(info.dtype);
+}
+
+void require_sliceable(IndexRange range, int64_t size, int64_t step, std::string_view what, const WeightInfo& info) {
   if (range.first < 0 || range.first >= range.end || range.end > size) {
     fail("cannot take {} {} to {}: a slice needs at least one of the weight's {}", what, range.first, range.end, size);
   }
   if (range.first % step != 0) {
-    fail("cannot take {} from {}: under {} a slice starts at a multiple of {}", what, range.first, pattern.text(),
-         step);
+    fail("cannot take {} from {}: under {} a slice starts at a multiple of {}", what, range.first, form_of(info), step);
   }
 }
 
 /// It shares the weight's bytes.
 PackedWeight rows_of(const PackedWeight& weight, IndexRange rows) {
-  PackedWeight part = weight;
-  WeightInfo& info = part.info;
-  info.n = rows.end - rows.first;
-  const int64_t first_band = rows.first / info.pattern.grain_rows;
-  part.values.bytes = weight.values.bytes.subspan(rows.first * info.value_row_bytes(), info.n * info.value_row_bytes());
-  part.positions.bytes = weight.positions.bytes.subspan(first_band * info.position_row_bytes(),
-                                                        info.position_rows() * info.position_row_bytes());
-  return part;
+  PackedWeight slice = weight;
+  slice.info.n = rows.end - rows.first;
+  for (const WeightPart& part : parts_of(slice.info)) {
+    std::span<const std::byte>& bytes = (slice.*part.bytes).bytes;
+    bytes = bytes.subspan(part.offset_of(rows.first), part.size_in_bytes());
+  }
+  return slice;
+}
+
+/// The positions of the groups that start at `first_column`, for a slice of `info`.
+SharedBytes positions_from(const PackedWeight& weight, int64_t first_column, const WeightInfo& info) {
+  const Pattern& pattern = info.pattern;
+  const int64_t group_values = int64_t{pattern.keep} * pattern.grain_columns;
+  const int64_t first_value = first_column / pattern.group * pattern.keep;
+  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+  parallel_runs(info.position_rows(), bands_per_task(weight.info), [&](int64_t first_band, int64_t end_band) {
+    ColumnReader reader(weight);
+    std::vector<GrainMask> groups;
+    for (int64_t band = first_band; band < end_band; ++band) {
+      const auto columns = reader.columns(band * pattern.grain_rows).subspan(first_value, info.values_per_row());
+      groups.assign(info.groups_per_row(), 0);
+      for (int64_t i = 0; i < std::ssize(columns); i += pattern.grain_columns) {
+        groups[i / group_values] |= GrainMask{1} << (columns[i] / pattern.grain_columns % pattern.group);
+      }
+      write_positions(pattern, groups, positions.data() + band * info.position_row_bytes());
+    }
+  });
+  return SharedBytes::own(std::move(positions));
+}
+
+/// Codes cannot go through a dense matrix, so this copies whole groups of the pattern.
+PackedWeight quantised_columns_of(const PackedWeight& weight, IndexRange columns) {
+  const WeightInfo& whole = weight.info;
+  if (columns.first == 0 && columns.end == whole.k) return weight;
+  if (whole.quant.group_ids) fail("cannot take some columns of a weight with group-ids: its groups are scattered");
+  const int64_t step = int64_t{whole.pattern.group} * whole.pattern.grain_columns;
+  if (columns.end != whole.k && columns.end % step != 0) {
+    fail("cannot take columns up to {}: under {} a slice ends at a multiple of {}", columns.end, form_of(whole), step);
+  }
+  PackedWeight slice{.info = whole, .input_scale = weight.input_scale};
+  WeightInfo& info = slice.info;
+  info.k = columns.end - columns.first;
+  slice.positions = positions_from(weight, columns.first, info);
+
+  const int64_t first_value = columns.first / whole.pattern.group * whole.pattern.keep;
+  std::vector<std::byte> values(info.n * info.value_row_bytes());
+  std::vector<int8_t> codes(info.values_per_row());
+  std::vector<Scaling> scalings;
+  ScaleTables tables(info);
+  for (int64_t row = 0; row < info.n; ++row) {
+    const std::byte* stored = weight.values.bytes.data() + row * whole.value_row_bytes();
+    for (int64_t i = 0; i < std::ssize(codes); ++i) codes[i] = load_code(info.quant.weights, stored, first_value + i);
+    store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+    read_scalings(weight, row, scalings);
+    tables.write(info.scale_row(row),
+                 std::span(scalings).subspan(scale_column(weight, columns.first), info.scale_columns()));
+  }
+  slice.values = SharedBytes::own(std::move(values));
+  tables.move_to(slice);
+  return slice;
 }
 
 PackedWeight columns_of(const PackedWeight& weight, IndexRange columns) {
@@ -48,8 +107,11 @@ PackedWeight columns_of(const PackedWeight& weight, IndexRange columns) {
 
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns) {
   const Pattern& pattern = weight.info.pattern;
-  require_sliceable(rows, weight.info.n, pattern.grain_rows, "rows", pattern);
-  require_sliceable(columns, weight.info.k, pattern.group * pattern.grain_columns, "columns", pattern);
+  const Quant& quant = weight.info.quant;
+  require_sliceable(rows, weight.info.n, row_step(weight.info), "rows", weight.info);
+  require_sliceable(columns, weight.info.k, std::lcm(pattern.group * pattern.grain_columns, std::max(quant.group, 1)),
+                    "columns", weight.info);
+  if (!quant.is_none()) return quantised_columns_of(rows_of(weight, rows), columns);
 
   const WeightInfo info{rows.end - rows.first, columns.end - columns.first, weight.info.dtype, pattern};
   std::vector<std::byte> values(info.n * info.value_row_bytes());

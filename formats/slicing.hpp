@@ -12,7 +12,8 @@ struct IndexRange {
   int64_t end = 0;
 };
 
-/// Part of a weight, under the same pattern. Throws unless the rows start at a grain and the columns at a group.
+/// Part of a weight, under the same pattern and quant. Throws unless the rows start at a grain and the columns at a
+/// group, and both at a block or group of scales. The columns of a quantised weight also end at a group of the pattern.
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns);
 
 }  // namespace nmgen

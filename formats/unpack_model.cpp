@@ -2,20 +2,19 @@
 #include "formats/layer_names.hpp"
 #include "formats/pack_model.hpp"
 #include "formats/packed_format.hpp"
-#include "formats/positions.hpp"
 #include "formats/transpose.hpp"
+#include "formats/weight_check.hpp"
 
 namespace nmgen {
 namespace {
 
 void write_layer(const Checkpoint& source, const LayerRecord& record, const SafetensorsWriter& writer) {
   const PackedWeight weight = find_packed_weight(source, record);
-  check_positions(weight, fmt::format("{}: layer {}", source.path().string(), layer_name_of(record.tensor)));
+  check_weight(weight, fmt::format("{}: layer {}", source.path().string(), layer_name_of(record.tensor)));
   std::vector<std::byte> dense = unpack_weight(weight);
   if (record.transposed) dense = transpose(dense, record.info.n, record.info.k, record.info.dtype);
   writer.write(record.tensor, 0, dense);
-  source.find(record.values().name)->release();
-  source.find(record.positions().name)->release();
+  for (const WeightPart& part : record.parts()) source.find(part.name)->release();
 }
 
 }  // namespace
@@ -25,7 +24,7 @@ WriteSummary unpack_model(const std::filesystem::path& packed, const std::filesy
   const Checkpoint source(packed);
   CheckpointWriter checkpoint(source, output, CheckpointWriter::Names::ordinary);
   int64_t done = 0;
-  const auto advance = [&](int tensors) {
+  const auto advance = [&](int64_t tensors) {
     if (progress) progress("Unpacking", done += tensors, std::ssize(source.tensors()));
   };
   for (const SafetensorsFile& shard : source.shards()) {
@@ -39,7 +38,7 @@ WriteSummary unpack_model(const std::filesystem::path& packed, const std::filesy
     const SafetensorsWriter writer = checkpoint.add_shard(shard, std::move(tensors), header.source_metadata);
     for (const LayerRecord& record : header.layers) {
       write_layer(source, record, writer);
-      advance(2);
+      advance(std::ssize(record.parts()));
     }
     for (const Tensor* tensor : copied) {
       writer.copy(*tensor);

@@ -23,7 +23,7 @@ std::string survey_json(const ModelSurvey& survey) {
                       {"count", layer.count},
                       {"dtype", name_of(info.dtype)},
                       {"pattern", info.pattern.text()},
-                      {"quant", "none"},
+                      {"quant", info.quant.text(info.dtype)},
                       {"dense_bytes", info.dense_bytes()},
                       {"packed_bytes", info.packed_bytes()},
                       {"gains", gains_from_packing(info)},

@@ -52,9 +52,13 @@ void add_layer_options(CLI::App& command, ModelChoice& model, const std::string&
              [&](const std::string& text) { model.pattern = Pattern::parse(text); });
   add_parsed(command, "--dtype", "DTYPE", "fp32, fp16 or bf16, in place of the layers' own",
              [&](const std::string& text) { model.dtype = parse_dtype(text); });
-  add_parsed(command, "--quant", "QUANT", "Quantisation: none", [](const std::string& text) {
-    if (text != "none") fail("'{}' is not available: this version has only 'none'", text);
-  });
+  add_parsed(command, "--quant", "QUANT",
+             "none, w8a16-int8, w8a16-fp8, w4a16, w8a8-int8, w8a8-fp8, w4a8-int8 or w4a8-fp8, with any options after "
+             "commas, as in w4a16,group=64,zero-points",
+             [&](const std::string& text) {
+               Quant::parse(text, DType::bf16);  // Every quant suits this dtype, so only wrong text fails here.
+               model.quant = text;
+             });
   add_parsed(command, "--only", "GLOB", "Take just these layers, even an embedding or a head; may be repeated",
              [&](const std::string& glob) { model.only.push_back(glob); })
       ->take_all();
@@ -164,6 +168,11 @@ void declare_pack(CLI::App& command, PackOptions& options) {
   add_parsed(command, "--prune", "PATTERN", "Remove the smallest weights to reach N:M or N:M/VxB",
              [&](const std::string& text) { options.prune = Pattern::parse(text); });
   add_layer_options(command, options.model, "Store the weights under this pattern, and refuse those that break it");
+  command
+      .add_option("--input-scale", options.input_scale,
+                  "For a static quant: the largest |x|, divided by 127 for int8 or 448 for fp8")
+      ->type_name("SCALE")
+      ->needs(command.get_option("--quant"));
 }
 
 void declare_unpack(CLI::App& command, UnpackOptions& options) {
@@ -215,7 +224,8 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   add_command(app, "inspect", "List a model's layers and what packing gains, or describe a graph", declare_inspect,
               run_inspect);
-  add_command(app, "pack", "Store a checkpoint's sparse layers without their zeros", declare_pack, run_pack);
+  add_command(app, "pack", "Store a checkpoint's sparse layers without their zeros, and quantise them", declare_pack,
+              run_pack);
   add_command(app, "unpack", "Turn a packed model back into an ordinary checkpoint", declare_unpack, run_unpack);
   add_command(app, "tune", "Find and store the fastest kernel for each layer and batch size, or for a graph",
               declare_tune, run_tune);

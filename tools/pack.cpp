@@ -3,6 +3,7 @@
 #include "tools/progress_bar.hpp"
 #include "tools/quantities.hpp"
 #include "tools/survey_text.hpp"
+#include "tools/table.hpp"
 
 namespace nmgen {
 namespace {
@@ -13,6 +14,13 @@ void print_summary(std::string_view action, const std::filesystem::path& output,
              size_text(summary.output_bytes));
 }
 
+void print_losses(const std::vector<LayerLoss>& losses) {
+  Table table({{"quantised"}, {"loss", Table::Align::right}});
+  for (const auto& [name, loss] : losses) table.add_row({name, fmt::format("{:.2f}%", 100 * loss)});
+  fmt::print("{}\nLoss is the change that rounding made to a weight, relative to it in the Frobenius norm.\n",
+             table.text());
+}
+
 }  // namespace
 
 void run_pack(const PackOptions& options) {
@@ -20,6 +28,7 @@ void run_pack(const PackOptions& options) {
   int64_t layers = 0;
   for (const LayerKind& kind : report.survey.layers) layers += kind.count;
   fmt::print("{}\n", survey_text(report.survey));
+  if (!report.losses.empty()) print_losses(report.losses);
   print_summary((options.prune ? "Pruned and packed " : "Packed ") + counted(layers, "layer"), options.output,
                 report.summary);
 }

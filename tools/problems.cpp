@@ -35,7 +35,8 @@ std::vector<LayerKind> ProblemOptions::distinct_layers() const {
 }
 
 std::string weight_text(const WeightInfo& weight) {
-  return fmt::format("{}x{} {} {}", weight.n, weight.k, weight.pattern.text(), name_of(weight.dtype));
+  const std::string quant = weight.quant.is_none() ? "" : ' ' + weight.quant.text(weight.dtype);
+  return fmt::format("{}x{} {} {}{}", weight.n, weight.k, weight.pattern.text(), name_of(weight.dtype), quant);
 }
 
 }  // namespace nmgen

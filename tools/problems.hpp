@@ -34,7 +34,7 @@ struct ProblemOptions {
   std::vector<LayerKind> distinct_layers() const;
 };
 
-/// As in `4096x14336 2:4 bf16`.
+/// As in `4096x14336 2:4 bf16`, followed by any quant.
 std::string weight_text(const WeightInfo& weight);
 
 }  // namespace nmgen

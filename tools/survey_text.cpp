@@ -1,5 +1,7 @@
 #include "tools/survey_text.hpp"
 
+#include <algorithm>
+
 #include "formats/pattern_detection.hpp"
 #include "tools/quantities.hpp"
 #include "tools/table.hpp"
@@ -10,20 +12,26 @@ namespace {
 constexpr auto right = Table::Align::right;
 
 std::string gain_text(const WeightInfo& info) {
-  if (info.pattern.is_dense()) return "gains nothing: too few zeros";
+  if (stays_as_it_is(info)) return "gains nothing: too few zeros";
   if (!gains_from_packing(info)) return "gains nothing: under 15% smaller";
   return fmt::format("{:.2f}x smaller",
                      static_cast<double>(info.dense_bytes()) / static_cast<double>(info.packed_bytes()));
 }
 
+std::string pattern_and_quant(const WeightInfo& info) {
+  return info.quant.is_none() ? info.pattern.text() : info.pattern.text() + ' ' + info.quant.text(info.dtype);
+}
+
 std::string layers_text(const std::vector<LayerKind>& layers) {
   if (layers.empty()) return "No layer is selected.\n";
+  const bool has_quant =
+      std::ranges::any_of(layers, [](const LayerKind& layer) { return !layer.info.quant.is_none(); });
   Table table({{"layer"},
                {"count", right},
                {"n", right},
                {"k", right},
                {"dtype"},
-               {"pattern"},
+               {has_quant ? "pattern, quant" : "pattern"},
                {"dense", right},
                {"packed", right},
                {"gain"}});
@@ -35,7 +43,7 @@ std::string layers_text(const std::vector<LayerKind>& layers) {
     const double dense = static_cast<double>(layer.count) * static_cast<double>(info.dense_bytes());
     const double packed = static_cast<double>(layer.count) * static_cast<double>(info.packed_bytes());
     table.add_row({layer.name, std::to_string(layer.count), std::to_string(info.n), std::to_string(info.k),
-                   std::string(name_of(info.dtype)), info.pattern.text(), size_text(dense), size_text(packed),
+                   std::string(name_of(info.dtype)), pattern_and_quant(info), size_text(dense), size_text(packed),
                    gain_text(info)});
     count += layer.count;
     dense_total += dense;

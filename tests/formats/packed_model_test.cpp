@@ -188,7 +188,7 @@ TEST_CASE_METHOD(Files, "a file written from the format's description is read, a
   const std::string sizes = R"("n": 1, "k": 6)";
   CHECK(read(sizes) == Floats{0, 1, 0, 2, 3, 0});
   CHECK_THROWS_WITH(read(sizes, 0x8d, "2"), contains("version 2") && contains("upgrade"));
-  CHECK_THROWS_WITH(read(sizes + R"(, "quant": "w4a16")"), contains("layer fc has the field 'quant'"));
+  CHECK_THROWS_WITH(read(sizes + R"(, "rank": 16)"), contains("layer fc has the field 'rank'"));
   CHECK_THROWS_WITH(read(R"("n": 2, "k": 6)"), contains("fc.weight.values is F32 [1, 4], not F32 [2, 4]"));
   CHECK_THROWS_WITH(read(R"("n": 1, "k": 1e30)"), contains("'k'"));
   CHECK_THROWS_WITH(read(sizes, 0xfd), contains("layer fc is damaged"));

@@ -86,6 +86,32 @@ TEST_CASE_METHOD(SmallModel, "pack prunes and converts the layers that the globs
   CHECK(layer.at("dtype") == "fp16");
 }
 
+TEST_CASE_METHOD(SmallModel, "pack quantises sparse and dense layers, and gives each one's loss") {
+  const std::string report = output_of({"pack", model, "-o", packed, "--quant", "w4a16,zero-points,group=64"});
+  CHECK_THAT(report, contains("Packed 3 layers") && contains("2:4 w4a16,group=64,zero-points"));
+  CHECK_THAT(report, contains("%\nlayers.1.fc ") && contains("%\nlayers.1.out "));
+  const nlohmann::json layers = layers_of({packed});
+  CHECK(layers == layers_of({model, "--quant", "w4a16,group=64,zero-points"}));
+  CHECK(layers.at(0).at("quant") == "w4a16,group=64,zero-points");
+  CHECK(layers.at(0).at("packed_bytes") == 64 * (64 + 32 + 4 * 3));  // Codes, positions, scales and zero points.
+  CHECK(layers.at(1).at("pattern") == "dense");
+  output_of({"unpack", packed, "-o", folder / "back"});
+  CHECK(layers_of({folder / "back"}).at(0).at("pattern") == "2:4");
+}
+
+TEST_CASE_METHOD(SmallModel, "a static quant needs an input scale, and quantised activations need 16 bits") {
+  CHECK_THAT(error_of(1, {"pack", model, "-o", packed, "--quant", "w8a8-fp8,static"}),
+             contains("needs an input scale"));
+  CHECK_THAT(error_of(1, {"pack", model, "-o", packed, "--quant", "w8a8-fp8", "--input-scale", "1"}),
+             contains("only for a static quant"));
+  CHECK_THAT(error_of(1, {"pack", model, "-o", packed, "--quant", "w8a8-fp8,static", "--input-scale", "0"}),
+             contains("must be positive"));
+  CHECK_THAT(error_of(1, {"inspect", model, "--quant", "w8a8-int8", "--dtype", "fp32"}),
+             contains("layers.0.fc") && contains("fp16 or bf16"));
+  output_of({"pack", model, "-o", packed, "--quant", "w8a8-fp8,static", "--input-scale", "0.01"});
+  CHECK(layers_of({packed}).at(0).at("quant") == "w8a8-fp8,static");
+}
+
 TEST_CASE_METHOD(SmallModel, "a failure exits with 1, says why, and leaves no output") {
   CHECK_THAT(error_of(1, {"pack", model, "-o", packed, "--pattern", "2:4"}),
              contains("layers.1.out.weight is not 2:4: row 0, columns 0 to 3"));
@@ -111,7 +137,8 @@ TEST_CASE("wrong usage exits with 2 and names the argument, while help and the v
              contains("--prune") && contains("impossible"));
   CHECK_THAT(error_of(2, {"inspect", "model", "--pattern", "2of4"}), contains("not a pattern"));
   CHECK_THAT(error_of(2, {"inspect", "model", "--dtype", "int8"}), contains("not a dtype"));
-  CHECK_THAT(error_of(2, {"inspect", "model", "--quant", "w4a16"}), contains("only 'none'"));
+  CHECK_THAT(error_of(2, {"inspect", "model", "--quant", "w3a16"}), contains("not a quant"));
+  CHECK_THAT(error_of(2, {"inspect", "model", "--quant", "w4a16,static"}), contains("needs quantised activations"));
   for (const char* shape : {"4096", "0x8", "8x", "8x8x8", "8x99999999999999999999"}) {
     CHECK_THAT(error_of(2, {"inspect", "--shape", shape}), contains("not a shape"));
   }
