@@ -2,6 +2,7 @@
 
 #include "runtime/cuda_device.hpp"
 #include "runtime/planned_layer.hpp"
+#include "runtime/stacked_layers.hpp"
 
 namespace nmgen {
 
@@ -22,13 +23,15 @@ Linear::Linear(const PackedModel& model, std::string_view name, const LinearOpti
 
 Linear::Linear(const PackedModel& model, std::string_view gate, std::string_view up, LinearOptions options) {
   options.gated = true;
-  state_ = std::make_shared<State>(stack_layers(*model.reader_, gate, up), options);
+  state_ =
+      std::make_shared<State>(stack_layers(model.reader_->layer(gate), model.reader_->layer(up), gate, up), options);
 }
 
 int64_t Linear::in_features() const { return state_->layer.host().weight.info.k; }
 int64_t Linear::out_features() const { return state_->layer.problem(1).output_columns(); }
 DType Linear::dtype() const { return state_->layer.host().weight.info.dtype; }
 Pattern Linear::pattern() const { return state_->layer.host().weight.info.pattern; }
+std::string Linear::quant() const { return state_->layer.host().weight.info.quant.text(dtype()); }
 size_t Linear::device_bytes() const { return state_->layer.device_bytes(); }
 
 void Linear::load(void* weights) const { state_->layer.load(current_device(), weights); }

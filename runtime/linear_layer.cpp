@@ -2,6 +2,7 @@
 
 #include "formats/errors.hpp"
 #include "formats/pattern_detection.hpp"
+#include "formats/quantise.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "runtime/call_checks.hpp"
 
@@ -10,10 +11,14 @@ namespace {
 
 constexpr int weights_alignment = 16;
 
-SharedBytes joined(std::span<const std::byte> first, std::span<const std::byte> second) {
-  std::vector<std::byte> bytes(first.begin(), first.end());
-  bytes.insert(bytes.end(), second.begin(), second.end());
-  return SharedBytes::own(std::move(bytes));
+void require_takes_codes(const WeightInfo& info) {
+  if (info.quant.activations == Number::none) {
+    fail("x_scales is given, but a layer whose quant is {} takes x in {}", info.quant.text(info.dtype),
+         name_of(info.dtype));
+  }
+  if (info.quant.outliers > 0) {
+    fail("x_scales is given, but a layer with outliers must quantise x itself: pass x in {}", name_of(info.dtype));
+  }
 }
 
 }  // namespace
@@ -37,8 +42,10 @@ LinearLaunch LinearLayer::bind(const LinearCall& call) const {
   const WeightInfo& info = single_row_.weight;
   const int element = size_of(info.dtype);
   if (call.m < 0 || call.m > max_dimension) fail("m is {}, but must be from 0 to {}", call.m, max_dimension);
+  if (call.x_scales != nullptr) require_takes_codes(info);
   require_present(call.weights, weights_alignment, "weights");
-  require_present(call.x, element, "x");
+  require_aligned(call.x_scales, sizeof(float), "x_scales");
+  require_present(call.x, call.x_scales != nullptr ? 1 : element, "x");
   require_present(call.y, element, "y");
   require_aligned(call.bias, element, "bias");
   require_aligned(call.residual, element, "residual");
@@ -62,34 +69,24 @@ LinearLaunch LinearLayer::bind(const LinearCall& call) const {
        .m = call.m,
        .x_stride = stride_of(call.x_stride, info.k, "x_stride"),
        .y_stride = y_stride,
-       .residual_stride = residual_stride}};
+       .residual_stride = residual_stride,
+       .x_scales = call.x_scales,
+       .x_scale_stride = info.quant.static_activations ? 0 : 1}};
 }
 
 PackedLayer pack_layer(const HostWeight& weight) {
   WeightInfo info{weight.n, weight.k, weight.dtype};
   require_valid_shape(info);
   if (weight.values == nullptr) fail("the weight's values are null");
+  const Quant quant = Quant::parse(weight.quant, weight.dtype);
+  check_input_scale(quant, weight.input_scale);
   const std::span dense(static_cast<const std::byte*>(weight.values), info.dense_bytes());
   // A caller can fill in any numbers, so they go through the parser's checks.
   info.pattern = weight.pattern ? Pattern::parse(weight.pattern->text()) : detect_pattern(dense, info, info.dtype);
   const std::span bias(static_cast<const std::byte*>(weight.bias), weight.bias ? info.n * size_of(info.dtype) : 0);
-  return {pack_weight(dense, info, "the weight"), SharedBytes::own({bias.begin(), bias.end()})};
-}
-
-PackedLayer stack_layers(const PackedReader& model, std::string_view gate, std::string_view up) {
-  const PackedLayer first = model.layer(gate);
-  const PackedLayer second = model.layer(up);
-  WeightInfo info = first.weight.info;
-  if (info != second.weight.info || first.bias.bytes.size() != second.bias.bytes.size()) {
-    fail("{} and {} must have the same shape, dtype and pattern, and both or neither a bias", gate, up);
-  }
-  if (info.n % info.pattern.grain_rows != 0) {
-    fail("{} has {} rows, so its last grain of {} would run into {}", gate, info.n, info.pattern.grain_rows, up);
-  }
-  info.n *= 2;
-  return {{info, joined(first.weight.values.bytes, second.weight.values.bytes),
-           joined(first.weight.positions.bytes, second.weight.positions.bytes)},
-          joined(first.bias.bytes, second.bias.bytes)};
+  PackedWeight packed = pack_weight(dense, info, "the weight");
+  if (!quant.is_none()) packed = quantise(packed, quant, {"the weight", weight.input_scale}).weight;
+  return {std::move(packed), SharedBytes::own({bias.begin(), bias.end()})};
 }
 
 }  // namespace nmgen

@@ -28,7 +28,4 @@ class LinearLayer {
 
 PackedLayer pack_layer(const HostWeight& weight);
 
-/// The rows of the layer `gate`, and then those of `up`.
-PackedLayer stack_layers(const PackedReader& model, std::string_view gate, std::string_view up);
-
 }  // namespace nmgen

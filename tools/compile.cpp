@@ -1,6 +1,7 @@
 #include "tools/compile.hpp"
 
 #include "generator/attention/graph_jobs.hpp"
+#include "generator/linear/expand_problem.hpp"
 #include "generator/nvrtc.hpp"
 #include "generator/templates.hpp"
 #include "runtime/binary_set.hpp"
@@ -34,6 +35,7 @@ std::vector<ProblemGroup> problem_groups(const ProblemOptions& options) {
     for (const int m : options.buckets()) {
       group.problems.push_back(std::make_shared<LinearProblem>(options.problem(layer.info, m)));
     }
+    if (!options.gated) group.problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For gradients.
   }
   return groups;
 }

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "formats/pattern.hpp"
+#include "tuner/operands.hpp"
 #include "tuner/peers/peer.hpp"
 
 namespace nmgen {
@@ -13,24 +14,26 @@ namespace {
 constexpr double lap_microseconds = 2000;
 constexpr int laps = 31;
 
-/// Times what the runtime would run, with and without overlap, in turns with the peers that are not null.
-Measurement race(Dispatcher& dispatcher, const Workload& workload, const Peer* cublas, const Peer* cusparselt) {
+/// Something to time in turns with the plan, and where its time goes.
+struct Rival {
+  double* time;
+  Contestant contestant;
+};
+
+/// Times what the runtime would run, with and without overlap, in turns with `rivals`.
+void race(Dispatcher& dispatcher, const Workload& workload, std::vector<Rival> rivals, Measurement& result) {
   const ResolvedPlan& resolved = dispatcher.resolve(workload.problem());
   const Plan serial = dispatcher.without_overlap(workload.problem());
-  Measurement result{.plan = resolved.info, .verdict = workload.check(resolved.plan)};
+  result.plan = resolved.info;
+  result.verdict = workload.check(resolved.plan);
 
+  rivals.push_back({&result.nmgen, workload.contestant(resolved.plan)});
+  rivals.push_back({&result.serial, workload.contestant(serial)});
   std::vector<std::pair<double*, Stopwatch>> entrants;
-  const auto enter = [&](double& time, const Contestant& contestant) {
-    entrants.emplace_back(&time, Stopwatch(dispatcher.device(), contestant, lap_microseconds));
-  };
-  const auto enter_peer = [&](std::optional<double>& time, const Peer* peer) {
-    if (peer == nullptr) return;
-    enter(time.emplace(), {peer->copies(), [peer](int copy, Stream stream) { peer->run(copy, stream); }});
-  };
-  enter(result.nmgen, workload.contestant(resolved.plan));
-  enter_peer(result.cublas, cublas);
-  enter(result.serial, workload.contestant(serial));
-  enter_peer(result.cusparselt, cusparselt);
+  entrants.reserve(rivals.size());
+  for (const Rival& rival : rivals) {
+    entrants.emplace_back(rival.time, Stopwatch(dispatcher.device(), rival.contestant, lap_microseconds));
+  }
 
   // The order changes from lap to lap, since the contestant before leaves the GPU's clock higher or lower.
   std::vector<size_t> order(entrants.size());
@@ -41,33 +44,55 @@ Measurement race(Dispatcher& dispatcher, const Workload& workload, const Peer* c
     for (const size_t i : order) entrants[i].second.lap();
   }
   for (const auto& [time, stopwatch] : entrants) *time = stopwatch.median_microseconds();
-  return result;
 }
 
 }  // namespace
 
 Measurement measure_alone(Dispatcher& dispatcher, const Workload& workload) {
-  return race(dispatcher, workload, nullptr, nullptr);
+  Measurement result;
+  race(dispatcher, workload, {}, result);
+  return result;
 }
 
 LinearBenchmark::LinearBenchmark(Device& device, const LinearLayer& layer, const FloorMeter& floor,
                                  int64_t rotation_bytes)
     : operands_(device, layer, rotation_bytes),
       rotation_bytes_(rotation_bytes),
-      floor_(floor.microseconds(layer.host().weight.info.packed_bytes(), rotation_bytes)),
-      dense_weight_(device.allocate(layer.host().weight.info.dense_bytes())) {
-  device.upload(dense_weight_.get(), unpack_weight(layer.host().weight));
+      floor_(floor.microseconds(layer.host().weight.info.packed_bytes(), rotation_bytes)) {
+  const WeightInfo& info = layer.host().weight.info;
+  const std::vector<std::byte> dense = unpack_weight(layer.host().weight);
+  dense_weight_ = uploaded(device, dense);
+  if (info.quant.activations == Number::none) return;
+  // The peers take neither groups nor 4 bits, so each row is quantised again, as a token is. Its zeros stay zeros.
+  const Quant by_rows{.activations = info.quant.activations};
+  weight_codes_ = uploaded(device, quantise_activations(to_floats(dense, info.dtype), info.k, by_rows).codes);
 }
 
 Measurement LinearBenchmark::measure(Dispatcher& dispatcher, int64_t m) const {
   const LinearWorkload workload(operands_, m);
   const WeightInfo& info = operands_.layer.host().weight.info;
-  const PeerOperands operands{dense_weight_.get(), workload.x(),   workload.y(), m, info.n, info.k,
-                              info.dtype,          rotation_bytes_};
-  const auto cublas = make_cublas(operands_.device, operands);
-  const auto cusparselt = info.pattern == two_of_four ? make_cusparselt(operands_.device, operands) : nullptr;
-  Measurement result = race(dispatcher, workload, cublas.get(), cusparselt.get());
-  result.floor = floor_;
+  PeerOperands operands{dense_weight_.get(), workload.x(),   workload.y(), m, info.n, info.k,
+                        info.dtype,          rotation_bytes_};
+  Measurement result{.floor = floor_};
+  std::vector<Rival> rivals;
+  const auto enter_peer = [&](std::optional<double>& time, const std::shared_ptr<const Peer>& peer) {
+    if (peer == nullptr) return;
+    rivals.push_back({&time.emplace(), {peer->copies(), [peer](int copy, Stream stream) { peer->run(copy, stream); }}});
+  };
+  enter_peer(result.cublas, make_cublas(operands_.device, operands));
+  if (weight_codes_ != nullptr) {
+    operands.dense_weight = weight_codes_.get();
+    operands.x = workload.x_codes();
+    operands.codes = info.quant.activations;
+    operands.scale = 1 / (largest_code(operands.codes) * largest_code(operands.codes));
+    enter_peer(result.cublas_8bit, make_cublas(operands_.device, operands));
+  }
+  if (info.pattern == two_of_four) enter_peer(result.cusparselt, make_cusparselt(operands_.device, operands));
+  if (workload.takes_codes()) {
+    rivals.push_back({&result.whole_call, workload.whole_call(dispatcher.resolve(workload.problem()).plan)});
+  }
+  race(dispatcher, workload, std::move(rivals), result);
+  if (!workload.takes_codes()) result.whole_call = result.nmgen;
   return result;
 }
 

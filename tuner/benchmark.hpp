@@ -12,11 +12,13 @@ namespace nmgen {
 struct Measurement {
   PlanInfo plan;
   Verdict verdict;
-  double nmgen = 0;
-  double serial = 0;  ///< The same kernels, with no launch overlapping the one before.
+  double nmgen = 0;       ///< On codes, where the layer takes them.
+  double whole_call = 0;  ///< On x in the layer's dtype, and so with the kernels that quantise it.
+  double serial = 0;      ///< The same kernels, with no launch overlapping the one before.
   double floor = 0;
-  std::optional<double> cublas;
-  std::optional<double> cusparselt;
+  std::optional<double> cublas;       ///< In the layer's dtype, on the decoded weight.
+  std::optional<double> cublas_8bit;  ///< On codes of the activations' type, if they are quantised.
+  std::optional<double> cusparselt;   ///< On those codes too, or else as `cublas`.
 };
 
 /// Measures what the runtime would run, with no peer and no floor.
@@ -35,6 +37,7 @@ class LinearBenchmark {
   int64_t rotation_bytes_;
   double floor_;
   std::shared_ptr<std::byte> dense_weight_;
+  std::shared_ptr<std::byte> weight_codes_;  ///< Dense, and null unless activations are quantised.
 };
 
 }  // namespace nmgen

@@ -1,10 +1,39 @@
 #include "tuner/linear_workload.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "tuner/operands.hpp"
 
 namespace nmgen {
+namespace {
+
+/// Every row has the same outlier columns, and no more than the quant keeps, so any batch of them chooses alike.
+std::vector<std::byte> random_rows(const WeightInfo& info) {
+  std::vector<float> x = to_floats(random_values(LinearOperands::distinct_rows * info.k, info.dtype, 2), info.dtype);
+  const int64_t outliers = std::min<int64_t>(info.quant.outliers, info.k / 2);
+  for (int64_t first = 0; first < std::ssize(x); first += info.k) {
+    for (int64_t i = 0; i < outliers; ++i) {
+      float& value = x[first + (2 * i + 1) * info.k / (2 * outliers)];
+      value += std::copysign(2 * outlier_threshold, value);
+    }
+  }
+  return from_floats(x, info.dtype);
+}
+
+std::shared_ptr<std::byte> uploaded_in_order(Device& device, std::span<const std::byte> rows,
+                                             std::span<const int> order) {
+  const size_t row_bytes = rows.size() / LinearOperands::distinct_rows;
+  std::vector<std::byte> bytes;
+  bytes.reserve(order.size() * row_bytes);
+  for (const int index : order) {
+    const std::byte* row = rows.data() + index * row_bytes;
+    bytes.insert(bytes.end(), row, row + row_bytes);
+  }
+  return uploaded(device, bytes);
+}
+
+}  // namespace
 
 LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes)
     : device(on),
@@ -22,7 +51,11 @@ LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rot
   const std::vector<std::byte> random_bias = random_values(problem.weight.n, dtype, 1);
   const auto bias_values = given.host().bias.bytes.empty() ? std::span(random_bias) : given.host().bias.bytes;
   bias = uploaded(device, bias_values);
-  x_rows = random_values(distinct_rows * problem.weight.k, dtype, 2);
+  x_rows = random_rows(problem.weight);
+  if (const Quant& quant = problem.weight.quant; quant.activations != Number::none) {
+    quantised_rows =
+        quantise_activations(to_floats(x_rows, dtype), problem.weight.k, quant, input_scale_of(layer.host().weight));
+  }
   reference = linear_reference(layer.host().weight, {.x = to_floats(x_rows, dtype),
                                                      .bias = to_floats(bias_values, dtype),
                                                      .activation = problem.activation,
@@ -31,34 +64,36 @@ LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rot
 
 LinearWorkload::LinearWorkload(const LinearOperands& operands, int64_t m)
     : operands_(operands), problem_(operands.layer.problem(m)), m_(m), row_order_(round_up(m + 1, 16)) {
-  const size_t row_bytes = operands.x_rows.size() / LinearOperands::distinct_rows;
-  std::vector<std::byte> x;
-  x.reserve(row_order_.size() * row_bytes);
   Random random(3);
   for (size_t i = 0; i < row_order_.size(); ++i) {
     // The first rows are all different, so that a small batch cannot confuse two of them unnoticed.
     row_order_[i] =
         i < LinearOperands::distinct_rows ? static_cast<int>(i) : random.below(LinearOperands::distinct_rows);
-    const std::byte* row = operands.x_rows.data() + row_order_[i] * row_bytes;
-    x.insert(x.end(), row, row + row_bytes);
   }
-  x_ = uploaded(operands.device, x);
+  x_ = uploaded_in_order(operands.device, operands.x_rows, row_order_);
+  if (const QuantisedActivations& quantised = operands.quantised_rows; !quantised.codes.empty()) {
+    x_codes_ = uploaded_in_order(operands.device, quantised.codes, row_order_);
+    x_scales_ = uploaded_in_order(operands.device, std::as_bytes(std::span(quantised.scales)), row_order_);
+  }
   y_ = operands.device.allocate(row_order_.size() * problem_.weight.n * size_of(problem_.weight.dtype));
   workspace_ = operands.device.allocate(problem_.workspace_bytes(m));
 }
 
-LinearCall LinearWorkload::call(int copy) const {
+bool LinearWorkload::takes_codes() const { return x_codes_ != nullptr && problem_.weight.quant.outliers == 0; }
+
+LinearCall LinearWorkload::call(int copy, bool on_codes) const {
   return {.weights = operands_.weights.get() + copy * operands_.copy_bytes,
-          .x = x(),
+          .x = on_codes ? x_codes() : x(),
           .y = y(),
           .m = m_,
           .workspace = workspace_.get(),
-          .workspace_bytes = problem_.workspace_bytes(m_)};
+          .workspace_bytes = problem_.workspace_bytes(m_),
+          .x_scales = on_codes ? reinterpret_cast<const float*>(x_scales_.get()) : nullptr};
 }
 
-Contestant LinearWorkload::contestant(const Plan& plan) const {
-  return {operands_.copies, [this, &plan](int copy, Stream stream) {
-            LinearLaunch launch = operands_.layer.bind(call(copy));
+Contestant LinearWorkload::timed(const Plan& plan, bool on_codes) const {
+  return {operands_.copies, [this, &plan, on_codes](int copy, Stream stream) {
+            LinearLaunch launch = operands_.layer.bind(call(copy, on_codes));
             launch.stream = stream;
             plan.run(launch);
           }};
@@ -68,18 +103,21 @@ Verdict LinearWorkload::check(const Plan& plan) const {
   const size_t bucket = bucket_index(m_);
   const int64_t fewest = bucket == 0 ? 1 : batch_buckets[bucket - 1] + 1;
   if (fewest < m_) {
-    if (Verdict ragged = check(plan, fewest); !ragged.fault.empty()) return ragged;
+    if (Verdict ragged = check(plan, fewest, false); !ragged.fault.empty()) return ragged;
   }
-  return check(plan, m_);
+  if (takes_codes()) {
+    if (Verdict on_codes = check(plan, m_, true); !on_codes.fault.empty()) return on_codes;
+  }
+  return check(plan, m_, false);
 }
 
-Verdict LinearWorkload::check(const Plan& plan, int64_t m) const {
+Verdict LinearWorkload::check(const Plan& plan, int64_t m, bool on_codes) const {
   Device& device = operands_.device;
   const size_t row_bytes = problem_.output_columns() * size_of(problem_.weight.dtype);
   std::vector<std::byte> result((m + 1) * row_bytes);
   device.fill(y(), poison, result.size());
 
-  LinearCall checked = call(0);
+  LinearCall checked = call(0, on_codes);
   checked.m = m;
   checked.bias = operands_.bias.get();
   plan.run(operands_.layer.bind(checked));

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "formats/activation_quant.hpp"
 #include "runtime/linear_layer.hpp"
 #include "tuner/workload.hpp"
 
@@ -23,6 +24,7 @@ struct LinearOperands {
   std::shared_ptr<std::byte> weights;
   std::shared_ptr<std::byte> bias;
   std::vector<std::byte> x_rows;
+  QuantisedActivations quantised_rows;  ///< Empty unless the layer quantises x.
   Reference reference;
 };
 
@@ -31,24 +33,35 @@ class LinearWorkload : public Workload {
   LinearWorkload(const LinearOperands& operands, int64_t m);
 
   const Problem& problem() const override { return problem_; }
-  Contestant contestant(const Plan& plan) const override;
 
-  /// Also with the fewest rows that the bucket serves, where the last tile is ragged.
+  /// The product alone, on codes, if the layer takes them: quantising costs every candidate the same.
+  Contestant contestant(const Plan& plan) const override { return timed(plan, takes_codes()); }
+
+  /// On x in the layer's dtype.
+  Contestant whole_call(const Plan& plan) const { return timed(plan, false); }
+
+  bool takes_codes() const;
+
+  /// Also with the fewest rows that the bucket serves, where the last tile is ragged, and on both kinds of x.
   Verdict check(const Plan& plan) const override;
 
-  // Both have spare rows up to a multiple of 16.
+  // Each has spare rows up to a multiple of 16.
   const void* x() const { return x_.get(); }
+  const void* x_codes() const { return x_codes_.get(); }
   void* y() const { return y_.get(); }
 
  private:
-  LinearCall call(int copy) const;
-  Verdict check(const Plan& plan, int64_t m) const;
+  LinearCall call(int copy, bool on_codes) const;
+  Contestant timed(const Plan& plan, bool on_codes) const;
+  Verdict check(const Plan& plan, int64_t m, bool on_codes) const;
 
   const LinearOperands& operands_;
   LinearProblem problem_;
   int64_t m_;
   std::vector<int> row_order_;
   std::shared_ptr<std::byte> x_;
+  std::shared_ptr<std::byte> x_codes_;
+  std::shared_ptr<std::byte> x_scales_;
   std::shared_ptr<std::byte> y_;
   std::shared_ptr<std::byte> workspace_;
 };

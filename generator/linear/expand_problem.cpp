@@ -1,6 +1,8 @@
 #include "generator/linear/expand_problem.hpp"
 
 #include "formats/errors.hpp"
+#include "generator/linear/linear_problem.hpp"
+#include "generator/linear/staging_kernels.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "generator/source.hpp"
 #include "linear/arguments.cuh"
@@ -14,20 +16,21 @@ constexpr int run_columns = 8 * threads;
 }  // namespace
 
 std::string ExpandProblem::key() const {
-  return fmt::format("expand n={} k={} pattern={} dtype={}", weight_.n, weight_.k, weight_.pattern.text(),
-                     name_of(weight_.dtype));
+  return fmt::format("expand n={} k={} pattern={} dtype={}{}", weight_.n, weight_.k, weight_.pattern.text(),
+                     name_of(weight_.dtype), quant_field(weight_));
 }
 
 Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*target*/) const {
   const Decoder decoder = decoder_of(weight_);
-  const Instantiation code{.name = fmt::format("nmgen_expand_{}", weight_.k),
-                           .function = "expand",
-                           .arguments = "LinearArguments",
-                           .includes = {decoder.header, "linear/expand.cuh"},
-                           .threads = threads,
-                           .constants = {{"k", weight_.k}, {"run_columns", run_columns}},
-                           .members = {fmt::format("using Value = {};", name_of(weight_.dtype)),
-                                       fmt::format("using Weights = {};", decoder.type)}};
+  Instantiation code{.name = fmt::format("nmgen_expand_{}", weight_.k),
+                     .function = "expand",
+                     .arguments = "LinearArguments",
+                     .includes = {decoder.header, "linear/expand.cuh"},
+                     .threads = threads,
+                     .constants = {{"k", weight_.k}, {"run_columns", run_columns}},
+                     .members = {fmt::format("using Value = {};", name_of(weight_.dtype)),
+                                 fmt::format("using Weights = {};", decoder.type)}};
+  describe_column_order(weight_, code);
   const auto issue = [weight = weight_](const Call& any_call, const Launcher& launcher) {
     const auto& call = static_cast<const ExpandLaunch&>(any_call);
     const kernels::LinearArguments arguments{

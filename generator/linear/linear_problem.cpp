@@ -14,9 +14,13 @@ namespace nmgen {
 namespace {
 
 auto cost_finder(const LinearProblem& problem, const Target& target) {
-  const int64_t operand_bytes =
-      problem.batch * (problem.weight.k + problem.output_columns()) * size_of(problem.weight.dtype);
-  const auto memory_bytes = static_cast<double>(layout_bytes(problem.weight) + operand_bytes);
+  if (!can_run(target, problem.weight.quant)) {
+    fail("{} needs fp8 arithmetic, which came with sm_89, but the {} is sm_{}; w8a16-fp8 runs the same weights there",
+         problem.weight.quant.text(problem.weight.dtype), target.gpu, target.arch);
+  }
+  const int64_t token_bytes =
+      problem.weight.k * operand_bytes(problem.weight) + problem.output_columns() * size_of(problem.weight.dtype);
+  const auto memory_bytes = static_cast<double>(layout_bytes(problem.weight) + problem.batch * token_bytes);
   return [&, memory_bytes](const LinearFamily& family, const Tiling& tiling) -> std::optional<Cost> {
     std::optional<Design> design = family.design(problem, target, tiling);
     if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
@@ -45,14 +49,16 @@ Instantiation instantiate(const LinearFamily& family, const LinearProblem& probl
           fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation))}};
 }
 
-kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, DType dtype) {
-  const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(dtype); };
+kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const WeightInfo& weight) {
+  const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(weight.dtype); };
   call.m = end - first;
-  call.x = static_cast<const std::byte*>(call.x) + skipped_bytes(call.x_stride);
+  call.x = static_cast<const std::byte*>(call.x) + first * call.x_stride * operand_bytes(weight);
   call.y = static_cast<std::byte*>(call.y) + skipped_bytes(call.y_stride);
   if (call.residual != nullptr) {
     call.residual = static_cast<const std::byte*>(call.residual) + skipped_bytes(call.residual_stride);
   }
+  if (call.x_scales != nullptr) call.x_scales += first * call.x_scale_stride;
+  if (call.addend != nullptr) call.addend += first * round_up(weight.n, 2);
   return call;
 }
 
@@ -64,6 +70,12 @@ void require_valid_shape(const WeightInfo& info) {
   }
 }
 
+std::string quant_field(const WeightInfo& info) {
+  return info.quant.is_none() ? "" : " quant=" + info.quant.text(info.dtype);
+}
+
+bool can_run(const Target& target, const Quant& quant) { return quant.activations != Number::fp8 || target.arch >= 89; }
+
 LinearProblem::LinearProblem(const WeightInfo& info, int64_t m, Activation applied, bool is_gated)
     : weight(info), batch(batch_buckets[bucket_index(m)]), activation(applied), gated(is_gated) {
   require_valid_shape(info);
@@ -72,11 +84,13 @@ LinearProblem::LinearProblem(const WeightInfo& info, int64_t m, Activation appli
   }
 }
 
-size_t LinearProblem::workspace_bytes(int64_t m) const { return is_in_atoms(weight) ? staged_bytes(weight, m) : 0; }
+size_t LinearProblem::workspace_bytes(int64_t m) const {
+  return is_in_atoms(weight) || weight.quant.activations != Number::none ? StagingSpace(weight).bytes(m) : 0;
+}
 
 std::string LinearProblem::key() const {
-  return fmt::format("linear n={} k={} m={} pattern={} dtype={}{}", weight.n, weight.k, batch, weight.pattern.text(),
-                     name_of(weight.dtype), gated ? " gated=1" : "");
+  return fmt::format("linear n={} k={} m={} pattern={} dtype={}{}{}", weight.n, weight.k, batch, weight.pattern.text(),
+                     name_of(weight.dtype), quant_field(weight), gated ? " gated=1" : "");
 }
 
 std::string LinearProblem::variant() const { return std::string(name_of(activation)); }
@@ -94,20 +108,20 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
   const LinearFamily& family = *family_named(linear_families(), candidate.family);
   const Design design = family.design(*this, target, candidate.tiling).value();
   const bool overlap = target.has_clusters();
-  const bool staged = family.needs_aligned_x;
+  const Staging staging(weight, family.needs_aligned_x);
 
   Recipe recipe{.fingerprint = source_hash(instantiate(family, *this, design, Activation::none).source())};
-  if (staged) recipe.steps.push_back(staging_step(weight, overlap));
+  recipe.steps = staging.steps(overlap);
   const auto add_product = [&](const Design& part, bool is_tail) {
     Instantiation code = instantiate(family, *this, part, activation);
     if (is_tail) code.name += "_tail";
     const auto issue = [=, info = weight, tail = design.tail, launch = part.launch](const Call& any_call,
                                                                                     const Launcher& launcher) {
       const auto& call = static_cast<const LinearLaunch&>(any_call);
-      const kernels::LinearArguments all = staged ? after_staging(info, call) : call.arguments;
+      const kernels::LinearArguments all = staging.product_arguments(call);
       const int64_t cut = tail ? tail->first_row(all.m) : all.m;
-      if (!is_tail) return launch(rows_of(all, 0, cut, info.dtype), launcher);
-      if (cut < all.m) launch(rows_of(all, cut, all.m, info.dtype), launcher);
+      if (!is_tail) return launch(rows_of(all, 0, cut, info), launcher);
+      if (cut < all.m) launch(rows_of(all, cut, all.m, info), launcher);
     };
     recipe.steps.push_back({{code.name, code.source(), part.threads, part.shared_bytes, part.cluster, overlap}, issue});
   };

@@ -25,6 +25,13 @@ constexpr int64_t max_dimension = int64_t{1} << 30;
 /// Throws unless kernels can index the weight.
 void require_valid_shape(const WeightInfo& info);
 
+/// What a quant adds to a key: ` quant=TEXT`, or nothing.
+std::string quant_field(const WeightInfo& info);
+
+/// Whether the GPU has the number types that the quant needs.
+bool can_run(const Target& target, const Quant& quant);
+
+/// Where activations are quantised, `arguments.x_scales` is null unless the caller has already done that.
 struct LinearLaunch : Call {
   kernels::LinearArguments arguments;
 };

@@ -1,62 +1,81 @@
 #include "generator/linear/staging.hpp"
 
 #include "formats/errors.hpp"
-#include "generator/source.hpp"
+#include "generator/linear/staging_kernels.hpp"
+#include "generator/linear/weight_layout.hpp"
 
 namespace nmgen {
 namespace {
 
-constexpr int alignment = 16;
-constexpr int threads = 256;
-constexpr int run_columns = 8 * threads;
-
-int64_t staged_stride(const WeightInfo& weight) { return round_up(weight.k, alignment / size_of(weight.dtype)); }
+constexpr int alignment = StagingSpace::alignment;
 
 bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % alignment == 0; }
 
 }  // namespace
 
-size_t staged_bytes(const WeightInfo& weight, int64_t m) { return m * staged_stride(weight) * size_of(weight.dtype); }
+Staging::Staging(const WeightInfo& weight, bool needs_aligned_x)
+    : weight_(weight), space_(weight), needs_aligned_x_(needs_aligned_x), permutes_(permutes_columns(weight)) {}
 
-kernels::LinearArguments after_staging(const WeightInfo& weight, const LinearLaunch& call) {
-  kernels::LinearArguments arguments = call.arguments;
-  const int64_t stride = staged_stride(weight);
-  if (arguments.m == 1) arguments.x_stride = stride;  // A lone row's stride means nothing, but a tensor map checks it.
-  const bool starts_aligned = is_aligned(arguments.x) && arguments.x_stride * size_of(weight.dtype) % alignment == 0;
-  const bool ends_aligned = weight.k == stride;
-  if (starts_aligned && ends_aligned) return arguments;
+std::vector<Step> Staging::steps(bool overlap) const {
+  std::vector<Step> steps;
+  const auto add = [&](Work work, const StagingKernel& staging) {
+    const auto issue = [*this, work, blocks = staging.blocks](const Call& any_call, const Launcher& launcher) {
+      const auto& call = static_cast<const LinearLaunch&>(any_call);
+      if (work_for(call) != work) return;
+      require_workspace(call, work);
+      launcher.launch(blocks(call.arguments.m), space_.arguments(call));
+    };
+    steps.push_back({staging.kernel, issue});
+    steps.back().kernel.overlap = overlap;
+  };
 
-  const size_t needed = staged_bytes(weight, arguments.m);
-  if (call.workspace.size() < needed || !is_aligned(call.workspace.data())) {
-    fail(
-        "the rows of x do not start and end at multiples of {0} bytes, so this call needs a workspace of {1} bytes, "
-        "aligned to {0}; it has {2}",
-        alignment, needed, call.workspace.size());
+  if (weight_.quant.outliers > 0) {
+    add(Work::quantise, column_maxima_kernel(weight_));
+    add(Work::quantise, choose_outliers_kernel(weight_));
+    add(Work::quantise, outlier_products_kernel(weight_));
+  } else if (needs_aligned_x_ || permutes_) {
+    add(Work::copy, stage_x_kernel(weight_));
   }
-  arguments.x = call.workspace.data();
-  arguments.x_stride = stride;
+  if (weight_.quant.activations != Number::none) add(Work::quantise, quantise_x_kernel(weight_));
+  return steps;
+}
+
+kernels::LinearArguments Staging::product_arguments(const LinearLaunch& call) const {
+  kernels::LinearArguments arguments = call.arguments;
+  const Work work = work_for(call);
+  // A lone row's stride means nothing, but a tensor map checks it.
+  if (work != Work::none || arguments.m == 1) arguments.x_stride = space_.padded_k();
+  if (work == Work::none) return arguments;
+
+  require_workspace(call, work);
+  const kernels::StagingArguments staged = space_.arguments(call);
+  arguments.x = staged.staged_x;
+  if (work == Work::quantise) {
+    arguments.x_scales = staged.x_scales;
+    arguments.x_scale_stride = 1;
+    arguments.addend = staged.addend;
+  }
   return arguments;
 }
 
-Step staging_step(const WeightInfo& weight, bool overlap) {
-  const Instantiation code{
-      .name = fmt::format("nmgen_stage_x_{}", weight.k),
-      .function = "stage_x",
-      .arguments = "LinearArguments",
-      .includes = {"linear/stage_x.cuh"},
-      .threads = threads,
-      .constants = {{"k", weight.k}, {"padded_k", staged_stride(weight)}, {"run_columns", run_columns}},
-      .members = {fmt::format("using Value = {};", name_of(weight.dtype))}};
-  const auto issue = [weight](const Call& any_call, const Launcher& launcher) {
-    const auto& call = static_cast<const LinearLaunch&>(any_call);
-    const kernels::LinearArguments staged = after_staging(weight, call);
-    if (staged.x == call.arguments.x) return;
-    kernels::LinearArguments copy = call.arguments;
-    copy.y = call.workspace.data();
-    copy.y_stride = staged.x_stride;
-    launcher.launch(copy.m * ceil_div(weight.k, run_columns), copy);
-  };
-  return {{.name = code.name, .source = code.source(), .threads = threads, .overlap = overlap}, issue};
+Staging::Work Staging::work_for(const LinearLaunch& call) const {
+  const kernels::LinearArguments& given = call.arguments;
+  if (weight_.quant.activations != Number::none && given.x_scales == nullptr) return Work::quantise;
+  const bool starts_aligned =
+      is_aligned(given.x) && (given.m == 1 || given.x_stride * operand_bytes(weight_) % alignment == 0);
+  const bool ends_aligned = weight_.k == space_.padded_k();
+  return permutes_ || (needs_aligned_x_ && !(starts_aligned && ends_aligned)) ? Work::copy : Work::none;
+}
+
+void Staging::require_workspace(const LinearLaunch& call, Work work) const {
+  const size_t needed = space_.bytes(call.arguments.m);
+  if (call.workspace.size() >= needed && is_aligned(call.workspace.data())) return;
+  const std::string cause = work == Work::quantise ? "the layer quantises x"
+                            : permutes_
+                                ? "the layer's group ids reorder x"
+                                : fmt::format("the rows of x do not start and end at multiples of {} bytes", alignment);
+  fail("{}, so this call needs a workspace of {} bytes, aligned to {}; it has {}", cause, needed, alignment,
+       call.workspace.size());
 }
 
 }  // namespace nmgen

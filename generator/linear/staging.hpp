@@ -1,16 +1,32 @@
-// The optional first step of a linear plan: it copies x to aligned rows in the workspace.
+// The first steps of a linear plan. They align, pad, permute and quantise x into the workspace.
 #pragma once
 
 #include "generator/linear/linear_problem.hpp"
+#include "generator/linear/staging_space.hpp"
 
 namespace nmgen {
 
-size_t staged_bytes(const WeightInfo& weight, int64_t m);
+/// How x reaches the product of one weight, for a family that does or does not need its rows aligned.
+class Staging {
+ public:
+  Staging(const WeightInfo& weight, bool needs_aligned_x);
 
-/// It launches nothing for a call whose x is aligned.
-Step staging_step(const WeightInfo& weight, bool overlap);
+  /// Those that a call does not need launch nothing.
+  std::vector<Step> steps(bool overlap) const;
 
-/// The call's arguments as the next step sees them. Throws if they need a workspace that the call lacks.
-kernels::LinearArguments after_staging(const WeightInfo& weight, const LinearLaunch& call);
+  /// The call's arguments as the product sees them. Throws if they need a workspace that the call lacks.
+  kernels::LinearArguments product_arguments(const LinearLaunch& call) const;
+
+ private:
+  enum class Work { none, copy, quantise };
+
+  Work work_for(const LinearLaunch& call) const;
+  void require_workspace(const LinearLaunch& call, Work work) const;
+
+  WeightInfo weight_;
+  StagingSpace space_;
+  bool needs_aligned_x_;
+  bool permutes_;
+};
 
 }  // namespace nmgen

@@ -39,6 +39,10 @@ struct HostWeight {
   DType dtype = DType::fp32;
   const void* bias = nullptr;           ///< [n], or null.
   std::optional<Pattern> pattern = {};  ///< Detected if absent. A weight that breaks it is refused.
+
+  /// A preset and its options, as in `w4a16,group=64`. The values are rounded to nearest, and zeros stay zeros.
+  std::string quant = "none";
+  std::optional<float> input_scale = {};  ///< Of x, for a `static` quant and for no other.
 };
 
 struct LinearOptions {
@@ -69,6 +73,11 @@ struct LinearCall {
   void* workspace = nullptr;  ///< Aligned to 16 bytes. Calls that may run at the same time each need their own.
   size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A `CUstream` or `cudaStream_t`.
+
+  /// If given, x is already quantised: it holds bytes of int8 or E4M3, as the layer's quant says, and stands for code ·
+  /// scale. There are m scales, or with a `static` quant just one, which takes the place of the layer's own. A layer
+  /// that does not quantise activations refuses this, and so does one with outliers.
+  const float* x_scales = nullptr;
 };
 
 /// A sparse layer. It owns nothing on a device, so one layer can serve several. It uses the calling thread's current
@@ -80,13 +89,16 @@ class Linear {
   /// With the layer's bias, if it has one.
   Linear(const PackedModel& model, std::string_view name, const LinearOptions& options = {});
 
-  /// One gated layer from two of the same shape and pattern.
+  /// One gated layer from two of the same shape, pattern and quant.
   Linear(const PackedModel& model, std::string_view gate, std::string_view up, LinearOptions options);
 
   int64_t in_features() const;
   int64_t out_features() const;
   DType dtype() const;
   Pattern pattern() const;
+
+  /// As in `w4a16,group=64`, or `none`.
+  std::string quant() const;
 
   /// Of the weight and the bias.
   size_t device_bytes() const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "linear/arguments.cuh"
+#include "linear/column_order.cuh"
 #include "numbers.cuh"
 #include "ptx/thread.cuh"
 
@@ -15,9 +16,11 @@ void expand(const LinearArguments& arguments) {
   const int first = ptx::block_index() % runs * Config::run_columns;
   const int end = smaller(first + Config::run_columns, Config::k);
   T* to = static_cast<T*>(arguments.y) + row * arguments.y_stride;
+  const float scale = Config::Weights::Scaling::row_scale(arguments.weights, row);
 
   for (int column = first + ptx::thread_index(); column < end; column += Config::threads) {
-    to[column] = round_to<T>(Config::Weights::weight(arguments.weights, row, column));
+    const float weight = scale * Config::Weights::weight(arguments.weights, row, column);
+    to[source_column<Config>(arguments.weights, column)] = round_to<T>(weight);
   }
 }
 

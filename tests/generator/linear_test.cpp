@@ -32,6 +32,8 @@ TEST_CASE("a problem's key holds all that a winner depends on, and not the activ
   CHECK(LinearProblem(llama, 9).key() == "linear n=4096 k=14336 m=16 pattern=2:4 dtype=bf16");
   CHECK(LinearProblem({8, 4, DType::fp32, {8, 32, 4, 1}}, 100000, Activation::silu, true).key() ==
         "linear n=8 k=4 m=8192 pattern=8:32/4x1 dtype=fp32 gated=1");
+  CHECK(LinearProblem({8, 4, DType::fp16, {}, Quant::parse("w4a16,zero-points,group=64", DType::fp16)}, 1).key() ==
+        "linear n=8 k=4 m=1 pattern=dense dtype=fp16 quant=w4a16,group=64,zero-points");
 
   const Target h100 = Target::named("H100");
   const LinearProblem plain(llama, 1);
@@ -55,6 +57,14 @@ TEST_CASE("every problem has a candidate on every GPU, and each is found again b
           candidate.tiling.text());
   }
   CHECK(!problem.find("retired", "", target));
+}
+
+TEST_CASE("fp8 activations are refused on a GPU without fp8, which still takes fp8 weights") {
+  const auto candidates = [](const char* quant, const char* gpu) {
+    return LinearProblem({64, 64, DType::bf16, {}, Quant::parse(quant, DType::bf16)}, 1).candidates(Target::named(gpu));
+  };
+  CHECK_THROWS_WITH(candidates("w8a8-fp8", "A100"), contains("A100") && contains("w8a16-fp8"));
+  CHECK(!candidates("w8a16-fp8", "A100").empty());
 }
 
 TEST_CASE("impossible shapes are refused") {

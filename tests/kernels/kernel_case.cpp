@@ -5,6 +5,7 @@
 
 #include "cache/optional_cache.hpp"
 #include "formats/activation.hpp"
+#include "formats/activation_quant.hpp"
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
 #include "tests/support/values.hpp"
@@ -29,16 +30,44 @@ Pattern any_pattern(Random& random) {
   return Pattern::parse(one_of<std::string>({"2:4", "2:4", "dense", drawn, known, known, grained}, random));
 }
 
+/// The preset with any options that it takes. Nothing if a layer of `dtype` cannot have it.
+std::optional<Quant> any_quant(std::string_view preset, DType dtype, Random& random) {
+  if (preset == "none") return Quant{};
+  for (int attempt = 0; attempt < 100; ++attempt) {
+    std::string text(preset);
+    text += one_of({"", "", "", ",tensor", ",channel", ",block", ",group=32", ",group=64", ",group=128"}, random);
+    text += one_of({"", "", ",zero-points"}, random);
+    text += one_of({"", "", "", ",group-ids"}, random);
+    text += one_of({"", "", ",static"}, random);
+    text += one_of({"", "", "", "", "", "", ",outliers=3", ",outliers"}, random);
+    text += one_of({"", "", "", "", "", ",scales=fp32", ",scales=fp16", ",scales=bf16"}, random);
+    try {
+      return Quant::parse(text, dtype);
+    } catch (const Error&) {
+      continue;  // The parser knows which options go together.
+    }
+  }
+  return std::nullopt;
+}
+
+/// Where the quant keeps outliers, there are a few or more than it keeps, depending on m.
+std::vector<std::byte> random_x(const WeightInfo& info, int64_t m) {
+  std::vector<float> x = random_floats(m * info.k, 1);
+  Random random(5);
+  for (int64_t i = 0; info.quant.outliers > 0 && i < m + 2; ++i) x[random.below(static_cast<int>(x.size()))] *= 20;
+  return from_floats(x, info.dtype);
+}
+
 Placement any_placement(Random& random) {
-  return one_of<Placement>({{0, 0}, {0, 0}, {0, 0}, {8, 8}, {1, 0}, {0, 3}, {2, 2}}, random);
+  return one_of<Placement>({{0, 0}, {0, 0}, {0, 0}, {8, 8}, {16, 16}, {1, 0}, {0, 3}, {2, 2}}, random);
 }
 
 /// A matrix on the device with poison before and between its rows, and nothing after its last.
 class PlacedMatrix {
  public:
-  PlacedMatrix(Device& device, int64_t rows, int64_t columns, DType dtype, Placement placement)
+  PlacedMatrix(Device& device, int64_t rows, int64_t columns, int element, Placement placement)
       : device_(device),
-        element_(size_of(dtype)),
+        element_(element),
         offset_(placement.offset * element_),
         row_bytes_(columns * element_),
         stride_(columns + placement.row_padding),
@@ -82,19 +111,23 @@ class PlacedMatrix {
 }  // namespace
 
 std::string KernelCase::text() const {
-  return fmt::format("{} {} on sm_{} x{}: {}, m={} {} bias={} residual={} x+{}/{} y+{}/{}", candidate.family,
+  return fmt::format("{} {} on sm_{} x{}: {}, m={} {} bias={} residual={} x+{}/{} y+{}/{} codes={}", candidate.family,
                      candidate.tiling.text(), target.arch, target.multiprocessors, problem.key(), m,
                      name_of(problem.activation), bias, static_cast<int>(residual), x.offset, x.row_padding, y.offset,
-                     y.row_padding);
+                     y.row_padding, passes_codes);
 }
 
-std::optional<KernelCase> draw_case(std::string_view family, const Target& target, Random& random) {
+std::optional<KernelCase> draw_case(std::string_view family, const Target& target, const Wanted& wanted,
+                                    Random& random) {
   for (int attempt = 0; attempt < 200; ++attempt) {
     const bool gated = random.below(4) == 0;
     const bool is_deep = random.below(2) == 0;  // Long enough in k to go round every ring.
+    const DType dtype = one_of({DType::fp32, DType::fp16, DType::bf16}, random);
+    const std::optional<Quant> quant = any_quant(wanted.preset, dtype, random);
+    if (!quant || !can_run(target, *quant)) continue;
     const WeightInfo weight{round_up(awkward_size(is_deep ? 128 : 640, random), gated ? 2 : 1),
-                            awkward_size(is_deep ? 3072 : 384, random),
-                            one_of({DType::fp32, DType::fp16, DType::bf16}, random), any_pattern(random)};
+                            awkward_size(is_deep ? 3072 : 384, random), dtype,
+                            wanted.pattern.value_or(any_pattern(random)), *quant};
     const int64_t m = 1 + random.below(one_of({1, 4, 16, 70, 300, 600}, random));
     const auto activation = one_of({Activation::none, Activation::none, Activation::relu, Activation::gelu,
                                     Activation::gelu_tanh, Activation::silu},
@@ -114,7 +147,8 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
                       random.below(2) == 0,
                       one_of({Residual::none, Residual::none, Residual::separate, Residual::in_place}, random),
                       any_placement(random),
-                      any_placement(random)};
+                      any_placement(random),
+                      quant->activations != Number::none && quant->outliers == 0 && random.below(3) == 0};
   }
   return std::nullopt;
 }
@@ -139,7 +173,7 @@ std::string CaseRunner::fault(const KernelCase& tested) const {
   const WeightInfo& info = tested.problem.weight;
   const int64_t columns = tested.problem.output_columns();
   const auto values = [&](int64_t count, uint64_t seed) { return from_floats(random_floats(count, seed), info.dtype); };
-  const auto x_values = values(tested.m * info.k, 1);
+  const auto x_values = random_x(info, tested.m);
   const auto bias = values(tested.bias ? info.n : 0, 2);
   const auto residual_values = values(tested.residual == Residual::none ? 0 : tested.m * columns, 3);
 
@@ -147,12 +181,22 @@ std::string CaseRunner::fault(const KernelCase& tested) const {
                           tested.problem.gated);
   const auto weights = device_.allocate(layer.device_bytes());
   const auto workspace = device_.allocate(tested.problem.workspace_bytes(tested.m));
-  const PlacedMatrix x(device_, tested.m, info.k, info.dtype, tested.x);
-  const PlacedMatrix y(device_, tested.m, columns, info.dtype, tested.y);
-  const PlacedMatrix separate(device_, tested.m, columns, info.dtype, tested.x);
+  const int element = size_of(info.dtype);
+  const PlacedMatrix x(device_, tested.m, info.k, tested.passes_codes ? 1 : element, tested.x);
+  const PlacedMatrix y(device_, tested.m, columns, element, tested.y);
+  const PlacedMatrix separate(device_, tested.m, columns, element, tested.x);
   const PlacedMatrix& residual = tested.residual == Residual::in_place ? y : separate;
   layer.load(device_, weights.get());
-  x.set(x_values);
+  std::shared_ptr<std::byte> x_scales;
+  if (tested.passes_codes) {
+    const QuantisedActivations quantised =
+        quantise_activations(to_floats(x_values, info.dtype), info.k, info.quant, input_scale_of(layer.host().weight));
+    x.set(quantised.codes);
+    const auto scales = std::span(quantised.scales).first(info.quant.static_activations ? 1 : tested.m);
+    x_scales = uploaded(device_, std::as_bytes(scales));
+  } else {
+    x.set(x_values);
+  }
 
   const Plan plan(device_, tested.recipe(), [&](const Kernel& kernel) -> std::shared_ptr<const Function> {
     return device_.load(kernel, binaries_.binary(binaries_.key_of(kernel)));
@@ -170,7 +214,8 @@ std::string CaseRunner::fault(const KernelCase& tested) const {
                          .y_stride = y.stride(),
                          .residual_stride = residual.stride(),
                          .workspace = workspace.get(),
-                         .workspace_bytes = tested.problem.workspace_bytes(tested.m)}));
+                         .workspace_bytes = tested.problem.workspace_bytes(tested.m),
+                         .x_scales = reinterpret_cast<const float*>(x_scales.get())}));
     result = y.get();
     if (result.empty()) return "it wrote outside the rows of y";
   }

@@ -29,13 +29,21 @@ struct KernelCase {
   Residual residual = Residual::none;
   Placement x;
   Placement y;
+  bool passes_codes = false;  ///< The caller has quantised x.
 
   Recipe recipe() const { return problem.recipe(candidate, target); }
   std::string text() const;
 };
 
+/// What a drawn case must have.
+struct Wanted {
+  std::string_view preset = "none";  ///< Of the quant. Its options are drawn.
+  std::optional<Pattern> pattern;
+};
+
 /// An awkward problem that `family` takes on `target`, and any of its tilings. Nothing if it takes none there.
-std::optional<KernelCase> draw_case(std::string_view family, const Target& target, Random& random);
+std::optional<KernelCase> draw_case(std::string_view family, const Target& target, const Wanted& wanted,
+                                    Random& random);
 
 /// The first of the family's candidates whose tiling has all of `choices`.
 KernelCase fixed_case(const LinearProblem& problem, int64_t m, const Target& target, std::string_view family,

@@ -1,5 +1,8 @@
 // Every family joins these tests by being in the generator's list. NMGEN_SWEEP=N makes them N times as long.
+#include <array>
+
 #include "formats/parallel.hpp"
+#include "formats/pattern.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
@@ -12,14 +15,37 @@
 namespace nmgen {
 namespace {
 
+constexpr std::array presets = {"w4a16", "w8a8-int8", "w4a8-fp8", "w8a16-int8", "w4a8-int8", "w8a8-fp8", "w8a16-fp8"};
+
+/// Every other case is quantised, and those take the presets in turn.
 std::vector<KernelCase> draw_cases(const Target& target, int for_each_family) {
   std::vector<KernelCase> cases;
+  size_t turn = target.arch;
   for (const LinearFamily& family : linear_families()) {
     Random random(target.arch, family.name.size());
     for (int i = 0; i < for_each_family * sweep_factor(); ++i) {
-      std::optional<KernelCase> drawn = draw_case(family.name, target, random);
-      if (!drawn) break;
-      cases.push_back(*std::move(drawn));
+      const Wanted wanted{i % 2 == 0 ? "none" : presets[turn++ % presets.size()]};
+      std::optional<KernelCase> drawn = draw_case(family.name, target, wanted, random);
+      if (drawn) {
+        cases.push_back(*std::move(drawn));
+      } else if (i == 0) {
+        break;  // The family does not run on this target.
+      }
+    }
+  }
+  return cases;
+}
+
+/// Each preset in each family, at 2:4 and dense, wherever the family takes that.
+std::vector<KernelCase> draw_presets(const Target& target, int of_each) {
+  std::vector<KernelCase> cases;
+  Random random(target.arch);
+  for (const LinearFamily& family : linear_families()) {
+    for (const char* preset : presets) {
+      for (int i = 0; i < 2 * of_each * sweep_factor(); ++i) {
+        const Wanted wanted{preset, i % 2 == 0 ? two_of_four : Pattern{}};
+        if (auto drawn = draw_case(family.name, target, wanted, random)) cases.push_back(*std::move(drawn));
+      }
     }
   }
   return cases;
@@ -38,7 +64,7 @@ void check_cases(Device& device, const std::vector<KernelCase>& cases) {
 
 TEST_CASE("every family matches the reference on an emulated Hopper") {
   emulator::EmulatedDevice device(Target::named("H100"));
-  const std::vector<KernelCase> cases = draw_cases(device.target(), 30);
+  const std::vector<KernelCase> cases = draw_cases(device.target(), 42);
   for (const LinearFamily& family : linear_families()) {
     INFO(family.name);
     CHECK(std::ranges::any_of(cases, [&](const KernelCase& drawn) { return drawn.candidate.family == family.name; }));
@@ -48,19 +74,25 @@ TEST_CASE("every family matches the reference on an emulated Hopper") {
 
 TEST_CASE("every family matches the reference on an emulated Ampere with little shared memory") {
   emulator::EmulatedDevice device(Target::of_arch("sm_86"));
-  check_cases(device, draw_cases(device.target(), 6));
+  check_cases(device, draw_cases(device.target(), 8));
 }
 
 TEST_CASE("every family matches the reference on the GPU", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const Context context;
-  check_cases(current_device(), draw_cases(current_device().target(), 30));
+  check_cases(current_device(), draw_cases(current_device().target(), 56));
+}
+
+TEST_CASE("every quant matches the reference in every family, sparse and dense, on the GPU", "[gpu]") {
+  if (!has_gpu()) return skip("no GPU");
+  const Context context;
+  check_cases(current_device(), draw_presets(current_device().target(), 3));
 }
 
 TEST_CASE("every family compiles with NVRTC for each architecture that it claims") {
   std::vector<KernelCase> cases;
   for (const char* arch : {"sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"}) {
-    for (KernelCase& drawn : draw_cases(Target::of_arch(arch), 2)) cases.push_back(std::move(drawn));
+    for (KernelCase& drawn : draw_cases(Target::of_arch(arch), 4)) cases.push_back(std::move(drawn));
   }
   std::vector<size_t> cubin_bytes(cases.size());
   parallel_for(std::ssize(cases), [&](int64_t i) {

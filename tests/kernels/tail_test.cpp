@@ -9,7 +9,8 @@ TEST_CASE("rows that would leave a wave nearly empty go to a second launch") {
   Target target = device.target();
   target.multiprocessors = 4;
   const auto [m, has_tail] = GENERATE(std::pair(1030, true), std::pair(2040, false));
-  const LinearProblem problem({128, 1024, DType::bf16, Pattern::parse("2:4")}, m);
+  const Quant quant = Quant::parse(GENERATE("none", "w8a8-int8,outliers=4"), DType::bf16);
+  const LinearProblem problem({128, quant.is_none() ? 1024 : 2048, DType::bf16, Pattern::parse("2:4"), quant}, m);
   KernelCase tested = fixed_case(problem, m, target, "warpgroup",
                                  {{"token_tile", 256}, {"warpgroups", 2}, {"row_peers", 1}, {"token_peers", 1}});
   tested.residual = Residual::separate;

@@ -1,0 +1,113 @@
+#include "generator/linear/staging_kernels.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include <fmt/core.h>
+
+#include "formats/activation_quant.hpp"
+#include "generator/linear/staging_space.hpp"
+#include "generator/linear/weight_layout.hpp"
+
+namespace nmgen {
+namespace {
+
+using kernels::warp_size;
+
+constexpr int word_bytes = 4;
+
+/// `value` is the type of the x that it reads.
+Instantiation instantiate(std::string_view function, const WeightInfo& weight, std::string_view value, int threads,
+                          Constants constants) {
+  constants.emplace(constants.begin(), "k", weight.k);
+  return {.name = fmt::format("nmgen_{}_{}", function, weight.k),
+          .function = function,
+          .arguments = "StagingArguments",
+          .includes = {fmt::format("linear/staging/{}.cuh", function)},
+          .threads = threads,
+          .constants = std::move(constants),
+          .members = {fmt::format("using Value = {};", value)}};
+}
+
+Kernel kernel_of(const Instantiation& code, int shared_bytes) {
+  return {code.name, code.source(), code.threads, shared_bytes};
+}
+
+auto column_blocks(const WeightInfo& weight) {
+  return [blocks = ceil_div(weight.k, warp_size)](int64_t /*m*/) { return blocks; };
+}
+
+}  // namespace
+
+bool permutes_columns(const WeightInfo& weight) { return is_in_atoms(weight) && weight.quant.group_ids; }
+
+void describe_column_order(const WeightInfo& weight, Instantiation& code) {
+  code.members.push_back(fmt::format("static constexpr bool permutes = {};", permutes_columns(weight)));
+  if (permutes_columns(weight)) {
+    code.members.push_back(
+        fmt::format("static constexpr i64 columns_offset = {};", scale_layout(weight).columns_offset()));
+  }
+}
+
+StagingKernel stage_x_kernel(const WeightInfo& weight) {
+  constexpr int threads = 256;
+  constexpr int run_columns = 8 * threads;
+  const std::string_view value = weight.quant.activations == Number::none ? name_of(weight.dtype) : "u8";
+  Instantiation code = instantiate("stage_x", weight, value, threads,
+                                   {{"padded_k", StagingSpace(weight).padded_k()}, {"run_columns", run_columns}});
+  describe_column_order(weight, code);
+  return {kernel_of(code, 0), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
+}
+
+StagingKernel quantise_x_kernel(const WeightInfo& weight) {
+  // Two loads for each thread keep memory busy. A larger block would leave no room for the product's to start beside
+  // it.
+  constexpr int64_t most_threads = 512;
+  constexpr int64_t most_pieces = 8;
+  constexpr int piece_columns = 8;
+  const int64_t padded_k = StagingSpace(weight).padded_k();
+  const int64_t pieces = padded_k / piece_columns;
+  const auto threads = static_cast<int>(std::min(round_up(pieces / 2, warp_size), most_threads));
+  Instantiation code = instantiate("quantise_x", weight, name_of(weight.dtype), threads,
+                                   {{"padded_k", padded_k},
+                                    {"pieces", std::min(ceil_div(pieces, threads), most_pieces)},
+                                    {"outliers", weight.quant.outliers}});
+  code.resident = 2;
+  code.members.push_back(fmt::format("using Code = {};", name_of(weight.quant.activations)));
+  code.members.push_back(fmt::format("static constexpr bool has_x_scale = {};", weight.quant.static_activations));
+  if (weight.quant.static_activations) {
+    code.members.push_back(
+        fmt::format("static constexpr i64 x_scale_offset = {};", scale_layout(weight).x_scale_offset()));
+  }
+  return {kernel_of(code, warp_size * word_bytes), [](int64_t m) { return m; }};
+}
+
+StagingKernel column_maxima_kernel(const WeightInfo& weight) {
+  constexpr int threads = 512;
+  const Instantiation code = instantiate("column_maxima", weight, name_of(weight.dtype), threads, {});
+  return {kernel_of(code, threads * word_bytes), column_blocks(weight)};
+}
+
+StagingKernel choose_outliers_kernel(const WeightInfo& weight) {
+  constexpr int threads = 256;
+  Instantiation code =
+      instantiate("choose_outliers", weight, name_of(weight.dtype), threads, {{"outliers", weight.quant.outliers}});
+  code.members.push_back(fmt::format("static constexpr float threshold = {};", outlier_threshold));
+  return {kernel_of(code, warp_size * word_bytes), column_blocks(weight)};
+}
+
+StagingKernel outlier_products_kernel(const WeightInfo& weight) {
+  constexpr int threads = 128;
+  constexpr int token_tile = 128;
+  static_assert(Quant::max_outliers <= threads);
+  const auto places = static_cast<int>(std::max(std::bit_ceil(static_cast<unsigned>(weight.quant.outliers)), 4U));
+  const Decoder decoder = decoder_of(weight);
+  Instantiation code = instantiate("outlier_products", weight, name_of(weight.dtype), threads,
+                                   {{"n", weight.n}, {"token_tile", token_tile}, {"places", places}});
+  code.includes.push_back(decoder.header);
+  code.members.push_back(fmt::format("using Weights = {};", decoder.type));
+  return {kernel_of(code, token_tile * places * word_bytes),
+          [row_tiles = ceil_div(weight.n, threads)](int64_t m) { return row_tiles * ceil_div(m, token_tile); }};
+}
+
+}  // namespace nmgen

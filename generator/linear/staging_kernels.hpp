@@ -1,0 +1,29 @@
+// One function for each kernel of templates/linear/staging/. All take StagingArguments.
+#pragma once
+
+#include <functional>
+
+#include "formats/packed_weight.hpp"
+#include "generator/kernel.hpp"
+#include "generator/source.hpp"
+
+namespace nmgen {
+
+struct StagingKernel {
+  Kernel kernel;
+  std::function<int64_t(int64_t m)> blocks;
+};
+
+/// Whether the layout's columns are in another order than those of x, as they are in atoms with group ids.
+bool permutes_columns(const WeightInfo& weight);
+
+/// Adds to a `Config` what linear/column_order.cuh reads.
+void describe_column_order(const WeightInfo& weight, Instantiation& code);
+
+StagingKernel stage_x_kernel(const WeightInfo& weight);
+StagingKernel quantise_x_kernel(const WeightInfo& weight);
+StagingKernel column_maxima_kernel(const WeightInfo& weight);
+StagingKernel choose_outliers_kernel(const WeightInfo& weight);
+StagingKernel outlier_products_kernel(const WeightInfo& weight);
+
+}  // namespace nmgen

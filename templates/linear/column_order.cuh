@@ -1,0 +1,18 @@
+// Atoms with group ids hold a weight's columns in another order, which makes each group contiguous.
+#pragma once
+
+#include "ptx/memory.cuh"
+
+namespace kernels {
+
+/// The column of x that the layout's `column` meets. It may be read before the wait for the previous kernel.
+template <class Config>
+int source_column(const u8* weights, int column) {
+  if constexpr (Config::permutes) {
+    return ptx::read_index(reinterpret_cast<const int*>(weights + Config::columns_offset) + column);
+  } else {
+    return column;
+  }
+}
+
+}  // namespace kernels

@@ -1,0 +1,137 @@
+// Turns x into 8-bit codes and a scale for each token, with the arithmetic of formats/activation_quant.hpp.
+//
+// A block owns one token, and a thread every few pieces of it, which stay in registers from the search for the largest
+// value until they are rounded. Only a row too long for that is taken in rounds, and read twice.
+#pragma once
+
+#include "linear/staging/arguments.cuh"
+#include "linear/staging/block_reduction.cuh"
+#include "linear/staging/x_row.cuh"
+
+namespace kernels {
+
+template <class Code>
+constexpr float largest_code = is_same<Code, fp8> ? 448 : 127;
+
+/// Two codes in the low 16 bits, each rounded to nearest even, and saturated.
+template <class Code>
+u32 round_to_code_pair(float low, float high) {
+  if constexpr (is_same<Code, fp8>) {
+    return ptx::round_to_fp8_pair(low, high);
+  } else {
+    // Adding 1.5·2²³ leaves the integer in the lowest bits, at several times the rate of a conversion.
+    const auto code = [](float value) {
+      const float held = -ptx::larger(-ptx::larger(value, -largest_code<Code>), -largest_code<Code>);
+      return ptx::as_bits(held + 0x1.8p23F) & 0xff;
+    };
+    return code(low) | code(high) << 8;
+  }
+}
+
+/// A thread's pieces of one round.
+template <class Config>
+class HeldPieces {
+  using T = typename Config::Value;
+
+ public:
+  static constexpr int round_columns = Config::threads * Config::pieces * piece_columns;
+
+  void load(const StagingArguments& arguments, i64 token, int round) {
+    const T* row = static_cast<const T*>(arguments.x) + token * arguments.x_stride;
+    first_ = round * round_columns + ptx::thread_index() * piece_columns;
+    // The choice stands outside the loop, so that all loads are in flight together.
+    if (holds_aligned_pieces(row)) {
+      fill([&](int first) { return load_piece<Config::k>(row, first, true); });
+    } else {
+      fill([&](int first) { return load_piece<Config::k>(row, first, false); });
+    }
+    if constexpr (Config::outliers > 0) {
+      const u8* mask = reinterpret_cast<const u8*>(arguments.outlier_mask);
+#pragma unroll
+      for (int i = 0; i < Config::pieces; ++i) outliers_[i] = column(i) < Config::k ? mask[column(i) / 8] : 0;
+    }
+  }
+
+  u32 largest_bits(u32 so_far) const {
+#pragma unroll
+    for (int i = 0; i < Config::pieces; ++i) {
+#pragma unroll
+      for (int j = 0; j < piece_columns; ++j) {
+        const u32 bits = magnitude_bits(value(i, j));
+        so_far = bits > so_far ? bits : so_far;
+      }
+    }
+    return so_far;
+  }
+
+  void store_codes(u8* row, float inverse_scale) const {
+#pragma unroll
+    for (int i = 0; i < Config::pieces; ++i) {
+      Vector<u32, piece_columns / 4> codes = {};
+#pragma unroll
+      for (int j = 0; j < piece_columns; j += 2) {
+        const u32 pair =
+            round_to_code_pair<typename Config::Code>(value(i, j) * inverse_scale, value(i, j + 1) * inverse_scale);
+        codes.at[j / 4] |= pair << 8 * (j % 4);
+      }
+      if (column(i) < Config::padded_k) *reinterpret_cast<decltype(codes)*>(row + column(i)) = codes;
+    }
+  }
+
+ private:
+  int column(int piece) const { return first_ + piece * Config::threads * piece_columns; }
+
+  template <class Load>
+  void fill(Load load_from) {
+#pragma unroll
+    for (int i = 0; i < Config::pieces; ++i) pieces_[i] = load_from(column(i));
+  }
+
+  /// An outlier counts as zero, unless it is not finite.
+  float value(int piece, int index) const {
+    const bool is_outlier = Config::outliers > 0 && (outliers_[piece] >> index & 1) != 0;
+    return is_outlier ? pieces_[piece][index] * 0 : pieces_[piece][index];
+  }
+
+  int first_;
+  Piece<T> pieces_[Config::pieces];
+  u32 outliers_[Config::pieces];
+};
+
+template <class Config>
+void quantise_x(const StagingArguments& arguments) {
+  constexpr int rounds = ceil_div(Config::padded_k, HeldPieces<Config>::round_columns);
+  const i64 token = ptx::block_index();
+
+  ptx::release_next_kernel();
+  float scale = 0;
+  if constexpr (Config::has_x_scale) {
+    scale =
+        ptx::as_float(ptx::stream_weights(reinterpret_cast<const u32*>(arguments.weights + Config::x_scale_offset)));
+  }
+  ptx::wait_for_previous_kernel();
+
+  HeldPieces<Config> held;
+  u32 largest = 0;
+#pragma unroll 1
+  for (int round = rounds - 1; round >= 0; --round) {
+    held.load(arguments, token, round);
+    largest = held.largest_bits(largest);
+  }
+  largest = block_maximum<Config::threads>(largest, &ptx::shared_memory<u32>());
+  if constexpr (!Config::has_x_scale) {
+    scale = ptx::exact_divide(ptx::as_float(largest), largest_code<typename Config::Code>);
+  }
+
+  // The inverse is kept finite, so that a zero stays one whatever the scale.
+  const float inverse_scale = smaller(ptx::exact_divide(1, scale), ptx::as_float(infinity_bits - 1));
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) {
+    if (round > 0) held.load(arguments, token, round);
+    held.store_codes(static_cast<u8*>(arguments.staged_x) + token * Config::padded_k, inverse_scale);
+  }
+  // Codes cannot carry an infinity or a NaN to y, so the scale does. That is why a static one is written too.
+  if (ptx::thread_index() == 0) arguments.x_scales[token] = largest < infinity_bits ? scale : ptx::as_float(~0U);
+}
+
+}  // namespace kernels

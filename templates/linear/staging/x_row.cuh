@@ -1,0 +1,35 @@
+// Reads 16-bit x as the caller gave it, at any alignment.
+#pragma once
+
+#include "numbers.cuh"
+
+namespace kernels {
+
+/// As integers, magnitudes keep their order, and infinity and NaN lie above all others.
+inline u32 magnitude_bits(float value) { return ptx::as_bits(value) & 0x7fffffff; }
+constexpr u32 infinity_bits = 0x7f800000;
+
+constexpr int piece_columns = 8;
+
+template <class T>
+using Piece = Packed<T, piece_columns>;
+
+template <class T>
+bool holds_aligned_pieces(const T* row) {
+  return reinterpret_cast<u64>(row) % sizeof(Piece<T>) == 0;
+}
+
+/// Columns `first` and on, with zeros from column K on. It is one load if the row `is_aligned`.
+template <int K, class T>
+Piece<T> load_piece(const T* row, int first, bool is_aligned) {
+  if (is_aligned && first + piece_columns <= K) return *reinterpret_cast<const Piece<T>*>(row + first);
+  Piece<T> piece = {};
+  if (is_aligned && K % piece_columns == 0) return piece;
+#pragma unroll
+  for (int i = 0; i < piece_columns; ++i) {
+    if (first + i < K) piece.words.at[i / 2] |= bits_of(row[first + i]) << 16 * (i % 2);
+  }
+  return piece;
+}
+
+}  // namespace kernels
