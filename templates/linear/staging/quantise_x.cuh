@@ -7,6 +7,7 @@
 #include "linear/staging/arguments.cuh"
 #include "linear/staging/block_reduction.cuh"
 #include "linear/staging/x_row.cuh"
+#include "ptx/memory.cuh"
 
 namespace kernels {
 
