@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "formats/activation_quant.hpp"
+#include "formats/reference.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"

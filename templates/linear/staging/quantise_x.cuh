@@ -15,15 +15,15 @@ template <class Code>
 constexpr float largest_code = is_same<Code, fp8> ? 448 : 127;
 
 /// Two codes in the low 16 bits, each rounded to nearest even, and saturated.
-template <class Code>
+template <class Config>
 u32 round_to_code_pair(float low, float high) {
-  if constexpr (is_same<Code, fp8>) {
+  if constexpr (is_same<typename Config::Code, fp8>) {
     return ptx::round_to_fp8_pair(low, high);
   } else {
-    // Adding 1.5·2²³ leaves the integer in the lowest bits, at several times the rate of a conversion.
     const auto code = [](float value) {
-      const float held = -ptx::larger(-ptx::larger(value, -largest_code<Code>), -largest_code<Code>);
-      return ptx::as_bits(held + 0x1.8p23F) & 0xff;
+      // Only a static scale can be too small, and the clamp is a third of the arithmetic.
+      if (Config::has_x_scale) value = smaller(ptx::larger(value, -largest_code<int8>), largest_code<int8>);
+      return static_cast<u32>(ptx::round_to_int(value)) & 0xff;
     };
     return code(low) | code(high) << 8;
   }
@@ -71,8 +71,7 @@ class HeldPieces {
       Vector<u32, piece_columns / 4> codes = {};
 #pragma unroll
       for (int j = 0; j < piece_columns; j += 2) {
-        const u32 pair =
-            round_to_code_pair<typename Config::Code>(value(i, j) * inverse_scale, value(i, j + 1) * inverse_scale);
+        const u32 pair = round_to_code_pair<Config>(value(i, j) * inverse_scale, value(i, j + 1) * inverse_scale);
         codes.at[j / 4] |= pair << 8 * (j % 4);
       }
       if (column(i) < Config::padded_k) *reinterpret_cast<decltype(codes)*>(row + column(i)) = codes;
