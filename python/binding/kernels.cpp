@@ -21,7 +21,7 @@ class Kernels {
   size_t workspace_bytes(int64_t m) const { return planned_.layer.problem(m).workspace_bytes(m); }
 
   void run(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t bias, uintptr_t x, uintptr_t y, int64_t m,
-           uintptr_t workspace) {
+           uintptr_t workspace, uintptr_t x_scales) {
     const OnGpu on_gpu(gpu);
     planned_.run({.weights = pointer(weights),
                   .x = pointer(x),
@@ -30,7 +30,8 @@ class Kernels {
                   .bias = pointer(bias),
                   .workspace = pointer(workspace),
                   .workspace_bytes = workspace != 0 ? workspace_bytes(m) : 0,
-                  .stream = pointer(stream)});
+                  .stream = pointer(stream),
+                  .x_scales = pointer<const float>(x_scales)});
   }
 
   void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense) {

@@ -60,8 +60,6 @@ void bind_models(nb::module_& module) {
       .def(nb::init<std::string, WeightInfo, std::string, bool>())
       .def_ro("tensor", &LayerRecord::tensor)
       .def_ro("info", &LayerRecord::info)
-      .def_prop_ro("values", [](const LayerRecord& record) { return record.parts()[0].name; })
-      .def_prop_ro("positions", [](const LayerRecord& record) { return record.parts()[1].name; })
       .def_ro("transposed", &LayerRecord::transposed);
   module.def("reasons_to_skip", reasons_to_skip);
   module.def("read_records", read_records);

@@ -1,14 +1,20 @@
 // Weights on the host. Their bytes come and go as flat uint8 tensors.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
+#include "formats/activation_quant.hpp"
 #include "formats/conversion.hpp"
 #include "formats/errors.hpp"
 #include "formats/pattern_detection.hpp"
-#include "formats/positions.hpp"
+#include "formats/quantise.hpp"
 #include "formats/slicing.hpp"
+#include "formats/weight_check.hpp"
+#include "formats/weight_parts.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "python/binding/binding.hpp"
@@ -35,10 +41,18 @@ BytesOut tensor_of(const SharedBytes& shared) {
   return {const_cast<std::byte*>(shared.bytes.data()), {shared.bytes.size()}, owner};
 }
 
-void construct_info(WeightInfo* place, int64_t n, int64_t k, std::string_view dtype, std::string_view pattern) {
-  const WeightInfo info{n, k, parse_dtype(dtype), Pattern::parse(pattern)};
+void construct_info(WeightInfo* place, int64_t n, int64_t k, std::string_view dtype, std::string_view pattern,
+                    std::string_view quant) {
+  const WeightInfo info{n, k, parse_dtype(dtype), Pattern::parse(pattern), Quant::parse(quant, parse_dtype(dtype))};
   require_valid_shape(info);
   new (place) WeightInfo(info);
+}
+
+/// The name, safetensors type and shape of each.
+auto describe_parts(const WeightInfo& info) {
+  std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>> parts;
+  for (const WeightPart& part : parts_of(info)) parts.emplace_back(part.name, part.type, part.shape);
+  return parts;
 }
 
 std::string detect(const BytesIn& dense, const WeightInfo& info) {
@@ -53,22 +67,59 @@ PackedWeight prune(const BytesIn& dense, const WeightInfo& info, std::string_vie
   return prune_weight(span_of(dense, info.dense_bytes(), name), info, name);
 }
 
-PackedWeight of_parts(const BytesIn& values, const BytesIn& positions, const WeightInfo& info, std::string_view name) {
-  PackedWeight weight{info, copy_of(span_of(values, info.n * info.value_row_bytes(), name)),
-                      copy_of(span_of(positions, info.position_rows() * info.position_row_bytes(), name))};
-  check_positions(weight, name);
+PackedWeight of_parts(const std::vector<BytesIn>& tensors, const WeightInfo& info, std::string_view name) {
+  PackedWeight weight{info};
+  for (size_t index = 0; const WeightPart& part : parts_of(info)) {
+    weight.*part.bytes = copy_of(span_of(tensors.at(index++), part.size_in_bytes(), name));
+  }
+  check_weight(weight, name);
   return weight;
+}
+
+std::vector<BytesOut> tensors_of(const PackedWeight& weight) {
+  std::vector<BytesOut> tensors;
+  for (const WeightPart& part : parts_of(weight.info)) tensors.push_back(tensor_of(weight.*part.bytes));
+  return tensors;
 }
 
 PackedWeight of_layout(const BytesIn& bytes, const WeightInfo& info) {
   constexpr std::string_view name = "the layer's buffer";
   PackedWeight weight = from_layout(span_of(bytes, layout_bytes(info), name), info, /*gated=*/false);
-  check_positions(weight, name);
+  check_weight(weight, name);
   return weight;
 }
 
 BytesOut layout_of(const PackedWeight& weight) { return tensor_of(SharedBytes::own(to_layout(weight, false))); }
 BytesOut dense_of(const PackedWeight& weight) { return tensor_of(SharedBytes::own(unpack_weight(weight))); }
+
+/// Of a quantised weight, in fp32 whatever its dtype.
+BytesOut decoded(PackedWeight weight) {
+  if (weight.info.quant.is_none()) fail("the weight is not quantised");
+  weight.info.dtype = DType::fp32;
+  return dense_of(weight);
+}
+
+/// What the layer multiplies in place of `x`. Both are fp32.
+BytesOut rounded_input(const PackedWeight& weight, const BytesIn& bytes) {
+  const WeightInfo& info = weight.info;
+  const std::vector<float> x = to_floats(std::as_bytes(std::span(bytes.data(), bytes.size())), DType::fp32);
+  const auto [codes, scales, outliers] = quantise_activations(x, info.k, info.quant, input_scale_of(weight));
+  std::vector<float> rounded(x.size());
+  for (int64_t row = 0; row < std::ssize(scales); ++row) {
+    const int64_t first = row * info.k;
+    for (int64_t i = first; i < first + info.k; ++i)
+      rounded[i] = code_value(info.quant.activations, codes[i]) * scales[row];
+    for (const int32_t column : outliers) rounded[first + column] = x[first + column];
+  }
+  return tensor_of(SharedBytes::own(from_floats(rounded, DType::fp32)));
+}
+
+/// With its relative loss.
+std::pair<PackedWeight, double> quantised(const PackedWeight& plain, std::string_view quant, std::string_view name,
+                                          std::optional<float> input_scale) {
+  Quantised result = quantise(plain, Quant::parse(quant, plain.info.dtype), {name, input_scale});
+  return {std::move(result.weight), result.loss.relative()};
+}
 
 PackedWeight converted(const PackedWeight& weight, std::string_view dtype, std::string_view name) {
   return convert_weight(weight, parse_dtype(dtype), name);
@@ -88,8 +139,12 @@ void bind_weights(nb::module_& module) {
       .def_ro("k", &WeightInfo::k)
       .def_prop_ro("dtype", [](Info info) { return name_of(info.dtype); })
       .def_prop_ro("pattern", [](Info info) { return info.pattern.text(); })
-      .def_prop_ro("values_shape", [](Info info) { return Pair(info.n, info.values_per_row()); })
-      .def_prop_ro("positions_shape", [](Info info) { return Pair(info.position_rows(), info.position_row_bytes()); })
+      .def_prop_ro("quant", [](Info info) { return info.quant.text(info.dtype); })
+      .def_prop_ro("activations", [](Info info) { return name_of(info.quant.activations); })
+      .def_prop_ro("is_static", [](Info info) { return info.quant.static_activations; })
+      .def_prop_ro("has_group_ids", [](Info info) { return info.quant.group_ids; })
+      .def_prop_ro("outliers", [](Info info) { return info.quant.outliers; })
+      .def_prop_ro("parts", describe_parts)
       .def_prop_ro("layout_bytes", [](Info info) { return layout_bytes(info); });
 
   nb::class_<PackedWeight>(module, "PackedWeight")
@@ -98,14 +153,17 @@ void bind_weights(nb::module_& module) {
       .def_static("of_parts", of_parts, WithoutGil())
       .def_static("of_layout", of_layout, WithoutGil())
       .def_prop_ro("info", [](const PackedWeight& weight) { return weight.info; })
-      .def("values", [](const PackedWeight& weight) { return tensor_of(weight.values); })
-      .def("positions", [](const PackedWeight& weight) { return tensor_of(weight.positions); })
+      .def("parts", tensors_of)
       .def("layout", layout_of, WithoutGil())
       .def("dense", dense_of, WithoutGil())
+      .def("decoded", decoded, WithoutGil())
+      .def("rounded_input", rounded_input, WithoutGil())
+      .def("quantised", quantised, nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
       .def("converted", converted, WithoutGil())
       .def("sliced", sliced, WithoutGil());
 
   module.def("detect_pattern", detect, WithoutGil());
+  module.attr("OUTLIER_THRESHOLD") = outlier_threshold;
 }
 
 }  // namespace nmgen::python

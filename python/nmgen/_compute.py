@@ -8,26 +8,30 @@ from torch import Tensor
 
 from ._core import Error, PackedWeight
 from ._kind import ACTIVATIONS, Kind
-from ._packing import unpack
+from ._packing import host_bytes, unpack
 
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor:
-    """activation(x Wᵀ + bias). It records no gradient."""
-    check_operands(x, packed, bias, kind)
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
+    """activation(x Wᵀ + bias), where x holds codes if it has scales. It records no gradient."""
+    check_operands(x, packed, bias, kind, x_scales)
     if not packed.is_cuda:
-        return _linear_on_host(x, packed, bias, kind)
+        return _linear_on_host(x, packed, bias, kind, x_scales)
 
     x = x.contiguous()
     if bias is not None:
         bias = bias.contiguous()
     *leading, k = x.shape
     m = x.numel() // k
-    y = x.new_empty(*leading, kind.n)  # PyTorch parses separate sizes faster than a tuple.
+    if x_scales is None:
+        y = x.new_empty(*leading, kind.n)  # PyTorch parses separate sizes faster than a tuple.
+    else:
+        x_scales = x_scales.contiguous()
+        y = x.new_empty(*leading, kind.n, dtype=kind.dtype)
     x_address = x.data_ptr()
     workspace = None
-    if (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
+    if kind.always_stages_x or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
         workspace = packed.new_empty(kind.kernels.workspace_bytes(m))
     gpu = packed.get_device()
     kind.kernels.run(
@@ -39,6 +43,7 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor
         y.data_ptr(),
         m,
         0 if workspace is None else workspace.data_ptr(),
+        0 if x_scales is None else x_scales.data_ptr(),
     )
     return y
 
@@ -57,14 +62,27 @@ def expand(packed: Tensor, kind: Kind) -> Tensor:
     return dense
 
 
-def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> None:
+def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> None:
     _check_buffer(packed, kind)
     device = packed.device
     shape = x.shape
-    if x.dtype is not kind.dtype or x.device != device or not shape or shape[-1] != kind.k:
-        raise _mismatch("input", x, f"[..., {kind.k}] {kind.dtype} on {device}")
+    dtype = kind.dtype if x_scales is None else _code_dtype(kind)
+    if x.dtype is not dtype or x.device != device or not shape or shape[-1] != kind.k:
+        raise _mismatch("input", x, f"[..., {kind.k}] {dtype} on {device}")
+    if x_scales is not None:
+        count = 1 if kind.is_static else x.numel() // kind.k
+        if x_scales.dtype is not torch.float32 or x_scales.device != device or x_scales.numel() != count:
+            raise _mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
     if bias is not None and (bias.dtype is not kind.dtype or bias.device != device or bias.shape != (kind.n,)):
         raise _mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {device}")
+
+
+def _code_dtype(kind: Kind) -> torch.dtype:
+    if kind.code_dtype is None:
+        raise Error(f"the input has scales, but a layer whose quant is {kind.quant} takes plain {kind.dtype}")
+    if kind.has_outliers:
+        raise Error(f"the input has scales, but a layer with outliers must quantise it itself; pass {kind.dtype}")
+    return kind.code_dtype
 
 
 def _check_buffer(packed: Tensor, kind: Kind) -> None:
@@ -76,9 +94,21 @@ def _mismatch(name: str, found: Tensor, wanted: str) -> Error:
     return Error(f"the {name} is {list(found.shape)} {found.dtype} on {found.device}, but the layer takes {wanted}")
 
 
-def _linear_on_host(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor:
+def _linear_on_host(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> Tensor:
     """Like the kernels, it works in float32 and rounds once."""
     with torch.autocast("cpu", enabled=False):
-        weight = expand(packed, kind).float()
-        y = torch.nn.functional.linear(x.contiguous().float(), weight, None if bias is None else bias.float())
+        x, weight = _host_operands(x.contiguous().float(), packed, kind, x_scales)
+        y = torch.nn.functional.linear(x, weight, None if bias is None else bias.float())
         return ACTIVATIONS[kind.activation](y).to(kind.dtype)
+
+
+def _host_operands(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The numbers that the kernels would multiply."""
+    if kind.quant == "none" or not packed.is_cpu:
+        return x, expand(packed, kind).float()
+    weight = PackedWeight.of_layout(packed, kind.info)
+    if x_scales is not None:
+        x = (x.view(-1, kind.k) * x_scales.reshape(-1, 1)).view(x.shape)
+    elif kind.code_dtype is not None and x.numel() > 0:
+        x = weight.rounded_input(host_bytes(x)).view(torch.float32).view(x.shape)
+    return x, weight.decoded().view(torch.float32).view(kind.n, kind.k)

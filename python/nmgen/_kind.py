@@ -10,7 +10,7 @@ from torch.nn import functional
 import _nmgen_command
 
 from ._core import Error, Kernels, WeightInfo, add_library_folder
-from ._packing import DTYPES
+from ._packing import CODE_DTYPES, DTYPES
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda y: y,
@@ -31,16 +31,21 @@ class Kind:
     """
 
     def __init__(self, key: str) -> None:
-        n, k, dtype, pattern, activation = key.split()
+        n, k, dtype, pattern, quant, activation = key.split()
         self.key = key
-        self.info = WeightInfo(int(n), int(k), dtype, pattern)
+        self.info = WeightInfo(int(n), int(k), dtype, pattern, quant)
         self.kernels = Kernels(self.info, activation)
         self.n = self.info.n
         self.k = self.info.k
         self.dtype = DTYPES[dtype]
         self.pattern = pattern
+        self.quant = quant
+        self.code_dtype = CODE_DTYPES.get(self.info.activations)  # None unless x is quantised.
+        self.is_static = self.info.is_static
+        self.has_outliers = self.info.outliers > 0
+        self.always_stages_x = self.code_dtype is not None or self.info.has_group_ids
         self.activation = activation
-        self.key_without_activation = f"{n} {k} {dtype} {pattern} none"
+        self.key_without_activation = f"{n} {k} {dtype} {pattern} {quant} none"
         self.layout_bytes = self.info.layout_bytes
         self.x_row_bytes = self.k * self.dtype.itemsize
 
@@ -48,7 +53,7 @@ class Kind:
     def of(info: WeightInfo, activation: str) -> "Kind":
         if activation not in ACTIVATIONS:
             raise Error(f"the activation {activation!r} is not one of {', '.join(ACTIVATIONS)}")
-        return kind_named(f"{info.n} {info.k} {info.dtype} {info.pattern} {activation}")
+        return kind_named(f"{info.n} {info.k} {info.dtype} {info.pattern} {info.quant} {activation}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return kind_named, (self.key,)

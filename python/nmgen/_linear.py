@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import _compute, _dense_layers, _operators, _state
 from ._core import Error, PackedWeight, WeightInfo
 from ._kind import ACTIVATIONS, Kind
-from ._packing import dtype_name, host_bytes, pack, require_no_quant
+from ._packing import dtype_name, host_bytes, pack
 from ._weight_view import READ_ONLY, WeightView
 
 
@@ -39,6 +39,7 @@ class SparseLinear(nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         pattern: str = "2:4",
+        quant: str = "none",
         activation: str | None = None,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make a dense weight.
@@ -46,7 +47,7 @@ class SparseLinear(nn.Linear):
         self.in_features = in_features
         self.out_features = out_features
         self._kind = Kind.of(
-            WeightInfo(out_features, in_features, dtype_name(like.dtype), pattern), activation or "none"
+            WeightInfo(out_features, in_features, dtype_name(like.dtype), pattern, quant), activation or "none"
         )
         self._was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
         self.register_parameter("bias", nn.Parameter(like.new_zeros(out_features)) if bias else None)
@@ -62,6 +63,8 @@ class SparseLinear(nn.Linear):
         prune: str | None = None,
         quant: str = "none",
         activation: str | None = None,
+        *,
+        input_scale: float | None = None,
     ) -> "SparseLinear":
         """The sparse form of an nn.Linear or a GPT-2 Conv1D, on the same device and sharing its bias.
 
@@ -70,22 +73,28 @@ class SparseLinear(nn.Linear):
             pattern: Stores the weight under this pattern, such as "2:4" or "8:32/32x1", and refuses one that breaks it.
                 By default the pattern is read from the values.
             prune: First removes the smallest weights to reach this pattern. Nothing else removes a weight.
-            quant: "none".
+            quant: Rounds the weight, after pruning, to a preset with any options, such as "w4a16,group=64".
             activation: "relu", "gelu", "gelu_tanh" or "silu", applied in the same kernel.
+            input_scale: For a static quant: the largest magnitude of the input, ÷ 127 for int8 or 448 for fp8.
         """
-        require_no_quant(quant)
         if not _dense_layers.is_linear(linear):
             raise Error(f"from_linear takes an nn.Linear or a Conv1D, not {type(linear).__name__}")
         if not isinstance(linear, SparseLinear) and (obstacle := _dense_layers.obstacle(linear)):
             raise Error(f"cannot convert the layer: {obstacle}")
         matrix = _dense_layers.matrix_of(linear)
-        weight = pack(matrix.clone() if isinstance(matrix, WeightView) else matrix, "the weight", pattern, prune)
+        weight = pack(matrix.clone() if isinstance(matrix, WeightView) else matrix, "the weight", pattern, prune, quant)
+        weight, _ = weight.quantised(quant, "the weight", input_scale)
         return cls._replacing(linear, weight, matrix.device, activation)
 
     @property
     def pattern(self) -> str:
         """As in "2:4"."""
         return self._kind.pattern
+
+    @property
+    def quant(self) -> str:
+        """As in "w4a16,zero-points", or "none"."""
+        return self._kind.quant
 
     @property
     def activation(self) -> str | None:
@@ -100,7 +109,13 @@ class SparseLinear(nn.Linear):
         outline = torch.empty(kind.n, kind.k, dtype=kind.dtype, device="meta")
         return WeightView(outline, packed.device, lambda: _compute.expand(packed, kind))
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, scales: Tensor | None = None) -> Tensor:
+        """With `scales`, the input is already quantised: it is int8 or float8_e4m3fn, and stands for code · scale.
+
+        The scales are float32, one for each row, or with a static quant just one. Neither gets a gradient.
+        """
+        if scales is not None:
+            return self._multiply(input.detach(), scales.detach())
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := input.device.type):
             # The weight exists in one dtype, so the product is formed in that.
             x = input.to(self._kind.dtype) if input.is_floating_point() else input
@@ -133,19 +148,22 @@ class SparseLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         activation = "" if self.activation is None else f", activation={self.activation}"
-        return f"{super().extra_repr()}, pattern={self.pattern}{activation}"
+        quant = "" if self.quant == "none" else f", quant={self.quant}"
+        return f"{super().extra_repr()}, pattern={self.pattern}{quant}{activation}"
 
-    def _multiply(self, x: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor, x_scales: Tensor | None = None) -> Tensor:
         # nn.Module's own look-up of these is slow. Only a parametrised bias is not in its table.
         packed: Tensor = self._buffers["_packed"]  # type: ignore[assignment]
         bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
         kind = self._kind
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             # The activation's gradient needs its input, which a fused kernel never stores.
-            return ACTIVATIONS[kind.activation](_operators.linear(x, packed, bias, kind.key_without_activation))
+            return ACTIVATIONS[kind.activation](
+                _operators.linear(x, packed, bias, kind.key_without_activation, x_scales)
+            )
         if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._get_tracing_state():
-            return _operators.linear(x, packed, bias, kind.key)  # type: ignore[no-any-return]
-        return _compute.linear(x, packed, bias, kind)
+            return _operators.linear(x, packed, bias, kind.key, x_scales)  # type: ignore[no-any-return]
+        return _compute.linear(x, packed, bias, kind, x_scales)
 
     @classmethod
     def _holding(
@@ -182,7 +200,9 @@ class SparseLinear(nn.Linear):
     def _store_zeros(self) -> None:
         """Even zeros need valid positions."""
         zeros = torch.zeros(self.out_features, self.in_features, dtype=self._kind.dtype, device="cpu")
-        self._store(pack(zeros, "the weight", self.pattern), self._packed.device)
+        input_scale = 1.0 if self._kind.is_static else None
+        weight, _ = pack(zeros, "the weight", self.pattern).quantised(self.quant, "the weight", input_scale)
+        self._store(weight, self._packed.device)
 
     def _finish_writing(self) -> None:
         """A kernel may read the weight while earlier work on its stream still runs, so no write may be in flight."""
@@ -214,7 +234,8 @@ class SparseLinear(nn.Linear):
         if target.dtype != self._kind.dtype:
             dtype = dtype_name(target.dtype)
             if self._packed.is_meta:
-                self._kind = Kind.of(WeightInfo(self._kind.n, self._kind.k, dtype, self.pattern), self._kind.activation)
+                info = WeightInfo(self._kind.n, self._kind.k, dtype, self.pattern, self.quant)
+                self._kind = Kind.of(info, self._kind.activation)
                 self._packed = self._packed.new_empty(self._kind.layout_bytes)
             else:
                 self._store(self._portable().converted(dtype, "the weight"), target.device)
@@ -240,7 +261,7 @@ class SparseLinear(nn.Linear):
         error_msgs: list[str],
     ) -> None:
         name = prefix + "weight"
-        keys = _state.keys_of_weight(state_dict, name)
+        keys = _state.keys_of_weight(state_dict, self._kind, name)
         if missing := [key for key in keys if key not in state_dict]:
             missing_keys.extend(missing)
         elif local_metadata.get("assign_to_params_buffers"):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from . import _dense_layers
 from ._core import Error, LayerRecord, PackedWeight, read_records
 from ._linear import SparseLinear
-from ._packing import DTYPES, dtype_name, join_parts, unpack
+from ._packing import DTYPES, dtype_name, join_parts, parts_of, unpack
 from ._report import table
 from ._selection import replace_modules
 
@@ -87,12 +87,16 @@ class _StoredLayer:
         name = f"{self.shard}: {record.tensor}"
         # Closing the file each time lets go of the pages that were read.
         with safe_open(self.shard, "pt") as file:
-            weight = join_parts(file.get_tensor(record.values), file.get_tensor(record.positions), record.info, name)
+            weight = join_parts([file.get_tensor(part) for part in _tensor_names(record)], record.info, name)
         return weight.converted(dtype_name(self.stand_in.dtype), name)
 
     def read_dense(self) -> Tensor:
         matrix = unpack(self.read())
         return matrix.t().contiguous() if self.record.transposed else matrix
+
+
+def _tensor_names(record: LayerRecord) -> list[str]:
+    return [f"{record.tensor}.{part.name}" for part in parts_of(record.info)]
 
 
 def _class_named_by(config: Any) -> Any:
@@ -110,7 +114,7 @@ def _ordinary_tensors(shards: Mapping[Path, list[LayerRecord]]) -> dict[str, Ten
 
     tensors: dict[str, Tensor] = {}
     for shard, records in shards.items():
-        packed = {name for record in records for name in (record.values, record.positions)}
+        packed = {name for record in records for name in _tensor_names(record)}
         with safe_open(shard, "pt") as file:
             tensors |= {name: file.get_tensor(name) for name in file.offset_keys() if name not in packed}
     return tensors

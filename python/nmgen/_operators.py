@@ -11,8 +11,8 @@ from ._kind import kind_named
 
 
 @torch.library.custom_op("nmgen::linear", mutates_args=())
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    return _compute.linear(x, packed, bias, kind_named(kind))
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
+    return _compute.linear(x, packed, bias, kind_named(kind), x_scales)
 
 
 @torch.library.custom_op("nmgen::expand", mutates_args=())
@@ -21,9 +21,10 @@ def expand(packed: Tensor, kind: str) -> Tensor:
 
 
 @linear.register_fake
-def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    _compute.check_operands(x, packed, bias, kind_named(kind))
-    return x.new_empty((*x.shape[:-1], kind_named(kind).n))
+def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
+    named = kind_named(kind)
+    _compute.check_operands(x, packed, bias, named, x_scales)
+    return x.new_empty((*x.shape[:-1], named.n), dtype=named.dtype)
 
 
 @expand.register_fake
@@ -32,20 +33,23 @@ def _expand_shape(packed: Tensor, kind: str) -> Tensor:
     return packed.new_empty((named.n, named.k), dtype=named.dtype)
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, str], output: Tensor) -> None:
-    _, packed, _, ctx.kind = inputs
+def _save_for_backward(
+    ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, str, Tensor | None], output: Tensor
+) -> None:
+    _, packed, _, ctx.kind, _ = inputs
     ctx.save_for_backward(packed)
 
 
-def _backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+def _backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None, None]:
+    """The input's gradient passes straight through any rounding of the input."""
     kind = kind_named(ctx.kind)
     if kind.activation != "none":
         raise Error(f"nmgen::linear has no gradient through a fused {kind.activation}; call the SparseLinear instead")
     (packed,) = ctx.saved_tensors
-    x_needs_it, _, bias_needs_it, _ = ctx.needs_input_grad
+    x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
     x_gradient = y_gradient @ expand(packed, ctx.kind) if x_needs_it else None
     bias_gradient = y_gradient.reshape(-1, kind.n).sum(0) if bias_needs_it else None
-    return x_gradient, None, bias_gradient, None
+    return x_gradient, None, bias_gradient, None, None
 
 
 linear.register_autograd(_backward, setup_context=_save_for_backward)

@@ -1,11 +1,41 @@
 """Between tensors and the library's packed weights, on the host."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ._core import Error, PackedWeight, WeightInfo, detect_pattern
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+class Part(NamedTuple):
+    """One tensor of the packed format."""
+
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        """A state dict holds fp8 as bytes, since `pickle` cannot read a tensor of it back."""
+        return torch.uint8 if self.dtype is torch.float8_e4m3fn else self.dtype
+
+
+def parts_of(info: WeightInfo) -> list[Part]:
+    return [Part(name, SAFETENSORS_DTYPES[dtype], shape) for name, dtype, shape in info.parts]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -13,11 +43,6 @@ def dtype_name(dtype: torch.dtype) -> str:
         if known == dtype:
             return name
     raise Error(f"a sparse layer is float32, float16 or bfloat16, and cannot be {dtype}")
-
-
-def require_no_quant(quant: str) -> None:
-    if quant != "none":
-        raise Error(f"quant '{quant}' is not available: this version has only 'none'")
 
 
 def host_bytes(tensor: Tensor) -> Tensor:
@@ -28,19 +53,24 @@ def host_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().cpu().view(-1).view(torch.uint8)
 
 
-def info_of(matrix: Tensor, pattern: str) -> WeightInfo:
+def info_of(matrix: Tensor, pattern: str, quant: str = "none") -> WeightInfo:
     n, k = matrix.shape
-    return WeightInfo(n, k, dtype_name(matrix.dtype), pattern)
+    return WeightInfo(n, k, dtype_name(matrix.dtype), pattern, quant)
 
 
-def pack(matrix: Tensor, name: str, pattern: str | None = None, prune: str | None = None) -> PackedWeight:
-    """Stores an [n, k] matrix under `pattern`, or else under `prune`, or else under the pattern that it has."""
+def pack(
+    matrix: Tensor, name: str, pattern: str | None = None, prune: str | None = None, for_quant: str = "none"
+) -> PackedWeight:
+    """Stores an [n, k] matrix under `pattern`, or else under `prune`, or else under the pattern that it has.
+
+    It is not quantised yet, but its own pattern is taken only if that would also shrink the codes of `for_quant`.
+    """
     dense = host_bytes(matrix)
     if prune is not None:
         pruned = PackedWeight.prune(dense, info_of(matrix, prune), name)
         return pruned if pattern is None else PackedWeight.pack(pruned.dense(), info_of(matrix, pattern), name)
     if pattern is None:
-        pattern = detect_pattern(dense, info_of(matrix, "dense"))
+        pattern = detect_pattern(dense, info_of(matrix, "dense", for_quant))
     return PackedWeight.pack(dense, info_of(matrix, pattern), name)
 
 
@@ -49,11 +79,12 @@ def unpack(weight: PackedWeight) -> Tensor:
     return weight.dense().view(DTYPES[info.dtype]).view(info.n, info.k)
 
 
-def join_parts(values: Tensor, positions: Tensor, info: WeightInfo, name: str) -> PackedWeight:
-    """The weight that the portable form's two tensors stand for. They are checked."""
-    if values.shape != info.values_shape or positions.shape != info.positions_shape:
-        raise Error(
-            f"{name} has values of {tuple(values.shape)} and positions of {tuple(positions.shape)}, but "
-            f"{info.n}x{info.k} under {info.pattern} takes {info.values_shape} and {info.positions_shape}"
-        )
-    return PackedWeight.of_parts(host_bytes(values), host_bytes(positions), info, name)
+def join_parts(tensors: Sequence[Tensor], info: WeightInfo, name: str) -> PackedWeight:
+    """The weight that the portable form's tensors stand for, in the order of `parts_of`. They are checked."""
+    for tensor, part in zip(tensors, parts_of(info), strict=True):
+        if list(tensor.shape) != part.shape or tensor.dtype not in (part.dtype, part.state_dtype):
+            raise Error(
+                f"{name} has {part.name} of {list(tensor.shape)} {tensor.dtype}, but {info.n}x{info.k} under "
+                f"{info.pattern} with quant {info.quant} takes {part.shape} {part.dtype}"
+            )
+    return PackedWeight.of_parts([host_bytes(tensor) for tensor in tensors], info, name)

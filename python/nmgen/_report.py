@@ -10,7 +10,10 @@ import torch
 
 @dataclass(frozen=True)
 class ConvertedLayer:
-    """A weight of n outputs by k inputs, and its bytes on the device before and after."""
+    """A weight of n outputs by k inputs, and its bytes on the device before and after.
+
+    `loss` is the change that quantising made to the pruned weight, relative to it in the Frobenius norm.
+    """
 
     n: int
     k: int
@@ -18,6 +21,8 @@ class ConvertedLayer:
     pattern: str
     dense_bytes: int
     packed_bytes: int
+    quant: str
+    loss: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +61,8 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def _describe(layer: ConvertedLayer) -> str:
-    return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}"
+    quant = "" if layer.quant == "none" else f" {layer.quant}, loss {layer.loss:.2%}"
+    return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}"
 
 
 def _size(count: int) -> str:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ._core import PACKED_FILE_PREFIX, Error, LayerRecord, packed_metadata, write_folder
 from ._linear import SparseLinear
+from ._packing import parts_of
+from ._state import texts_of
 
 
 def save(model: nn.Module, path: str | PathLike[str]) -> None:
@@ -29,7 +31,11 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
         folder.mkdir()
         tensors = _without_tied_copies(model.state_dict())
         for record in records:
-            del tensors[f"{record.tensor}.pattern"]  # The file's metadata has it.
+            for part in parts_of(record.info):
+                name = f"{record.tensor}.{part.name}"
+                tensors[name] = tensors[name].view(part.dtype)
+            for key in texts_of(record.info):
+                del tensors[f"{record.tensor}.{key}"]  # The file's metadata has it.
         save_file(tensors, folder / f"{PACKED_FILE_PREFIX}model.safetensors", packed_metadata(records))
         _save_configs(model, folder)
 

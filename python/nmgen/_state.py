@@ -1,7 +1,8 @@
 """A sparse weight's entries in a state dict.
 
-`weight.values` and `weight.positions` are those of the packed format, and `weight.pattern` is the pattern's text as
-bytes. None depends on a GPU or on this version's layouts.
+`weight.values`, `weight.positions` and those that a quant adds are the tensors of the packed format. `weight.pattern`
+is text as bytes, as are a quantised weight's `weight.quant` and `weight.dtype`. None depends on a GPU or on this
+version's layouts.
 """
 
 from collections.abc import Mapping
@@ -11,36 +12,62 @@ from torch import Tensor
 
 from ._core import Error, PackedWeight, WeightInfo
 from ._kind import Kind
-from ._packing import dtype_name, join_parts, pack
+from ._packing import dtype_name, join_parts, pack, parts_of
 
-PARTS = ("values", "positions", "pattern")
+
+def texts_of(info: WeightInfo) -> dict[str, str]:
+    """What a packed file keeps in its metadata. Plain values show their own dtype."""
+    return {"pattern": info.pattern} | ({} if info.quant == "none" else {"quant": info.quant, "dtype": info.dtype})
 
 
 def weight_entries(packed: Tensor, kind: Kind, name: str) -> dict[str, Tensor]:
     """They are copies on the CPU, or on the meta device for a layer that is there."""
-    info = kind.info
+    parts = parts_of(kind.info)
     if packed.is_meta:
-        values = packed.new_empty(info.values_shape, dtype=kind.dtype)
-        positions = packed.new_empty(info.positions_shape)
+        entries = {part.name: packed.new_empty(part.shape, dtype=part.state_dtype) for part in parts}
     else:
-        weight = PackedWeight.of_layout(packed.cpu(), info)
-        values = weight.values().view(kind.dtype).view(info.values_shape)
-        positions = weight.positions().view(info.positions_shape)
-    pattern = torch.tensor(list(info.pattern.encode()), dtype=torch.uint8, device="cpu")
-    return {f"{name}.values": values, f"{name}.positions": positions, f"{name}.pattern": pattern}
+        stored = PackedWeight.of_layout(packed.cpu(), kind.info).parts()
+        entries = {
+            part.name: flat.view(part.state_dtype).view(part.shape) for part, flat in zip(parts, stored, strict=True)
+        }
+    for key, text in texts_of(kind.info).items():
+        entries[key] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+    return {f"{name}.{key}": tensor for key, tensor in entries.items()}
 
 
-def keys_of_weight(state: Mapping[str, Tensor], name: str) -> list[str]:
+def keys_of_weight(state: Mapping[str, Tensor], kind: Kind, name: str) -> list[str]:
     """The keys that hold the weight, or ought to. An nn.Linear's one dense tensor will do."""
-    return [name] if name in state else [f"{name}.{part}" for part in PARTS]
+    if name in state:
+        return [name]
+    # The keys follow from the quant alone, and every quant suits bf16.
+    info = WeightInfo(kind.n, kind.k, "bf16", "dense", _stored_quant(state, name))
+    return [f"{name}.{key}" for key in (*(part.name for part in parts_of(info)), *texts_of(info))]
 
 
 def read_weight(state: Mapping[str, Tensor], kind: Kind, name: str) -> PackedWeight:
-    """It has the kind's shape. A dense tensor must also fit the kind's pattern; the portable form brings its own."""
+    """It has the kind's shape. A dense tensor takes the kind's pattern and quant; the portable form brings its own."""
     if name in state:
-        if state[name].shape != (kind.n, kind.k):
-            raise Error(f"{name} is {list(state[name].shape)}, but the layer's weight is {[kind.n, kind.k]}")
-        return pack(state[name], name, kind.pattern)
-    values, positions, pattern = (state[key] for key in keys_of_weight(state, name))
-    info = WeightInfo(kind.n, kind.k, dtype_name(values.dtype), bytes(pattern.tolist()).decode(errors="replace"))
-    return join_parts(values, positions, info, name)
+        return _of_dense(state[name], kind, name)
+    quant = _stored_quant(state, name)
+    dtype = dtype_name(state[f"{name}.values"].dtype) if quant == "none" else _text(state[f"{name}.dtype"])
+    info = WeightInfo(kind.n, kind.k, dtype, _text(state[f"{name}.pattern"]), quant)
+    return join_parts([state[f"{name}.{part.name}"] for part in parts_of(info)], info, name)
+
+
+def _of_dense(matrix: Tensor, kind: Kind, name: str) -> PackedWeight:
+    if matrix.shape != (kind.n, kind.k):
+        raise Error(f"{name} is {list(matrix.shape)}, but the layer's weight is {[kind.n, kind.k]}")
+    if kind.is_static:
+        raise Error(f"{name} is dense, so it lacks the input scale of a static quant; use SparseLinear.from_linear")
+    weight = pack(matrix, name, kind.pattern)
+    if kind.quant != "none":
+        weight, _ = weight.converted(kind.info.dtype, name).quantised(kind.quant, name, None)
+    return weight
+
+
+def _stored_quant(state: Mapping[str, Tensor], name: str) -> str:
+    return _text(state[f"{name}.quant"]) if f"{name}.quant" in state else "none"
+
+
+def _text(tensor: Tensor) -> str:
+    return bytes(tensor.tolist()).decode(errors="replace")

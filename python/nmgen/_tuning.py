@@ -56,13 +56,18 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
 
 
 def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, trials: int | None) -> list[list[str]]:
-    """One command line for each pattern, dtype and activation."""
+    """One command line for each pattern, dtype, quant and activation."""
     options = [] if trials is None else [f"--trials={trials}"]
     if batch is not None:
         options.append("--batch=" + ",".join(map(str, [batch] if isinstance(batch, int) else batch)))
     shapes = defaultdict(list)
     for kind in kinds:
-        shared = (f"--pattern={kind.pattern}", f"--dtype={kind.info.dtype}", f"--activation={kind.activation}")
+        shared = (
+            f"--pattern={kind.pattern}",
+            f"--dtype={kind.info.dtype}",
+            f"--quant={kind.quant}",
+            f"--activation={kind.activation}",
+        )
         shapes[shared].append(f"--shape={kind.n}x{kind.k}")
     return [["tune", *own, *shared, *options] for shared, own in shapes.items()]
 

@@ -95,7 +95,7 @@ def test_a_wrong_operand_is_named(device, gradients):
     [
         ({"pattern": "2:4"}, "row 0"),
         ({"prune": "5:4"}, "5:4"),
-        ({"quant": "w4a16"}, "w4a16"),
+        ({"quant": "w3a16"}, "w3a16"),
         ({"activation": "soft max"}, "soft max"),
     ],
 )
