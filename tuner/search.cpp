@@ -122,7 +122,9 @@ Plan Search::load(const Entry& entry) {
 
 void Search::time_once(const Workload& workload, Entry& entry) {
   entry.trial.outcome = Outcome::rejected;
-  for (const Step& step : entry.recipe.steps) entry.trial.detail += binaries_.flaw(step.kernel);
+  for (const Step& step : entry.recipe.steps) {
+    if (!step.is_minor) entry.trial.detail += binaries_.flaw(step.kernel);
+  }
   if (!entry.trial.detail.empty()) return;
 
   options_.announce(&entry.trial);

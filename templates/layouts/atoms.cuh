@@ -75,15 +75,15 @@ struct AtomLayout {
   static constexpr int magnitude_bit(int bit) { return bit / 32 * 32 + bit % 8 * 4 + bit % 32 / 8 * 4; }
   static constexpr int sign_bit(int bit) { return bit / 8 * 8 + 7 - bit % 8; }
 
-  constexpr int lane_positions_offset(int lane) const {
-    if (is_coded()) return value_bytes() + lane * 4 * position_words();
-    return lane / 16 * half_bytes() + value_bytes() / 2 + lane % 16 * 4 * position_words();
+  constexpr int lane_positions_offset(int lane, int word) const {
+    if (is_coded()) return value_bytes() + (word * warp_size + lane) * 4;
+    return lane / 16 * half_bytes() + value_bytes() / 2 + (word * 16 + lane % 16) * 4;
   }
 
   /// Of the 16 bits that place a row's values in columns 16·part and on, two bits for each.
   constexpr int position_offset(int row, int part) const {
     const int lane = operand_bits == 16 ? part % 4 : part % 4 / 2 * 2 + row % 2;
-    return lane_positions_offset(row / 2 * 4 + lane) + part / 4 * 4 + (operand_bits == 16 ? row : part) % 2 * 2;
+    return lane_positions_offset(row / 2 * 4 + lane, part / 4) + (operand_bits == 16 ? row : part) % 2 * 2;
   }
 
   constexpr int scale_offset(int row, int group) const {

@@ -28,11 +28,18 @@ struct AtomProducts {
   static constexpr i64 atom_offset(i64 strip, int step) { return layout().atom_offset(strip, step); }
 
   /// A lane's share of an atom's.
-  using Positions = Vector<u32, sparse ? Layout.position_words() : 1>;
+  struct Positions {
+    u32 at[2];
+  };
 
   static Positions read_positions(const void* shared, int lane) {
-    if constexpr (!sparse) return {};
-    return *reinterpret_cast<const Positions*>(static_cast<const u8*>(shared) + layout().lane_positions_offset(lane));
+    Positions positions = {};
+#pragma unroll
+    for (int i = 0; i < layout().position_words(); ++i) {
+      positions.at[i] =
+          *reinterpret_cast<const u32*>(static_cast<const u8*>(shared) + layout().lane_positions_offset(lane, i));
+    }
+    return positions;
   }
 
   /// A lane's weights for one tile of x. With 16 bits, two fragments share a word of positions.

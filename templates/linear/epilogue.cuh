@@ -7,6 +7,7 @@
 #include "linear/activations.cuh"
 #include "linear/arguments.cuh"
 #include "numbers.cuh"
+#include "ptx/memory.cuh"
 
 namespace kernels {
 
@@ -41,6 +42,13 @@ class Epilogue {
       bias_[0] = bias[column_];
       if (Config::gated || has_second()) bias_[1] = bias[column_ + (Config::gated ? columns : 1)];
     }
+  }
+
+  /// A warp calls it before a long mainloop, so that the scales of the tile's tokens are at hand after it.
+  void prefetch_x_scales(i64 first_token, int lane) const {
+    const i64 token = first_token + 8 * lane;
+    if (has_token_scales && 8 * lane < Config::token_tile && token < arguments_.m)
+      ptx::prefetch_line(arguments_.x_scales + token);
   }
 
   // Both steps take `sums.pairs[i]`, which belongs to token `first_token + Sums::token_offset(i)`, and pass over the
@@ -84,17 +92,17 @@ class Epilogue {
  private:
   static constexpr int columns = Config::gated ? Config::n / 2 : Config::n;
   static constexpr bool has_x_scales = sizeof(typename Scaling::Operand) == 1;
+  static constexpr bool has_token_scales = has_x_scales && !Scaling::layout().has_x_scale;
 
   template <class Sums>
   void scale(i64 first_token, Sums& sums) const {
     const int tokens = static_cast<int>(arguments_.m - first_token);
-    const int stride = static_cast<int>(arguments_.x_scale_stride);
-    const float* x_scales = has_x_scales ? arguments_.x_scales + first_token * stride : nullptr;
+    const float* x_scales = arguments_.x_scales + (has_token_scales ? first_token : 0);
 #pragma unroll
     for (int i = 0; i < Sums::count; ++i) {
-      const int token = Sums::token_offset(i);
-      const float x_scale = has_x_scales && token < tokens ? x_scales[token * stride] : 1;
-      sums.pairs[i] = {sums.pairs[i].at[0] * scales_.at[0] * x_scale, sums.pairs[i].at[1] * scales_.at[1] * x_scale};
+      const int token = has_token_scales ? Sums::token_offset(i) : 0;
+      const float x_scale = has_x_scales && token < tokens ? x_scales[token] : 1;
+      sums.pairs[i] = {sums.pairs[i].at[0] * x_scale * scales_.at[0], sums.pairs[i].at[1] * x_scale * scales_.at[1]};
     }
     if constexpr (Config::has_outliers) {
       // `for_each_token` moves on by this thread's column, and the addend has two for each of a gated layer's.

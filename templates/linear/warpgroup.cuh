@@ -80,6 +80,7 @@ class WarpgroupBlock {
         return Epilogue<Config>(arguments_.call, row + Mainloop::strip(slab) * AtomLayout::rows + lane_row(lane));
       };
       const Epilogue<Config> epilogues[] = {epilogue_of(0), epilogue_of(Config::slabs - 1)};
+      epilogues[0].prefetch_x_scales(token, lane);
       typename Mainloop::Sums sums = {};
       mainloop.run(sums, arguments_.call.weights, row);
 

@@ -38,6 +38,8 @@ inline Words4 read_index(const Words4* from) {
   return words;
 }
 
+inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
 /// Starts to fill 16 bytes of shared memory with `bytes` from global memory, and then zeros.
 inline void copy_async(Words4* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)

@@ -84,7 +84,8 @@ std::optional<Registers> share_registers(const Shape& shape) {
   const AtomLayout& layout = shape.layout;
   const int for_sums = (shape.chunk_steps > 0 ? 2 : 1) * shape.slabs * shape.tokens / 2;
   const int for_codes = layout.is_coded() ? atom_registers(layout) + 2 * expanded_registers(layout) + 4 : 0;
-  const int needed = for_sums + for_codes + 28;
+  const int for_x_scales = layout.operand_bits == 8 ? shape.tokens / 8 + 8 : 0;
+  const int needed = for_sums + std::max(for_codes + (layout.operand_bits == 8 ? 8 : 0), for_x_scales) + 28;
   // A warp's registers come from one quarter of the multiprocessor, and the producer's warp is in some quarter.
   const auto each_of = [&](int warps_in_quarter) { return std::min(255, 512 / warps_in_quarter / 8 * 8); };
   const int consumer_threads = shape.warpgroups * warpgroup_threads;

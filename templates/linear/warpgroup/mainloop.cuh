@@ -17,11 +17,15 @@ class WarpgroupMainloop {
   using Weights = typename Config::Weights;
   using Plan = Schedule<Config>;
   static constexpr int slabs = Config::slabs;
-  static constexpr int lead = slabs == 2 || Config::stages >= 6 ? 1 : 0;
 
-  /// Codes are free once they are expanded. Otherwise a product in flight still reads what was fetched for it.
-  static constexpr int buffers = Weights::layout().is_coded() ? 1 : lead + 2;
-  static constexpr int period = buffers * slabs * Weights::x_tiles == 1 ? 2 : buffers * slabs;
+  /// The assembler serialises sparse 8-bit products whose positions were fetched ahead.
+  static constexpr bool can_lead = !Weights::sparse || sizeof(typename Weights::Operand) == 2;
+  static constexpr int lead = can_lead && (slabs == 2 || Config::stages >= 6) ? 1 : 0;
+
+  /// A product in flight still reads the positions that were fetched for it. The loop must come round
+  /// to the same registers, since a move between them would serialise the products.
+  static constexpr int buffers = Weights::x_tiles == 2 ? 2 : lead + 2;
+  static constexpr int period = buffers % slabs == 0 ? buffers : buffers * slabs;
   static_assert(slabs == 1 || slabs == 2);
 
  public:

@@ -22,6 +22,11 @@ requires is_same<T, Words4> || is_same<T, int> T read_index(const T* from, Site 
   return words;
 }
 
+inline void prefetch_line(const void* from, Site site = {}) {
+  u8 unused;
+  host::read_early(&unused, from, 1, site);
+}
+
 inline void copy_async(Words4* to, const void* from, int bytes, Site site = {}) {
   host::copy_async(to, from, bytes, site);
 }
