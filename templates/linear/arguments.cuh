@@ -19,7 +19,7 @@ struct LinearArguments {
 
   // Where activations are quantised, x holds their codes.
   const float* x_scales;
-  i64 x_scale_stride;   ///< Zero for static activations, and otherwise one.
+  i64 x_scale_stride;   ///< One, or zero for the single scale of static activations.
   const float* addend;  ///< The outliers' products: [m, n rounded up to even], in the order of the layout's rows.
 };
 

@@ -40,7 +40,7 @@ struct AtomWeights : AtomProducts<Scaling, Layout> {
 
   template <int Count>
   static void multiply_async(typename Base::Sum (&sums)[Count], const void* slab, const Fetched& positions,
-                             int /*tile*/, const void* x_tile) {
+                             int /*tile*/, const void* x_tile, Fragments& /*expanded*/) {
     const u64 weights = ptx::describe_weights(slab, layout().half_bytes());
     const u64 x = ptx::describe_x(x_tile);
     constexpr int weights_step = Layout.matrix_offset(1, 0) / 16;

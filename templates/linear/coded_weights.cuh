@@ -67,11 +67,12 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
 
   static Fetched fetch(const void* shared, int lane) { return read(shared, lane); }
 
+  /// `weights` must stay as they are until the product has ended.
   template <int Count>
   static void multiply_async(typename Base::Sum (&sums)[Count], const void* /*slab*/, const Fetched& atom, int tile,
-                             const void* x_tile) {
+                             const void* x_tile, Fragments& weights) {
     const u64 x = ptx::describe_x(x_tile);
-    Fragments weights = decode(atom, tile);
+    weights = decode(atom, tile);
 #pragma unroll
     for (int i = 0; i < tile_fragments; ++i) ptx::pin(weights.values[i]);
     ptx::begin_products();

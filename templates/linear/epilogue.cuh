@@ -47,8 +47,9 @@ class Epilogue {
   /// A warp calls it before a long mainloop, so that the scales of the tile's tokens are at hand after it.
   void prefetch_x_scales(i64 first_token, int lane) const {
     const i64 token = first_token + 8 * lane;
-    if (has_token_scales && 8 * lane < Config::token_tile && token < arguments_.m)
-      ptx::prefetch_line(arguments_.x_scales + token);
+    if (has_x_scales && 8 * lane < Config::token_tile && token < arguments_.m) {
+      ptx::prefetch_line(arguments_.x_scales + token * arguments_.x_scale_stride);
+    }
   }
 
   // Both steps take `sums.pairs[i]`, which belongs to token `first_token + Sums::token_offset(i)`, and pass over the
@@ -92,16 +93,17 @@ class Epilogue {
  private:
   static constexpr int columns = Config::gated ? Config::n / 2 : Config::n;
   static constexpr bool has_x_scales = sizeof(typename Scaling::Operand) == 1;
-  static constexpr bool has_token_scales = has_x_scales && !Scaling::layout().has_x_scale;
 
   template <class Sums>
   void scale(i64 first_token, Sums& sums) const {
-    const int tokens = static_cast<int>(arguments_.m - first_token);
-    const float* x_scales = arguments_.x_scales + (has_token_scales ? first_token : 0);
+    // Multiplying each offset by the stride would keep them all in registers through the mainloop.
+    const bool is_shared = !has_x_scales || (Scaling::layout().has_x_scale && arguments_.x_scale_stride == 0);
+    const int own_scales = is_shared ? 0 : static_cast<int>(arguments_.m - first_token);
+    const float shared = has_x_scales && is_shared ? *arguments_.x_scales : 1;
 #pragma unroll
     for (int i = 0; i < Sums::count; ++i) {
-      const int token = has_token_scales ? Sums::token_offset(i) : 0;
-      const float x_scale = has_x_scales && token < tokens ? x_scales[token] : 1;
+      const int token = Sums::token_offset(i);
+      const float x_scale = token < own_scales ? (arguments_.x_scales + first_token)[token] : shared;
       sums.pairs[i] = {sums.pairs[i].at[0] * x_scale * scales_.at[0], sums.pairs[i].at[1] * x_scale * scales_.at[1]};
     }
     if constexpr (Config::has_outliers) {

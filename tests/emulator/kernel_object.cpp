@@ -20,6 +20,7 @@ KernelObject::KernelObject(const Kernel& kernel, std::span<const std::byte> bina
   if (entry_ == nullptr) fail("the binary of {} was not compiled for the emulator", kernel.name);
   argument_bytes_ = *number("nmgen_argument_bytes");
   if (const int* bound = number("nmgen_launch_bound")) most_threads_ = std::min(most_threads_, *bound);
+  if (const int* resident = number("nmgen_resident")) resident_ = std::max(*resident, 1);
 }
 
 }  // namespace nmgen::emulator

@@ -16,9 +16,10 @@
 #define __grid_constant__
 
 // This stands between `void` and the kernel's name, so it ends that declaration and begins it again.
-#define __launch_bounds__(threads, ...)                  \
+#define __launch_bounds__(threads, resident)             \
   nmgen_unused();                                        \
   NMGEN_EXPORT const int nmgen_launch_bound = (threads); \
+  NMGEN_EXPORT const int nmgen_resident = (resident);    \
   extern "C" __global__ void
 
 // The linker's names for the two ends of this object.

@@ -90,7 +90,8 @@ void add_block(Cluster& cluster, int index, Random& random) {
 
   // A kernel that moves registers starts with all that its launch bounds allow.
   constexpr int register_file = 64 << 10;
-  const int registers = std::min(256, register_file / (block.live_warps * warp_size) / 8 * 8);
+  const int registers =
+      std::min(256, register_file / (block.cluster.launch.object.resident() * block.live_warps * warp_size) / 8 * 8);
 
   for (int i = 0; i < kernel.threads; ++i) {
     if (i % warp_size == 0) block.warps.push_back({.block = block, .registers = registers});

@@ -105,6 +105,7 @@ bool can_win(const Shape& shape, const LinearProblem& problem, const Target& tar
   const bool is_one_wave =
       shape.tiles(problem.batch) <= shape.resident * reachable_multiprocessors(target, shape.cluster());
   if (shape.cluster() > 8 || ((shape.cluster() > 2 || shape.split > 1) && !is_one_wave)) return false;
+  if (problem.batch <= 16 && shape.tokens > 16 && shape.split < 4) return false;  // Only a split needs more tokens.
   if (shape.slabs > 1 && shape.tokens < 64) return false;
   if (shape.resident > 1 && shape.rows() * shape.tokens > 128 * 64) return false;
   if (shape.token_peers > 1 && shape.tokens >= problem.batch) return false;
@@ -135,13 +136,18 @@ Cost cost_of(const Shape& shape, int stages, int64_t m, const Target& target) {
                 1.5 * shape.warpgroups * shape.slabs * expansion_instructions(shape.layout)});
   // Another warpgroup or slab hides most of a step's waits, if the ring is deep enough.
   const double latency_cycles = shape.warpgroups * shape.slabs == 1 ? 170 : stages < 5 && shape.slabs == 1 ? 130 : 80;
+  // A warpgroup that expands codes takes this long by itself, however idle the multiprocessor is.
+  const double own_cycles =
+      waves * shape.steps() * shape.slabs * (170 * shape.layout.x_tiles() + 4 * expansion_instructions(shape.layout));
   // L2 serves what is multicast once, and has more to give when some multiprocessors are idle.
   const double busy_share = std::min(1.0, static_cast<double>(shape.tiles(m)) / (tiles * target.multiprocessors));
   const double served_bytes = 1.0 * shape.weight_bytes() / shape.token_peers + 1.0 * shape.x_bytes() / shape.row_peers;
   const double outputs = 1.0 * shape.rows() * shape.tokens;
   const double store_cycles = shape.split > 1 ? 300 + outputs / 7 : outputs / (shape.boxes > 0 ? 20 : 8);
   return {.l2_bytes = steps * std::max(busy_share * served_bytes, 0.7 * shape.stage_bytes()),
-          .cycles = steps * (product_cycles + latency_cycles * shape.layout.x_tiles()),
+          .cycles = shape.layout.is_coded()
+                        ? std::max(steps * (product_cycles + 40 * shape.layout.x_tiles()), own_cycles)
+                        : steps * (product_cycles + latency_cycles),
           .round_trips = waves * shape.steps() / stages,
           .idle_cycles = 1000 + tiles * store_cycles + (shape.cluster() > shape.split ? 900 : 0)};
 }
@@ -181,12 +187,19 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   std::vector<int> token_tiles = {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256};
   std::erase_if(token_tiles, [&](int tokens) {
     const bool wastes_tokens = round_up(problem.batch, tokens) > problem.batch * 9 / 8;
-    return problem.batch <= 16 ? tokens > 16 : wastes_tokens || tokens < std::min(problem.batch / 16, 128);
+    return problem.batch <= 16 ? tokens > (problem.weight.quant.is_none() ? 16 : 32)
+                               : wastes_tokens || tokens < std::min(problem.batch / 16, 128);
   });
-  return {{"token_tile", token_tiles}, {"warpgroups", {1, 2, 3}},
-          {"slabs", {1, 2}},           {"row_peers", {1, 2, 4}, 1},
-          {"token_peers", {1, 2}, 1},  {"split", problem.batch <= 1024 ? std::vector{1, 2, 4, 8} : std::vector{1}, 1},
-          {"resident", {1, 2}, 1},     {"boxes", {0, 1, 2}}};
+  // With few tokens, a warpgroup that expands codes mostly waits on itself, so more blocks share a multiprocessor.
+  const bool expands_few_tokens = problem.batch <= 16 && atom_layout(problem.weight).is_coded();
+  return {{"token_tile", token_tiles},
+          {"warpgroups", {1, 2, 3}},
+          {"slabs", {1, 2}},
+          {"row_peers", {1, 2, 4}, 1},
+          {"token_peers", {1, 2}, 1},
+          {"split", problem.batch <= 1024 ? std::vector{1, 2, 4, 8} : std::vector{1}, 1},
+          {"resident", expands_few_tokens ? std::vector{1, 2, 3} : std::vector{1, 2}, 1},
+          {"boxes", {0, 1, 2}}};
 }
 
 /// The rows of x that fill whole waves, if `small` tiles finish the others sooner than one more wave would.

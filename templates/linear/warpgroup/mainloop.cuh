@@ -22,8 +22,8 @@ class WarpgroupMainloop {
   static constexpr bool can_lead = !Weights::sparse || sizeof(typename Weights::Operand) == 2;
   static constexpr int lead = can_lead && (slabs == 2 || Config::stages >= 6) ? 1 : 0;
 
-  /// A product in flight still reads the positions that were fetched for it. The loop must come round
-  /// to the same registers, since a move between them would serialise the products.
+  /// A product in flight still reads the positions that were fetched for it, and any codes that were expanded. The loop
+  /// must come round to the same registers, since a move between them would serialise the products.
   static constexpr int buffers = Weights::x_tiles == 2 ? 2 : lead + 2;
   static constexpr int period = buffers % slabs == 0 ? buffers : buffers * slabs;
   static_assert(slabs == 1 || slabs == 2);
@@ -95,7 +95,8 @@ class WarpgroupMainloop {
 #pragma unroll
     for (int tile = 0; tile < Weights::x_tiles; ++tile) {
       Weights::multiply_async(sums[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
-                              fetched_[atom % buffers], tile, stages_.x[multiplying_.stage][tile]);
+                              fetched_[atom % buffers], tile, stages_.x[multiplying_.stage][tile],
+                              expanded_[(atom * Weights::x_tiles + tile) % buffers]);
       ptx::commit_products();
       if (tile == Weights::x_tiles - 1) {
         if (slab == slabs - 1) multiplying_.advance();
@@ -132,6 +133,7 @@ class WarpgroupMainloop {
   RingCursor<Config::stages> multiplying_;
   RingCursor<Config::stages> releasing_;
   typename Weights::Fetched fetched_[buffers];
+  typename Weights::Fragments expanded_[buffers];
 };
 
 }  // namespace kernels
