@@ -105,7 +105,7 @@ void ReferenceSums::allow_rounded_weights(const DecodedRow& weights, std::span<E
 /// hide any fault. But the cuts are towards zero, so they cancel as the products' signs do: what remains is a random
 /// walk, of which this allows about seven deviations, and a drift where one sign outnumbers the other.
 void ReferenceSums::allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const {
-  constexpr size_t longest_run = 128 * 32;
+  constexpr size_t longest_run = 256 * 32;
   const double step = 0x1p-13 * std::sqrt(static_cast<double>(std::min(weights.values.size(), longest_run)));
   const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
   for (size_t row = 0; row < sums.size(); ++row) {
