@@ -33,7 +33,7 @@ SharedBytes convert(std::span<const std::byte> bytes, DType from, DType to, Nega
 /// Only fp16 has a range narrow enough for codes and scales that fit to decode to more.
 void require_decodes_to_fp16(const PackedWeight& weight, std::string_view name) {
   const WeightInfo& info = weight.info;
-  parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     RowDecoder decoder(weight);
     for (int64_t row = first_row; row < end_row; ++row) {
       const auto [columns, values] = decoder.decode(row);

@@ -80,7 +80,7 @@ PackedWeight prune_weight(std::span<const std::byte> dense, const WeightInfo& in
 std::vector<std::byte> unpack_weight(const PackedWeight& weight) {
   const WeightInfo& info = weight.info;
   std::vector<std::byte> dense(info.dense_bytes());
-  parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
     RowDecoder decoder(weight);
     for (int64_t row = first_row; row < end_row; ++row) {

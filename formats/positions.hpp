@@ -18,6 +18,7 @@ constexpr uint64_t low_bits(int64_t count) { return ~uint64_t{0} >> (64 - count)
 
 /// A band is the `grain_rows` rows that share one row of positions. This many bands make a task that is worth a thread.
 int64_t bands_per_task(const WeightInfo& info);
+inline int64_t rows_per_task(const WeightInfo& info) { return bands_per_task(info) * info.pattern.grain_rows; }
 
 /// Writes one row of positions. Each of `groups` has exactly `keep` bits set.
 void write_positions(const Pattern& pattern, std::span<const GrainMask> groups, std::byte* row);

@@ -9,8 +9,6 @@
 namespace nmgen {
 namespace {
 
-int64_t rows_per_task(const WeightInfo& info) { return bands_per_task(info) * info.pattern.grain_rows; }
-
 /// Calls `work(group, first, end)` for the values of a row in each `group_size` columns, or in all if that is 0.
 template <class Work>
 void for_each_group(std::span<const int64_t> columns, int64_t group_size, Work work) {

@@ -106,7 +106,7 @@ void add_codes(PackedWeight& weight, uint64_t seed) {
   static const std::array<int8_t, 256> fp8 = fp8_codes();
   const WeightInfo& info = weight.info;
   std::vector<std::byte> values(info.n * info.value_row_bytes());
-  parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
     std::vector<int8_t> codes;
     for (int64_t row = first_row; row < end_row; ++row) {

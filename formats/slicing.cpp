@@ -117,7 +117,7 @@ PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRang
   std::vector<std::byte> values(info.n * info.value_row_bytes());
   std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
   // Only a few rows are dense at a time.
-  parallel_runs(info.n, bands_per_task(weight.info) * pattern.grain_rows, [&](int64_t first, int64_t end) {
+  parallel_runs(info.n, rows_per_task(weight.info), [&](int64_t first, int64_t end) {
     const PackedWeight slab = columns_of(rows_of(weight, {rows.first + first, rows.first + end}), columns);
     std::ranges::copy(slab.values.bytes, values.data() + first * info.value_row_bytes());
     std::ranges::copy(slab.positions.bytes, positions.data() + first / pattern.grain_rows * info.position_row_bytes());

@@ -69,7 +69,7 @@ void check_quant(const PackedWeight& weight) {
   if (quant.static_activations && !is_valid_input_scale(input_scale_of(weight))) {
     fail("its input scale is {}", input_scale_of(weight));
   }
-  parallel_runs(info.n, bands_per_task(info) * info.pattern.grain_rows, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
     std::vector<Scaling> scalings;
     for (int64_t row = first_row; row < end_row; ++row) {

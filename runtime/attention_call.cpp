@@ -60,19 +60,18 @@ AttentionLaunch bind_forward(const AttentionOptions& options, DeviceGraph& graph
   if (call.out != nullptr && (call.out == call.q || call.out == call.k || call.out == call.v)) {
     fail("out is q, k or v, but attention cannot run in place");
   }
-  return {
-      {call.stream, {static_cast<std::byte*>(call.workspace), call.workspace != nullptr ? call.workspace_bytes : 0}},
-      &graph,
-      {.q = checks.features(call.q, graph.rows(), "q", call.q_stride),
-       .k = checks.features(call.k, graph.columns(), "k", call.k_stride),
-       .v = checks.features(call.v, graph.columns(), "v", call.v_stride),
-       .edge_key = checks.features(call.edge_key, options.edge_key ? graph.edges() : 0, "edge_key"),
-       .edge_value = checks.features(call.edge_value, options.edge_value ? graph.edges() : 0, "edge_value"),
-       .bias = call.bias,
-       .scale = call.scale.value_or(static_cast<float>(1 / std::sqrt(options.head_dim))),
-       .dropout = kernels::Dropout::with_chance(call.dropout, reinterpret_cast<const kernels::u64*>(call.seed)),
-       .statistics = reinterpret_cast<kernels::SoftmaxTotals*>(call.statistics)},
-      checks.result(call.out, graph.rows(), "out")};
+  return {stream_and_workspace(call),
+          &graph,
+          {.q = checks.features(call.q, graph.rows(), "q", call.q_stride),
+           .k = checks.features(call.k, graph.columns(), "k", call.k_stride),
+           .v = checks.features(call.v, graph.columns(), "v", call.v_stride),
+           .edge_key = checks.features(call.edge_key, options.edge_key ? graph.edges() : 0, "edge_key"),
+           .edge_value = checks.features(call.edge_value, options.edge_value ? graph.edges() : 0, "edge_value"),
+           .bias = call.bias,
+           .scale = call.scale.value_or(static_cast<float>(1 / std::sqrt(options.head_dim))),
+           .dropout = kernels::Dropout::with_chance(call.dropout, reinterpret_cast<const kernels::u64*>(call.seed)),
+           .statistics = reinterpret_cast<kernels::SoftmaxTotals*>(call.statistics)},
+          checks.result(call.out, graph.rows(), "out")};
 }
 
 AttentionLaunch bind_backward(const AttentionOptions& options, DeviceGraph& graph, const AttentionCall& call,

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "formats/errors.hpp"
+#include "generator/problem.hpp"
 
 namespace nmgen {
 
@@ -15,6 +16,11 @@ inline void require_aligned(const void* pointer, int alignment, std::string_view
 inline void require_present(const void* pointer, int alignment, std::string_view name) {
   if (pointer == nullptr) fail("{} is null", name);
   require_aligned(pointer, alignment, name);
+}
+
+/// The stream and workspace of a public call. A null workspace has no bytes, whatever the call says.
+Call stream_and_workspace(const auto& call) {
+  return {call.stream, {static_cast<std::byte*>(call.workspace), call.workspace != nullptr ? call.workspace_bytes : 0}};
 }
 
 /// A stride of zero means that the rows follow each other.

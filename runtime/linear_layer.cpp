@@ -59,19 +59,18 @@ LinearLaunch LinearLayer::bind(const LinearCall& call) const {
   if (call.residual == call.y && residual_stride != y_stride) {
     fail("the residual is y, so residual_stride must be {} like y_stride, not {}", y_stride, residual_stride);
   }
-  return {
-      {call.stream, {static_cast<std::byte*>(call.workspace), call.workspace != nullptr ? call.workspace_bytes : 0}},
-      {.weights = weights,
-       .x = call.x,
-       .y = call.y,
-       .bias = call.bias != nullptr ? call.bias : own_bias,
-       .residual = call.residual,
-       .m = call.m,
-       .x_stride = stride_of(call.x_stride, info.k, "x_stride"),
-       .y_stride = y_stride,
-       .residual_stride = residual_stride,
-       .x_scales = call.x_scales,
-       .x_scale_stride = info.quant.static_activations ? 0 : 1}};
+  return {stream_and_workspace(call),
+          {.weights = weights,
+           .x = call.x,
+           .y = call.y,
+           .bias = call.bias != nullptr ? call.bias : own_bias,
+           .residual = call.residual,
+           .m = call.m,
+           .x_stride = stride_of(call.x_stride, info.k, "x_stride"),
+           .y_stride = y_stride,
+           .residual_stride = residual_stride,
+           .x_scales = call.x_scales,
+           .x_scale_stride = info.quant.static_activations ? 0 : 1}};
 }
 
 PackedLayer pack_layer(const HostWeight& weight) {

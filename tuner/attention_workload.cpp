@@ -15,10 +15,6 @@ namespace {
 constexpr float dropout_chance = 0.25F;
 constexpr uint64_t dropout_seed = 7;
 
-std::vector<float> random_floats(int64_t count, DType dtype, uint64_t seed) {
-  return to_floats(random_values(count, dtype, seed), dtype);
-}
-
 /// An edge list with a few huge ids asks for more than any machine has.
 void require_host_memory(const HostGraph& graph, const AttentionOptions& options) {
   const int64_t edge_features = graph.edges() * ((options.edge_key ? 1 : 0) + (options.edge_value ? 1 : 0));
@@ -48,16 +44,17 @@ AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionO
   require_host_memory(graph, options);
   const int64_t width = int64_t{options.heads} * options.head_dim;
   const int64_t edge_heads = graph.edges() * options.heads;
-  AttentionInputs inputs{.heads = options.heads,
-                         .head_dim = options.head_dim,
-                         .dtype = options.dtype,
-                         .scale = spread / std::sqrt(static_cast<float>(options.head_dim)),
-                         .q = random_floats(graph.rows * width, options.dtype, 1),
-                         .k = random_floats(graph.columns * width, options.dtype, 2),
-                         .v = random_floats(graph.columns * width, options.dtype, 3),
-                         .bias = random_floats(options.bias ? edge_heads : 0, options.dtype, 4),
-                         .edge_key = random_floats(options.edge_key ? graph.edges() * width : 0, options.dtype, 5),
-                         .edge_value = random_floats(options.edge_value ? graph.edges() * width : 0, options.dtype, 6)};
+  AttentionInputs inputs{
+      .heads = options.heads,
+      .head_dim = options.head_dim,
+      .dtype = options.dtype,
+      .scale = spread / std::sqrt(static_cast<float>(options.head_dim)),
+      .q = random_rounded(graph.rows * width, options.dtype, 1),
+      .k = random_rounded(graph.columns * width, options.dtype, 2),
+      .v = random_rounded(graph.columns * width, options.dtype, 3),
+      .bias = random_rounded(options.bias ? edge_heads : 0, options.dtype, 4),
+      .edge_key = random_rounded(options.edge_key ? graph.edges() * width : 0, options.dtype, 5),
+      .edge_value = random_rounded(options.edge_value ? graph.edges() * width : 0, options.dtype, 6)};
   const auto dropout = kernels::Dropout::with_chance(dropout_chance, nullptr);
   for (int64_t i = 0; options.dropout && i < edge_heads; ++i)
     inputs.dropout_factors.push_back(dropout.factor(dropout_seed, i));
@@ -87,7 +84,7 @@ AttentionWorkload::AttentionWorkload(Device& device, DeviceGraph& graph, const H
 
   const std::vector<float> unrounded(forward.out.values.begin(), forward.out.values.end());
   const std::vector<float> out = to_floats(from_floats(unrounded, inputs.dtype), inputs.dtype);
-  const std::vector<float> out_gradient = random_floats(std::ssize(out), inputs.dtype, 8);
+  const std::vector<float> out_gradient = random_rounded(std::ssize(out), inputs.dtype, 8);
   ExpectedGradients expected = attention_gradients_reference(host, inputs, out, out_gradient);
   call_.out = values(out);
   gradients_ = {values(out_gradient),

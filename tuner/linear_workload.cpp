@@ -10,7 +10,7 @@ namespace {
 
 /// Every row has the same outlier columns, and no more than the quant keeps, so any batch of them chooses alike.
 std::vector<std::byte> random_rows(const WeightInfo& info) {
-  std::vector<float> x = to_floats(random_values(LinearOperands::distinct_rows * info.k, info.dtype, 2), info.dtype);
+  std::vector<float> x = random_rounded(LinearOperands::distinct_rows * info.k, info.dtype, 2);
   const int64_t outliers = std::min<int64_t>(info.quant.outliers, info.k / 2);
   for (int64_t first = 0; first < std::ssize(x); first += info.k) {
     for (int64_t i = 0; i < outliers; ++i) {

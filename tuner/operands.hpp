@@ -25,6 +25,11 @@ inline std::vector<std::byte> random_values(int64_t count, DType dtype, uint64_t
   return from_floats(values, dtype);
 }
 
+/// The same values, as floats.
+inline std::vector<float> random_rounded(int64_t count, DType dtype, uint64_t seed) {
+  return to_floats(random_values(count, dtype, seed), dtype);
+}
+
 inline std::shared_ptr<std::byte> uploaded(Device& device, std::span<const std::byte> bytes) {
   auto memory = device.allocate(bytes.size());
   device.upload(memory.get(), bytes);

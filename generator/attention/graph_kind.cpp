@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "formats/edge_groups.hpp"
 #include "formats/integers.hpp"
 #include "graph/window_jobs.cuh"
 
@@ -21,11 +22,13 @@ int bucket(int64_t value, int least, int ratio, int most) {
 }
 
 struct HostCsr {
-  explicit HostCsr(const HostGraph& graph) : offsets(graph.rows + 1), columns(graph.edges()) {
-    for (const int row : graph.targets) ++offsets[row + 1];
-    std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-    std::vector<int> next = offsets;
-    for (int64_t edge = 0; edge < graph.edges(); ++edge) columns[next[graph.targets[edge]]++] = graph.sources[edge];
+  explicit HostCsr(const HostGraph& graph) {
+    const EdgeGroups groups(graph.targets, graph.rows);
+    columns.reserve(graph.edges());
+    for (int64_t row = 0; row < graph.rows; ++row) {
+      for (const int32_t edge : groups.of(row)) columns.push_back(graph.sources[edge]);
+      offsets.push_back(static_cast<int>(columns.size()));
+    }
   }
 
   int64_t distinct_columns(std::span<const int> rows) const {
@@ -45,7 +48,7 @@ struct HostCsr {
     return count;
   }
 
-  std::vector<int> offsets;
+  std::vector<int> offsets = {0};
   std::vector<int> columns;
 };
 

@@ -145,7 +145,7 @@ std::vector<std::byte> to_layout(const PackedWeight& weight, bool gated) {
       });
     }
   });
-  if (!info.quant.is_none()) write_scales(weight, gated, bytes);
+  if (!info.quant.is_none()) write_scales(weight, gated, columns, bytes);
   return bytes;
 }
 

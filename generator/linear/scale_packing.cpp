@@ -1,6 +1,7 @@
 #include "generator/linear/scale_packing.hpp"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "formats/element.hpp"
@@ -65,9 +66,7 @@ template <class Visit>
 void for_each_entry(const WeightInfo& info, const ScaleLayout& scales, int row, int64_t source, Visit visit) {
   const Quant& quant = info.quant;
   const bool has_two_levels = quant.has_two_levels();
-  const int64_t own = quant.scales == ScaleShape::tensor  ? 0
-                      : quant.scales == ScaleShape::block ? source / Quant::block_size
-                                                          : source;
+  const int64_t own = info.scale_row(source);
   const int64_t first = own * info.scale_columns();
   const Tensor of_groups = has_two_levels ? &PackedWeight::group_scales : &PackedWeight::scales;
   const Form group_form = !has_two_levels                    ? form_of(quant.scale_dtype)
@@ -119,7 +118,7 @@ SharedBytes copy_of(std::span<const std::byte> bytes) { return SharedBytes::own(
 }  // namespace
 
 std::vector<int32_t> atom_columns(const PackedWeight& weight) {
-  if (!weight.info.quant.group_ids || !is_in_atoms(weight.info)) return {};
+  if (!permutes_columns(weight.info)) return {};
   std::vector<int32_t> columns(weight.info.k);
   std::iota(columns.begin(), columns.end(), 0);
   std::ranges::stable_sort(columns, {},
@@ -132,37 +131,36 @@ int padding_code(const PackedWeight& weight, int64_t row) {
   return load<int8_t>(weight.zero_points.bytes.data(), (row + 1) * weight.info.scale_columns() - 1);
 }
 
-void write_scales(const PackedWeight& weight, bool gated, std::span<std::byte> layout) {
+void write_scales(const PackedWeight& weight, bool gated, std::span<const int32_t> columns,
+                  std::span<std::byte> layout) {
   for_each_entry(weight.info, gated, [&](const Entry& entry) {
     const std::byte* from = (weight.*entry.tensor).bytes.data() + entry.index * size_of(entry.portable);
     write(&layout[entry.offset], entry.in_layout, read(from, entry.portable));
   });
   const ScaleLayout scales = scale_layout(weight.info);
-  const std::vector<int32_t> columns = atom_columns(weight);
-  std::ranges::copy(columns.empty() ? weight.group_ids.bytes : std::as_bytes(std::span(columns)),
+  std::ranges::copy(columns.empty() ? weight.group_ids.bytes : std::as_bytes(columns),
                     layout.begin() + scales.columns_offset());
   std::ranges::copy(weight.input_scale.bytes, layout.begin() + scales.x_scale_offset());
 }
 
 void read_scales(std::span<const std::byte> layout, bool gated, PackedWeight& weight) {
   const WeightInfo& info = weight.info;
-  for (const Tensor tensor : {&PackedWeight::scales, &PackedWeight::group_scales, &PackedWeight::zero_points}) {
-    std::vector<std::byte> bytes;
-    for_each_entry(info, gated, [&](const Entry& entry) {
-      if (entry.tensor != tensor) return;
-      bytes.resize(std::max<size_t>(bytes.size(), (entry.index + 1) * size_of(entry.portable)));
-      write(&bytes[entry.index * size_of(entry.portable)], entry.portable,
-            read(&layout[entry.offset], entry.in_layout));
-    });
-    weight.*tensor = SharedBytes::own(std::move(bytes));
-  }
+  std::array<std::pair<Tensor, std::vector<std::byte>>, 3> tensors = {
+      {{&PackedWeight::scales, std::vector<std::byte>(info.scale_bytes())},
+       {&PackedWeight::group_scales, std::vector<std::byte>(info.group_scale_bytes())},
+       {&PackedWeight::zero_points, std::vector<std::byte>(info.zero_point_bytes())}}};
+  for_each_entry(info, gated, [&](const Entry& entry) {
+    auto& bytes = std::ranges::find(tensors, entry.tensor, [](const auto& pair) { return pair.first; })->second;
+    write(&bytes[entry.index * size_of(entry.portable)], entry.portable, read(&layout[entry.offset], entry.in_layout));
+  });
+  for (auto& [tensor, bytes] : tensors) weight.*tensor = SharedBytes::own(std::move(bytes));
 
   const ScaleLayout scales = scale_layout(info);
   if (scales.has_x_scale) weight.input_scale = copy_of(layout.subspan(scales.x_scale_offset(), sizeof(float)));
   if (!scales.has_columns) return;
   const auto table = layout.subspan(scales.columns_offset(), info.k * sizeof(int32_t));
   std::vector<std::byte> ids(table.begin(), table.end());
-  for (int column = 0; is_in_atoms(info) && column < info.k; ++column) {
+  for (int column = 0; permutes_columns(info) && column < info.k; ++column) {
     store<int32_t>(ids.data(), load<int32_t>(table.data(), column), column / info.quant.group);
   }
   weight.group_ids = SharedBytes::own(std::move(ids));

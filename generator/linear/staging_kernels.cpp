@@ -39,8 +39,6 @@ auto column_blocks(const WeightInfo& weight) {
 
 }  // namespace
 
-bool permutes_columns(const WeightInfo& weight) { return is_in_atoms(weight) && weight.quant.group_ids; }
-
 void describe_column_order(const WeightInfo& weight, Instantiation& code) {
   code.members.push_back(fmt::format("static constexpr bool permutes = {};", permutes_columns(weight)));
   if (permutes_columns(weight)) {

@@ -14,9 +14,6 @@ struct StagingKernel {
   std::function<int64_t(int64_t m)> blocks;
 };
 
-/// Whether the layout's columns are in another order than those of x, as they are in atoms with group ids.
-bool permutes_columns(const WeightInfo& weight);
-
 /// Adds to a `Config` what linear/column_order.cuh reads.
 void describe_column_order(const WeightInfo& weight, Instantiation& code);
 

@@ -41,6 +41,8 @@ bool is_in_atoms(const WeightInfo& info) {
   return info.dtype != DType::fp32 && suits_pattern && suits_scales;
 }
 
+bool permutes_columns(const WeightInfo& info) { return is_in_atoms(info) && info.quant.group_ids; }
+
 bool suits_mma(const WeightInfo& info, const Target& target) {
   return is_in_atoms(info) && (info.quant.activations != Number::fp8 || target.arch != 90);
 }

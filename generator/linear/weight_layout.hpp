@@ -17,6 +17,9 @@ namespace nmgen {
 /// The tensor cores take 2:4 and dense weights of 16-bit layers, but for a few rare quants. All others are in records.
 bool is_in_atoms(const WeightInfo& info);
 
+/// Whether the layout's columns are in another order than those of x, as they are in atoms with group ids.
+bool permutes_columns(const WeightInfo& info);
+
 /// Hopper only emulates `mma` on fp8, in dozens of instructions.
 bool suits_mma(const WeightInfo& info, const Target& target);
 
