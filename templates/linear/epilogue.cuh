@@ -123,7 +123,9 @@ class Epilogue {
     matrix += first_token * stride + column_;
 #pragma unroll
     for (int i = 0; i < Sums::count; ++i) {
-      if (Sums::token_offset(i) < tokens) visit(matrix + Sums::token_offset(i) * stride, sums.pairs[i]);
+      if (Sums::token_offset(i) >= tokens) break;
+      visit(matrix, sums.pairs[i]);
+      matrix += (Sums::token_offset(i + 1) - Sums::token_offset(i)) * stride;
     }
   }
 

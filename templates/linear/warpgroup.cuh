@@ -77,7 +77,7 @@ class WarpgroupBlock {
 
   void consume() const {
     const int lane = ptx::thread_index() % warp_size;
-    const BoxWriter<Config> writer(arguments_.y, boxes());
+    const BoxWriter<Config> writer(arguments_, boxes());
     const Plan schedule;
     Mainloop mainloop(shared().stages, shared().barriers);
     ptx::wait_for_previous_kernel();
@@ -114,12 +114,10 @@ class WarpgroupBlock {
       StripSums<2 * Count> strip(sums[slab]);
       epilogues[slab].finish(own_token, strip);
       if constexpr (Config::boxes > 0) {
-        if (arguments_.has_y_map) {
-          writer.write(slab, row + Plan::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
-          continue;
-        }
+        writer.write(slab, row + Plan::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
+      } else {
+        epilogues[slab].write(own_token, strip);
       }
-      epilogues[slab].write(own_token, strip);
     }
   }
 

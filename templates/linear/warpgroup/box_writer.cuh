@@ -1,10 +1,10 @@
 // Writes y through shared memory and the copy engine, so that the stores drain during the next tile's products.
 //
-// A box is one slab's outputs for `box_tokens` tokens. Each warpgroup has a ring of `boxes` of
-// them.
+// A box is one slab's outputs for `box_tokens` tokens. Each warpgroup has a ring of `boxes` of them.
 #pragma once
 
 #include "linear/strip_sums.cuh"
+#include "linear/warpgroup/arguments.cuh"
 #include "ptx/tensor_copy.cuh"
 #include "ptx/thread.cuh"
 #include "ptx/wgmma.cuh"
@@ -22,7 +22,8 @@ class BoxWriter {
   static constexpr int box_bytes = tokens * 128;
   static constexpr int bytes = Config::warpgroups * Config::boxes * box_bytes;
 
-  BoxWriter(const TensorMap& y, u8* memory) : y_(y), ring_(memory + warpgroup_ * Config::boxes * box_bytes) {}
+  BoxWriter(const WarpgroupArguments& arguments, u8* memory)
+      : arguments_(arguments), ring_(memory + warpgroup_ * Config::boxes * box_bytes) {}
 
   /// The whole warpgroup calls this, with the corner of its slab.
   template <class Sums>
@@ -38,8 +39,11 @@ class BoxWriter {
       for (int i = 0; i < pairs; ++i) put(box, Sums::token_offset(i), sums.pairs[part * pairs + i]);
       ptx::publish_to_copy_engine();
       sync_warpgroup();
-      if (thread_ == 0) {
-        ptx::store_box(y_, Config::gated ? row / 2 : row, token + part * tokens, box);
+      const int column = Config::gated ? row / 2 : row;
+      if (!arguments_.has_y_map) {
+        copy_out(box, column, token + part * tokens);
+      } else if (thread_ == 0) {
+        ptx::store_box(arguments_.y, column, token + part * tokens, box);
         ptx::commit_stores();
       }
     }
@@ -54,10 +58,11 @@ class BoxWriter {
   void sync_warpgroup() const { ptx::sync_warps(1 + warpgroup_, ptx::warpgroup_size); }
 
   /// The copy engine's swizzle, which repeats every eight tokens, also keeps a warp's lanes in different banks.
+  static int swizzled(int byte) { return byte ^ byte / 128 % (row_bytes / 16) * 16; }
+
   void put(u8* box, int token_offset, SumPair pair) const {
     const int plain = (lane_token(thread_) + token_offset % 8) * row_bytes + thread_ / 4 * (row_bytes / 32);
-    T* to =
-        reinterpret_cast<T*>(box + token_offset / 8 * 8 * row_bytes + (plain ^ plain / 128 % (row_bytes / 16) * 16));
+    T* to = reinterpret_cast<T*>(box + token_offset / 8 * 8 * row_bytes + swizzled(plain));
     if constexpr (Config::gated) {
       *to = round_to<T>(pair.at[0]);
     } else {
@@ -65,9 +70,24 @@ class BoxWriter {
     }
   }
 
+  /// For a y that the copy engine cannot write. Storing from registers would be unrolled over the whole tile, which
+  /// doubles the time that a kernel takes to compile.
+  void copy_out(const u8* box, int first_column, int first_token) const {
+    constexpr int columns = row_bytes / sizeof(T);
+    const LinearArguments& call = arguments_.call;
+    const int column = thread_ % columns;
+    if (first_column + column >= (Config::gated ? Config::n / 2 : Config::n)) return;
+    T* y = static_cast<T*>(call.y) + first_token * call.y_stride + first_column + column;
+    const int count = static_cast<int>(smaller<i64>(call.m - first_token, tokens));
+#pragma unroll 1
+    for (int token = thread_ / columns; token < count; token += ptx::warpgroup_size / columns) {
+      y[token * call.y_stride] = *reinterpret_cast<const T*>(box + swizzled(token * row_bytes + column * sizeof(T)));
+    }
+  }
+
   const int warpgroup_ = ptx::thread_index() / ptx::warpgroup_size;
   const int thread_ = ptx::thread_index() % ptx::warpgroup_size;
-  const TensorMap& y_;
+  const WarpgroupArguments& arguments_;
   u8* ring_;
 };
 
