@@ -123,8 +123,9 @@ class Epilogue {
     matrix += first_token * stride + column_;
 #pragma unroll
     for (int i = 0; i < Sums::count; ++i) {
-      if (Sums::token_offset(i) >= tokens) break;
-      visit(matrix, sums.pairs[i]);
+      // No load passes a branch. Four tokens' loads overlap, and more would spill a wide tile's registers.
+      if (i % 4 == 0 && Sums::token_offset(i) >= tokens) break;
+      if (Sums::token_offset(i) < tokens) visit(matrix, sums.pairs[i]);
       matrix += (Sums::token_offset(i + 1) - Sums::token_offset(i)) * stride;
     }
   }
