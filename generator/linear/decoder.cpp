@@ -43,10 +43,10 @@ Decoder atom_decoder(const WeightInfo& info) {
   const kernels::AtomLayout layout = atom_layout(info);
   const std::string k = layout.k == info.k ? "k" : std::to_string(layout.k);
   if (info.quant.is_none()) {
-    return {{"linear/atom_weights.cuh"},
+    return {{"linear/atoms/atom_weights.cuh"},
             fmt::format("AtomWeights<Unscaled<Value>, AtomLayout{{.sparse = {}, .k = {}}}>", layout.sparse, k)};
   }
-  return {{layout.is_coded() ? "linear/coded_weights.cuh" : "linear/byte_weights.cuh"},
+  return {{layout.is_coded() ? "linear/atoms/coded_weights.cuh" : "linear/atoms/byte_weights.cuh"},
           fmt::format("{}<{},\n      AtomLayout{{.sparse = {}, .k = {}, .value_bits = {}, .operand_bits = {},\n"
                       "      .group_columns = {}, .has_scales = {}, .has_zero_points = {}}}>",
                       layout.is_coded() ? "CodedWeights" : "AtomWeights", scaling_type(info), layout.sparse, k,
@@ -68,7 +68,7 @@ Decoder band_decoder(const WeightInfo& info) {
 
 Decoder decoder_of(const WeightInfo& info) {
   if (is_in_atoms(info)) return is_in_bands(info) ? band_decoder(info) : atom_decoder(info);
-  return {{"linear/record_weights.cuh"},
+  return {{"linear/records/record_weights.cuh"},
           fmt::format("RecordWeights<{},\n      {}>", scaling_type(info), records_text(info))};
 }
 

@@ -1,4 +1,4 @@
-// The host's side of templates/linear/record_parts.cuh.
+// The host's side of templates/linear/records/record_parts.cuh.
 #pragma once
 
 #include "layouts/records.cuh"

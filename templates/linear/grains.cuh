@@ -9,7 +9,7 @@
 //   steps              | 0                           | 1                           |
 #pragma once
 
-#include "linear/record_parts.cuh"
+#include "linear/records/record_parts.cuh"
 #include "linear/sliced_tile.cuh"
 
 namespace kernels {

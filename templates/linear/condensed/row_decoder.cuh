@@ -2,7 +2,7 @@
 #pragma once
 
 #include "linear/condensed/stage.cuh"
-#include "linear/record_parts.cuh"
+#include "linear/records/record_parts.cuh"
 
 namespace kernels {
 

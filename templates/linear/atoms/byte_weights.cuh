@@ -4,4 +4,4 @@
 #include "ptx/wgmma_8bit.cuh"
 
 // The instructions must be declared first.
-#include "linear/atom_weights.cuh"
+#include "linear/atoms/atom_weights.cuh"

@@ -1,7 +1,7 @@
 // Reads atoms whose values are operands already: 16-bit weights, and 8-bit ones that meet 8-bit activations.
 #pragma once
 
-#include "linear/atom_products.cuh"
+#include "linear/atoms/atom_products.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace kernels {

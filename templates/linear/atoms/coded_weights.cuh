@@ -1,8 +1,8 @@
 // Reads atoms of codes, which each lane expands to operands in its registers, for mma and wgmma alike.
 #pragma once
 
-#include "linear/atom_products.cuh"
-#include "linear/codes.cuh"
+#include "linear/atoms/atom_products.cuh"
+#include "linear/atoms/codes.cuh"
 #include "ptx/wgmma_registers.cuh"
 
 namespace kernels {
