@@ -1,7 +1,7 @@
 // Any batch on Hopper's tensor cores.
 //
 // A block owns tiles of `row_tile` rows by `token_tile` tokens, one after another (warpgroup/schedule.cuh). A producer
-// copies operands into a ring of stages (warpgroup/pipeline.cuh), and runs on into the next tile while the consumer
+// copies operands into a ring of stages (warpgroup/ring.cuh), and runs on into the next tile while the consumer
 // warpgroups multiply (warpgroup/mainloop.cuh) and store.
 //
 //                                 tokens
@@ -13,6 +13,7 @@
 #pragma once
 
 #include "linear/warpgroup/box_writer.cuh"
+#include "linear/warpgroup/producer.cuh"
 #include "linear/warpgroup/skipping.cuh"
 #include "linear/warpgroup/split_sum.cuh"
 #include "linear/warpgroup/turn_sum.cuh"

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "linear/strip_sums.cuh"
-#include "linear/warpgroup/pipeline.cuh"
+#include "linear/warpgroup/ring.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace kernels {
