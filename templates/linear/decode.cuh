@@ -19,6 +19,7 @@ template <class Config>
 struct DecodeMainloop {
   using Weights = typename Config::Weights;
 
+  static constexpr int steps = Weights::steps;
   static constexpr int strips = Config::row_tile / AtomLayout::rows;
   static constexpr int strip_count = ceil_div(Config::n, AtomLayout::rows);
   static constexpr int token_groups = ceil_div(Config::token_tile, 8);
@@ -35,10 +36,10 @@ struct DecodeMainloop {
   const u8* weights = arguments.weights + Weights::atom_offset(tile.first_row / AtomLayout::rows, tile.first_step);
   Copier x{arguments, {tile.first_row, tile.first_token, tile.tokens, tile.first_step, Tile::slices, tile.lane}};
   typename Weights::Sum sums[strips][4 * token_groups];
-  int steps[Config::depth];  ///< What each slot holds.
+  int slot_steps[Config::depth];
 
   void load_weights(int slot, int ahead) {
-    steps[slot] = tile.first_step + ahead;
+    slot_steps[slot] = tile.first_step + ahead;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {
       // Strips past the last are left as they were: their sums are never stored.
@@ -59,7 +60,8 @@ struct DecodeMainloop {
     ptx::wait_for_copies<Config::depth - 1>();
     ptx::sync_warp();
     const Slot& from = tile.scratch()[slot];
-    multiply_step<Weights>(sums, from.atoms, from.x, 0, tile.lane, {arguments.weights, tile.first_row, steps[slot]});
+    multiply_step<Weights>(sums, from.atoms, from.x, 0, tile.lane,
+                           {arguments.weights, tile.first_row, slot_steps[slot]});
     ptx::sync_warp();
   }
 
@@ -79,10 +81,7 @@ struct DecodeMainloop {
 
 template <class Config>
 void decode(const LinearArguments& arguments) {
-  using Mainloop = DecodeMainloop<Config>;
-  const typename Mainloop::Tile tile(arguments);
-  Mainloop mainloop{arguments, tile};
-  tile.template run<Config::Weights::steps>(mainloop);
+  run_sliced<DecodeMainloop<Config>>(arguments);
 }
 
 }  // namespace kernels

@@ -20,6 +20,7 @@ struct GatherMainloop {
   using T = typename Config::Value;
   using Weights = typename Config::Weights;
   using Tile = SlicedTile<Config>;
+  static constexpr int steps = Weights::layout().steps();
   static constexpr int tokens = Config::token_tile;
   static constexpr int rows = Config::row_tile / warp_size;  ///< Of each lane.
   static constexpr int columns = Weights::layout().columns();
@@ -125,10 +126,7 @@ struct GatherMainloop {
 
 template <class Config>
 void gather(const LinearArguments& arguments) {
-  using Mainloop = GatherMainloop<Config>;
-  const typename Mainloop::Tile tile(arguments);
-  Mainloop mainloop{arguments, tile};
-  tile.template run<Config::Weights::layout().steps()>(mainloop);
+  run_sliced<GatherMainloop<Config>>(arguments);
 }
 
 }  // namespace kernels

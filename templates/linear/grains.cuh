@@ -129,10 +129,7 @@ struct GrainsMainloop {
 
 template <class Config>
 void grains(const LinearArguments& arguments) {
-  using Mainloop = GrainsMainloop<Config>;
-  const typename Mainloop::Tile tile(arguments);
-  Mainloop mainloop{arguments, tile};
-  tile.template run<Mainloop::steps>(mainloop);
+  run_sliced<GrainsMainloop<Config>>(arguments);
 }
 
 }  // namespace kernels

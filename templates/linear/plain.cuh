@@ -10,11 +10,13 @@ namespace kernels {
 template <class Config>
 struct PlainMainloop {
   using Sum = typename Config::Weights::Sum;
+  using Tile = SlicedTile<Config>;
   static constexpr int columns = 16;
+  static constexpr int steps = ceil_div(Config::k, columns);
   static_assert(Config::row_tile == warp_size && Config::depth == 1);
 
   const LinearArguments& arguments;
-  const SlicedTile<Config>& tile;
+  const Tile& tile;
   int first_column;
   Sum sums[Config::token_tile];
 
@@ -47,9 +49,7 @@ struct PlainMainloop {
 
 template <class Config>
 void plain(const LinearArguments& arguments) {
-  const SlicedTile<Config> tile(arguments);
-  PlainMainloop<Config> mainloop{arguments, tile};
-  tile.template run<ceil_div(Config::k, PlainMainloop<Config>::columns)>(mainloop);
+  run_sliced<PlainMainloop<Config>>(arguments);
 }
 
 }  // namespace kernels

@@ -53,16 +53,14 @@ class SlicedTile {
   /// Where the warp leaves its sums for rows `2 · pair` and `2 · pair + 1` of the tile.
   Pair& sums(int token, int pair) const { return shared().warps[warp].sums[token][pair]; }
 
-  /// Runs `mainloop` over this warp's share of `Steps`, and stores the tile. A mainloop has `load_weights(slot,
-  /// ahead)`, `load_x(slot, ahead)`, `multiply(slot)`, `skip()` for a turn that loads nothing, and `leave_sums()`.
-  /// Steps are counted `ahead` of `first_step`, so that a mainloop works out its addresses once and then adds
-  /// constants.
-  template <int Steps, class Mainloop>
+  /// Runs `mainloop` over this warp's share of the steps, and stores the tile.
+  template <class Mainloop>
   void run(Mainloop& mainloop) const {
+    constexpr int steps = Mainloop::steps;
     constexpr int depth = Config::depth;
-    constexpr int turns = ceil_div(Steps, slices);
+    constexpr int turns = ceil_div(steps, slices);
     const auto exists = [&](int turn) {
-      return turn < Steps / slices || (turn < turns && first_step < Steps % slices);
+      return turn < steps / slices || (turn < turns && first_step < steps % slices);
     };
 
     ptx::release_next_kernel();
@@ -81,7 +79,7 @@ class SlicedTile {
       mainloop.load_x(slot, (turn + depth) * slices);
     };
     // The loop takes the turns that are sure to exist and to reload, so it has no branch. The last are written out.
-    constexpr int looped = Steps / slices < depth ? 0 : (Steps / slices / depth - 1) * depth;
+    constexpr int looped = steps / slices < depth ? 0 : (steps / slices / depth - 1) * depth;
 #pragma unroll 1
     for (int turn = 0; turn < looped; turn += depth) {
 #pragma unroll
@@ -155,5 +153,15 @@ class SlicedTile {
 
   const LinearArguments& arguments_;
 };
+
+/// A mainloop is an aggregate that begins with the arguments and its `Tile`. It has `steps`, `load_weights(slot,
+/// ahead)`, `load_x(slot, ahead)`, `multiply(slot)`, `skip()` for a turn that loads nothing, and `leave_sums()`. Steps
+/// are counted `ahead` of the tile's `first_step`, so that it works out its addresses once and then adds constants.
+template <class Mainloop>
+void run_sliced(const LinearArguments& arguments) {
+  const typename Mainloop::Tile tile(arguments);
+  Mainloop mainloop{arguments, tile};
+  tile.run(mainloop);
+}
 
 }  // namespace kernels
