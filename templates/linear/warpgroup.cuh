@@ -22,12 +22,12 @@ namespace kernels {
 
 template <class Config>
 class WarpgroupBlock {
-  using Plan = Schedule<Config>;
+  using Schedule = TileSchedule<Config>;
   using Loader = typename Conditional<Config::skips, SkippingProducer<Config>, Producer<Config>>::Type;
   using Mainloop = typename Conditional<Config::skips, SkippingMainloop<Config>, WarpgroupMainloop<Config>>::Type;
   using Split = SplitSum<Config>;
   using Turns = TurnSum<Config>;
-  static constexpr int consumer_threads = Config::turns * Plan::turn_threads;
+  static constexpr int consumer_threads = Config::turns * Schedule::turn_threads;
 
   /// The boxes for y come first, and the rest after them: swizzled tiles start at multiples of 1024 bytes.
   struct Shared {
@@ -70,7 +70,7 @@ class WarpgroupBlock {
       ptx::publish_barriers();
     }
     ptx::sync_block();
-    if constexpr (Plan::partners > 1) {
+    if constexpr (Schedule::partners > 1) {
       ptx::arrive_at_cluster();
       ptx::wait_for_cluster();
     }
@@ -79,13 +79,13 @@ class WarpgroupBlock {
   void consume() const {
     const int lane = ptx::thread_index() % warp_size;
     const BoxWriter<Config> writer(arguments_, boxes());
-    const Plan schedule;
+    const Schedule schedule;
     Mainloop mainloop(shared().stages, shared().barriers);
     ptx::wait_for_previous_kernel();
 
     schedule.for_each_tile(arguments_.call.m, [&](int row, int token) {
       const auto epilogue_of = [&](int slab) {
-        return Epilogue<Config>(arguments_.call, row + Plan::strip(slab) * AtomLayout::rows + lane_row(lane));
+        return Epilogue<Config>(arguments_.call, row + Schedule::strip(slab) * AtomLayout::rows + lane_row(lane));
       };
       const Epilogue<Config> epilogues[] = {epilogue_of(0), epilogue_of(Config::slabs - 1)};
       epilogues[0].prefetch_x_scales(token, lane);
@@ -96,9 +96,9 @@ class WarpgroupBlock {
         if (!Turns::add(sums[0], reinterpret_cast<typename Turns::Scratch&>(shared().stages))) return;
       }
       if constexpr (Config::split > 1) {
-        typename Split::Share share;
-        Split::add(sums, reinterpret_cast<typename Split::Inbox&>(shared().stages), &shared().sums_arrived, share);
-        store(share, epilogues, writer, row, token + schedule.slice * Split::own_tokens);
+        typename Split::OwnSums own;
+        Split::add(sums, reinterpret_cast<typename Split::Inbox&>(shared().stages), &shared().sums_arrived, own);
+        store(own, epilogues, writer, row, token + schedule.slice * Split::own_tokens);
       } else {
         store(sums, epilogues, writer, row, token);
       }
@@ -115,7 +115,7 @@ class WarpgroupBlock {
       StripSums<2 * Count> strip(sums[slab]);
       epilogues[slab].finish(own_token, strip);
       if constexpr (Config::boxes > 0) {
-        writer.write(slab, row + Plan::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
+        writer.write(slab, row + Schedule::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
       } else {
         epilogues[slab].write(own_token, strip);
       }

@@ -106,8 +106,8 @@ class WarpTile {
     }
   }
 
-  // Where 32 rows keep the same columns, neighbouring lanes take the same tokens: sixteen lanes are served at a time if
-  // each pair reads one address.
+  /// Where 32 rows keep the same columns, neighbouring lanes take the same tokens: sixteen lanes are served at a time
+  /// if each pair reads one address.
   static constexpr bool pairs_share_x = Config::pairs_share_x;
 
   const int lane_ = ptx::thread_index() % warp_size;

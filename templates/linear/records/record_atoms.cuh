@@ -15,7 +15,8 @@ struct RecordAtoms : TileProducts<Unscaled<Value>, typename Conditional<is_same<
                                   Sparse, Layout.atom_spans() * RecordLayout::span_columns * sizeof(Value) / 2> {
   static constexpr int atom_bytes = Layout.atom_records() * Layout.chunk_bytes();
   static constexpr int steps = Layout.atoms();
-  static constexpr bool spreads_x = is_same<Value, fp32> || Layout.columns() != Layout.spans() * 32;
+  static constexpr bool spreads_x =
+      is_same<Value, fp32> || Layout.columns() != Layout.spans() * RecordLayout::span_columns;
   static constexpr int x_columns = spreads_x ? steps * RecordAtoms::columns : Layout.k;
   static constexpr bool fetches_ahead = false;
 

@@ -24,7 +24,7 @@ void column_maxima(const StagingArguments& arguments) {
   float largest[piece_columns] = {};
   const auto search = [&](bool is_aligned) {
     for (i64 token = thread / pieces; token < arguments.m; token += loads_in_flight * tokens_at_once) {
-      Piece<T> loaded[loads_in_flight];
+      XPiece<T> loaded[loads_in_flight];
 #pragma unroll
       for (int i = 0; i < loads_in_flight; ++i) {
         const i64 row = smaller(token + i * tokens_at_once, arguments.m - 1);

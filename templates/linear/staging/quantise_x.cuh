@@ -84,9 +84,9 @@ class HeldPieces {
   int column(int piece) const { return first_ + piece * Config::threads * piece_columns; }
 
   /// The layout's columns `first` and on, with zeros from k on.
-  static Piece<T> gather_piece(const u8* weights, const T* row, int first) {
+  static XPiece<T> gather_piece(const u8* weights, const T* row, int first) {
     const auto* table = reinterpret_cast<const Words4*>(weights + Config::columns_offset);
-    Piece<T> piece = {};
+    XPiece<T> piece = {};
     Words4 sources = {};
 #pragma unroll
     for (int i = 0; i < piece_columns; ++i) {
@@ -110,7 +110,7 @@ class HeldPieces {
   }
 
   int first_;
-  Piece<T> pieces_[Config::pieces];
+  XPiece<T> pieces_[Config::pieces];
   u32 outliers_[Config::pieces];
 };
 

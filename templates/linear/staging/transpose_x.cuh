@@ -21,11 +21,11 @@ class TokenPatch {
   TokenPatch(const T* from, i64 stride, i64 own_tokens, int columns) {
     if (columns >= piece_columns && own_tokens >= tokens && holds_aligned_pieces(from) && stride % piece_columns == 0) {
 #pragma unroll
-      for (int i = 0; i < tokens; ++i) rows_[i] = *reinterpret_cast<const Piece<T>*>(from + i * stride);
+      for (int i = 0; i < tokens; ++i) rows_[i] = *reinterpret_cast<const XPiece<T>*>(from + i * stride);
     } else {
 #pragma unroll
       for (int i = 0; i < tokens; ++i) {
-        rows_[i] = __builtin_bit_cast(Piece<T>, load_some(from + i * stride, i < own_tokens ? columns : 0));
+        rows_[i] = __builtin_bit_cast(XPiece<T>, load_some(from + i * stride, i < own_tokens ? columns : 0));
       }
     }
   }
@@ -44,7 +44,7 @@ class TokenPatch {
   }
 
  private:
-  Piece<T> rows_[tokens];
+  XPiece<T> rows_[tokens];
 };
 
 template <class Config>

@@ -12,18 +12,18 @@ constexpr u32 infinity_bits = 0x7f800000;
 constexpr int piece_columns = 8;
 
 template <class T>
-using Piece = Packed<T, piece_columns>;
+using XPiece = Packed<T, piece_columns>;
 
 template <class T>
 bool holds_aligned_pieces(const T* row) {
-  return reinterpret_cast<u64>(row) % sizeof(Piece<T>) == 0;
+  return reinterpret_cast<u64>(row) % sizeof(XPiece<T>) == 0;
 }
 
 /// Columns `first` and on, with zeros from column K on. It is one load if the row `is_aligned`.
 template <int K, class T>
-Piece<T> load_piece(const T* row, int first, bool is_aligned) {
-  if (is_aligned && first + piece_columns <= K) return *reinterpret_cast<const Piece<T>*>(row + first);
-  Piece<T> piece = {};
+XPiece<T> load_piece(const T* row, int first, bool is_aligned) {
+  if (is_aligned && first + piece_columns <= K) return *reinterpret_cast<const XPiece<T>*>(row + first);
+  XPiece<T> piece = {};
   if (is_aligned && K % piece_columns == 0) return piece;
 #pragma unroll
   for (int i = 0; i < piece_columns; ++i) {

@@ -15,10 +15,10 @@ namespace kernels {
 template <class Config>
 class WarpgroupMainloop {
   using Weights = typename Config::Weights;
-  using Plan = Schedule<Config>;
+  using Schedule = TileSchedule<Config>;
   using Cursor = RingCursor<Config::stages, Config::turns>;
   static constexpr int slabs = Config::slabs;
-  static constexpr int steps = Plan::steps / Config::turns;
+  static constexpr int steps = Schedule::steps / Config::turns;
 
   static constexpr int lead = Weights::fetches_ahead && (slabs == 2 || Config::stages >= 6 * Config::turns) ? 1 : 0;
 
@@ -40,7 +40,7 @@ class WarpgroupMainloop {
     if constexpr (chunk == 0) {
       multiply<steps>(sums);
     } else {
-      const int first = Plan().slice * Plan::steps;
+      const int first = Schedule().slice * Schedule::steps;
 #pragma unroll 1
       for (int step = 0; step + chunk <= steps; step += chunk) add_chunk<chunk>(sums, weights, row, first + step);
       if constexpr (steps % chunk > 0) add_chunk<steps % chunk>(sums, weights, row, first + steps - 1);
@@ -55,7 +55,8 @@ class WarpgroupMainloop {
     Vector<float, 2> scales[slabs];
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab) {
-      scales[slab] = Weights::block_scales(weights, row + Plan::strip(slab) * AtomLayout::rows + lane_row(lane_), step);
+      scales[slab] =
+          Weights::block_scales(weights, row + Schedule::strip(slab) * AtomLayout::rows + lane_row(lane_), step);
     }
     Sums part = {};
     multiply<Steps>(part);
@@ -105,16 +106,16 @@ class WarpgroupMainloop {
     const int slab = atom % slabs;
     if (slab == 0) ptx::wait(&barriers_.full[fetching_.stage], fetching_.parity);
     if (slab == 0 && Weights::gathers_x) ptx::publish_to_copy_engine();  // Products read as the copy engine does.
-    fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][Plan::strip(slab)], lane_);
+    fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][Schedule::strip(slab)], lane_);
     if (slab == slabs - 1) fetching_.advance();
   }
 
   void release() {
     const int stage = releasing_.stage;
     releasing_.advance();
-    if constexpr (Plan::partners == 1) {
+    if constexpr (Schedule::partners == 1) {
       if (lane_ == 0) ptx::arrive(&barriers_.empty[stage]);
-    } else if (lane_ < Plan::partners) {
+    } else if (lane_ < Schedule::partners) {
       ptx::arrive_at_peer(&barriers_.empty[stage], partner_);
     }
   }
@@ -123,9 +124,9 @@ class WarpgroupMainloop {
   StageBarriers<Config>& barriers_;
   const int lane_ = ptx::thread_index() % warp_size;
   const int first_strip_ =
-      ptx::shuffle(Plan::strip(0), 0) / 4 * 4;  ///< The shuffle shows the compiler that lanes agree.
-  const int partner_ = Plan().rank_of_partner(lane_);
-  Cursor fetching_{Plan::turn()};
+      ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;  ///< The shuffle shows the compiler that lanes agree.
+  const int partner_ = Schedule().rank_of_partner(lane_);
+  Cursor fetching_{Schedule::turn()};
   Cursor multiplying_ = fetching_;
   Cursor releasing_ = fetching_;
   typename Weights::Fetched fetched_[buffers];

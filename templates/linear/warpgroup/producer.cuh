@@ -8,8 +8,8 @@ namespace kernels {
 template <class Config>
 class Producer {
   using Weights = typename Config::Weights;
-  using Plan = Schedule<Config>;
-  using WeightShare = AtomShare<Weights, Stages<Config>::strips, Plan::token_peers>;
+  using Schedule = TileSchedule<Config>;
+  using WeightShare = AtomShare<Weights, Stages<Config>::strips, Schedule::token_peers>;
 
  public:
   Producer(const WarpgroupArguments& arguments, Stages<Config>& stages, StageBarriers<Config>& barriers)
@@ -17,7 +17,7 @@ class Producer {
 
   void run() {
     // Weights do not depend on the previous kernel, so the first are on their way while it ends.
-    int head_start = smaller(Config::stages, Plan::steps);
+    int head_start = smaller(Config::stages, Schedule::steps);
     schedule_.for_each_tile(arguments_.call.m, [&](int row, int token) {
       const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
                                 schedule_.token_peer);
@@ -27,7 +27,7 @@ class Producer {
       for (int step = 0; step < head_start; ++step) open_stage(step, bytes, weights, step);
       if (head_start > 0) ptx::wait_for_previous_kernel();
 #pragma unroll 1
-      for (int step = 0; step < Plan::steps; ++step, cursor_.advance()) {
+      for (int step = 0; step < Schedule::steps; ++step, cursor_.advance()) {
         if (step >= head_start) {
           wait_until_empty();
           open_stage(cursor_.stage, bytes, weights, step);
@@ -36,7 +36,7 @@ class Producer {
       }
       head_start = 0;
     });
-    if constexpr (Plan::partners > 1) {
+    if constexpr (Schedule::partners > 1) {
       // The block must outlast its partners' arrivals at its barriers.
 #pragma unroll 1
       for (int i = 0; i < Config::stages; ++i, cursor_.advance()) wait_until_empty();
@@ -57,7 +57,7 @@ class Producer {
   const WarpgroupArguments& arguments_;
   Stages<Config>& stages_;
   StageBarriers<Config>& barriers_;
-  const Plan schedule_;
+  const Schedule schedule_;
   RingCursor<Config::stages> cursor_;
 };
 

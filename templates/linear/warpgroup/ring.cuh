@@ -11,11 +11,10 @@ namespace kernels {
 
 template <class Config>
 struct Stages {
-  static constexpr int count = Config::stages;
   static constexpr int strips = Config::row_tile / AtomLayout::rows;
 
-  StageX<Config> x[count];
-  u8 atoms[count][strips][atom_room(Config::Weights::atom_bytes)];
+  StageX<Config> x[Config::stages];
+  u8 atoms[Config::stages][strips][atom_room(Config::Weights::atom_bytes)];
 };
 
 template <class Config>
@@ -26,7 +25,7 @@ struct StageBarriers {
 
   void initialize(int stage) {
     ptx::initialize(&full[stage], 1 + XLoader<Config>::arrivals);
-    ptx::initialize(&empty[stage], 4 * Config::warpgroups * Schedule<Config>::partners);
+    ptx::initialize(&empty[stage], 4 * Config::warpgroups * TileSchedule<Config>::partners);
   }
 };
 

@@ -13,7 +13,7 @@
 namespace kernels {
 
 template <class Config>
-struct Schedule {
+struct TileSchedule {
   static constexpr int row_peers = Config::row_peers;
   static constexpr int token_peers = Config::token_peers;
   static constexpr int slice_blocks = row_peers * token_peers;

@@ -22,7 +22,7 @@ class SkippingProducer {
   using WeightShare = AtomShare<Weights, 4, 1>;
   static constexpr int bands = Config::warpgroups;
   static constexpr int past_the_last = 0x7fffffff;
-  static_assert(Config::slabs == 1 && Weights::x_tiles == 1 && Schedule<Config>::cluster == 1);
+  static_assert(Config::slabs == 1 && Weights::x_tiles == 1 && TileSchedule<Config>::cluster == 1);
 
  public:
   SkippingProducer(const WarpgroupArguments& arguments, Stages<Config>& stages, StageBarriers<Config>& barriers)
@@ -30,7 +30,7 @@ class SkippingProducer {
 
   void run() {
     ptx::wait_for_previous_kernel();
-    Schedule<Config>().for_each_tile(arguments_.call.m, [&](int row, int token) {
+    TileSchedule<Config>().for_each_tile(arguments_.call.m, [&](int row, int token) {
       const Share<Config::token_tile, 1> x(arguments_.x, static_cast<int>(arguments_.call.m), token, 0);
       row_ = row;
 #pragma unroll

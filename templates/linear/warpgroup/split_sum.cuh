@@ -3,7 +3,6 @@
 
 #include "linear/warpgroup/schedule.cuh"
 #include "ptx/mbarrier.cuh"
-#include "ptx/wgmma.cuh"
 
 namespace kernels {
 
@@ -12,22 +11,21 @@ struct SplitSum {
   static constexpr int split = Config::split;
   static constexpr int own_tokens = Config::token_tile / split;
   static constexpr int groups = own_tokens / 8;
-  static constexpr int threads = Config::warpgroups * ptx::warpgroup_size;
+  static constexpr int threads = TileSchedule<Config>::turn_threads;
   using Sum = typename Config::Weights::Sum;
   using Four = Vector<Sum, 4>;
 
   using Sums = Sum[Config::slabs][Config::token_tile / 2];
-  using Share = Sum[Config::slabs][own_tokens / 2];
+  using OwnSums = Sum[Config::slabs][own_tokens / 2];
 
   /// It takes the place of the stages, once no block of the cluster uses them. Senders are counted on from the owner.
   struct Inbox {
     Four from[split > 1 ? split - 1 : 1][Config::slabs][groups][threads];
   };
 
-  /// `arrived` counts one arrival. The order of the additions is fixed, so the same input gives the same
-  /// bits.
-  static void add(const Sums& sums, Inbox& inbox, ptx::Barrier* arrived, Share& share) {
-    const Schedule<Config> schedule;
+  /// `arrived` counts one arrival. The order of the additions is fixed.
+  static void add(const Sums& sums, Inbox& inbox, ptx::Barrier* arrived, OwnSums& own) {
+    const TileSchedule<Config> schedule;
     const int thread = ptx::thread_index();
     if (thread == 0) ptx::arrive_expecting(arrived, sizeof(Inbox));
     ptx::arrive_at_cluster();
@@ -38,7 +36,7 @@ struct SplitSum {
       if (owner == schedule.slice) {
         for_each_group([&](int slab, int group) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) share[slab][4 * group + i] = four_of(slab, group)[i];
+          for (int i = 0; i < 4; ++i) own[slab][4 * group + i] = four_of(slab, group)[i];
         });
       } else {
         auto& slot = inbox.from[(schedule.slice + split - 1 - owner) % split];
@@ -55,7 +53,7 @@ struct SplitSum {
       for_each_group([&](int slab, int group) {
         const Four four = inbox.from[sender][slab][group][thread];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) share[slab][4 * group + i] = sum_of(share[slab][4 * group + i], four.at[i]);
+        for (int i = 0; i < 4; ++i) own[slab][4 * group + i] = sum_of(own[slab][4 * group + i], four.at[i]);
       });
     }
   }

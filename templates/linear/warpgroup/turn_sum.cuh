@@ -7,7 +7,7 @@ namespace kernels {
 
 template <class Config>
 struct TurnSum {
-  static constexpr int threads = Schedule<Config>::turn_threads;
+  static constexpr int threads = TileSchedule<Config>::turn_threads;
   static constexpr int fours = Config::token_tile / 8;
   using Sum = typename Config::Weights::Sum;
   using Four = Vector<Sum, 4>;
@@ -19,7 +19,7 @@ struct TurnSum {
 
   /// Returns true in the first turn, which is left with the total.
   static bool add(Sum (&sums)[Config::token_tile / 2], Scratch& scratch) {
-    const int turn = Schedule<Config>::turn();
+    const int turn = TileSchedule<Config>::turn();
     const int thread = ptx::thread_index() % threads;
     meet();
     if (turn > 0) {

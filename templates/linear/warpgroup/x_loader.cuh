@@ -22,7 +22,7 @@ class XLoader {
   static constexpr int threads = 1;
   static constexpr int arrivals = 0;
 
-  XLoader(const WarpgroupArguments& arguments, const Schedule<Config>& schedule, int row, int token)
+  XLoader(const WarpgroupArguments& arguments, const TileSchedule<Config>& schedule, int row, int token)
       : weights_(arguments.call.weights),
         schedule_(schedule),
         row_(row),
@@ -39,14 +39,14 @@ class XLoader {
       share_.load(to[tile][share_.first], column_ + tile * (Weights::columns / Weights::x_tiles), full,
                   [&](int peer) { return schedule_.rank_of_row_peer(peer); });
     }
-    if (step + 1 < Schedule<Config>::steps) column_ = column_of(step + 1);
+    if (step + 1 < TileSchedule<Config>::steps) column_ = column_of(step + 1);
   }
 
  private:
   int column_of(int step) const { return Weights::x_column(weights_, row_, schedule_.step_of_k(step)); }
 
   const u8* weights_;
-  const Schedule<Config>& schedule_;
+  const TileSchedule<Config>& schedule_;
   int row_;
   Share<Config::token_tile, Config::row_peers> share_;
   int column_;  ///< Of the next step.
@@ -59,7 +59,7 @@ requires Config::Weights::gathers_x class XLoader<Config> {
   static constexpr int threads = ptx::warpgroup_size;
   static constexpr int arrivals = threads;
 
-  XLoader(const WarpgroupArguments& arguments, const Schedule<Config>& schedule, int row, int token)
+  XLoader(const WarpgroupArguments& arguments, const TileSchedule<Config>& schedule, int row, int token)
       : copier_(arguments.call, {row, token, smaller(Config::token_tile, static_cast<int>(arguments.call.m) - token),
                                  schedule.step_of_k(0), 1, ptx::thread_index() % threads}) {}
 
