@@ -60,7 +60,6 @@ inline float fast_exp2(float value) {
   return value;
 }
 
-inline float magnitude(float value) { return fabsf(value); }
 inline float larger(float a, float b) { return fmaxf(a, b); }
 inline float fast_exp(float value) { return __expf(value); }
 inline float fast_divide(float dividend, float divisor) { return __fdividef(dividend, divisor); }

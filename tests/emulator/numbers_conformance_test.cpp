@@ -134,14 +134,12 @@ TEST_CASE("integers are rounded to nearest, with ties to even, and saturate", "[
                     }));
 }
 
-TEST_CASE("exact_divide rounds once, and magnitude drops the sign", "[gpu]") {
+TEST_CASE("exact_divide rounds once", "[gpu]") {
   Words words = floats_to_round();
   const auto x = [&](int i) { return Fp32::to_float(words[i]); };
   for (int i = 0; i < count; ++i) words[i] = std::isfinite(x(i)) && x(i) != 0 ? words[i] : Fp32::from_float(127);
   check_conformance(map_words("as_bits(exact_divide(x, as_float(in[i ^ 1])))", words), Needs::sm80,
                     tabulate(count, [&](int i) { return Fp32::from_float(x(i) / x(i ^ 1)); }));
-  check_conformance(map_words("as_bits(magnitude(x))", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return words[i] & 0x7fffffff; }));
 }
 
 TEST_CASE("each step of arithmetic on pairs is rounded on its own", "[gpu]") {
