@@ -1,4 +1,5 @@
-// The floor of a problem: reads as many bytes as its weights must have, and does nothing else.
+// The floor of a problem: reads as many bytes as its weights must have, and does nothing else. A block owns one
+// run of them, and a thread `loads` pieces of 16 bytes.
 #pragma once
 
 #include "ptx/memory.cuh"

@@ -53,7 +53,7 @@ class Destination {
         is_partial_(slot >= 0),
         place_(is_partial_ ? partial_place<Config>(slot, offset, head) : i64{row} * Config::heads + head) {}
 
-  /// Returns what the sums must be multiplied by. One of the threads that hold them must be the `writer`.
+  /// Returns what the sums must be multiplied by. One of the threads that hold them must say `is_writer`.
   float finish(const Softmax& softmax, bool is_writer) const {
     if (is_partial_) {
       if (is_writer) arguments_.partial_totals[place_] = softmax.totals;

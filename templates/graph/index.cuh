@@ -35,8 +35,8 @@ struct GraphIndex {
 
   // In CSR.
   const int* columns;
-  const int*
-      edge_ids;  ///< Each edge's place in the caller's order; in the transpose, its place in CSR. Null if the same.
+  /// Each edge's place in the caller's order; in the transpose, its place in CSR. Null if the same.
+  const int* edge_ids;
 
   // In windows.
   const Tile* tiles;

@@ -1,7 +1,8 @@
-// Small batches on the tensor cores, for weights in atoms.
+// Small batches on the tensor cores, from sm_80 on.
 //
-// A warp owns all of its tile's strips for its steps of k (linear/sliced_tile.cuh). It copies their atoms and x into a
-// ring of its own in shared memory, so the mainloop has no block barrier, and it uses each piece of x for every strip.
+// A block owns `row_tile` rows by `token_tile` tokens, and a warp all of that for some steps of k
+// (linear/sliced_tile.cuh). A warp copies its atoms and x into a ring of its own in shared memory, so the mainloop has
+// no block barrier, and it uses each piece of x for every strip.
 //
 //              step 0    step 1    step 2    step 3    step 4
 //   strip 0  | warp 0  | warp 1  | warp 2  | warp 3  | warp 0  | ...

@@ -53,8 +53,7 @@ class Epilogue {
   }
 
   // Both steps take `sums.pairs[i]`, which belongs to token `first_token + Sums::token_offset(i)`, and pass over the
-  // tokens past m. Each choice that is made at run time stands outside a loop, since the loops are unrolled over a
-  // tile.
+  // tokens past m. The loops are unrolled over a tile, so each choice that is made at run time stands outside them.
 
   /// Turns the sums into outputs, not yet rounded.
   template <class Sums>

@@ -1,9 +1,9 @@
 // Small batches on the CUDA cores, for weights in records: any pattern and type, unless x is quantised.
 //
-// A lane owns one row of every 32, and a warp some steps of k (linear/sliced_tile.cuh). All lanes are in the same
-// window of columns at once, so the warp keeps that window of x in registers, one grain to a lane, and a kept weight
-// fetches its x with a shuffle. No access can meet another in a bank, and x may have any alignment. Two 16-bit tokens
-// share a shuffle.
+// A block owns `row_tile` rows by `token_tile` tokens, a warp all of that for some steps of k (linear/sliced_tile.cuh),
+// and a lane one row of every 32. All lanes are in the same window of columns at once, so the warp keeps that window of
+// x in registers, one grain to a lane, and a kept weight fetches its x with a shuffle. No access can meet another in a
+// bank, and x may have any alignment. Two 16-bit tokens share a shuffle.
 //
 //   lane      0    1    2    3   ...  31
 //   x         x0   x1   x2   x3       x31

@@ -1,9 +1,8 @@
-// Small batches on the CUDA cores, for weights in records whose grains are several columns wide, however wide a group
-// is.
+// Small batches on the CUDA cores, for records whose grains are several columns wide. A group may have any width.
 //
-// A lane owns one row, and a warp some steps of k (linear/sliced_tile.cuh). A step is `step_grains` of a group's kept
-// grains, or `step_width` columns of one. A lane reads x only at the grains that its row keeps, straight from global
-// memory, where the rows of a grain share each load.
+// A block owns 32 rows by `token_tile` tokens, a warp all of that for some steps of k (linear/sliced_tile.cuh), and a
+// lane one row. A step is `step_grains` of a group's kept grains, or `step_width` columns of one. A lane reads x only
+// at the grains that its row keeps, straight from global memory, where the rows of a grain share each load.
 //
 //   row      | . . . . | a b c d | . . . . | e f g h | i j k l | . . . . | m n o p |
 //   steps              | 0                           | 1                           |

@@ -1,4 +1,4 @@
-// Larger batches on the tensor cores, from sm_80 on, for weights in atoms.
+// Larger batches on the tensor cores, from sm_80 on.
 //
 // A block owns `row_tile` rows by `token_tile` tokens, and its warps divide both. All threads copy each step of k into
 // a ring of stages in shared memory, `stages - 1` steps ahead of the products.

@@ -1,6 +1,7 @@
 // Every linear problem, slowly: it asks the layout for one weight at a time.
 //
-// A lane owns one row, and a warp every few runs of 16 columns (linear/sliced_tile.cuh).
+// A block owns 32 rows by `token_tile` tokens, a warp all of that for every few runs of 16 columns
+// (linear/sliced_tile.cuh), and a lane one row.
 #pragma once
 
 #include "linear/sliced_tile.cuh"

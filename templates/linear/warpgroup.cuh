@@ -1,8 +1,8 @@
 // Any batch on Hopper's tensor cores.
 //
-// A block owns tiles of `row_tile` rows by `token_tile` tokens, one after another (warpgroup/schedule.cuh). A producer
-// copies operands into a ring of stages (warpgroup/ring.cuh), and runs on into the next tile while the consumer
-// warpgroups multiply (warpgroup/mainloop.cuh) and store.
+// A block owns tiles of `row_tile` rows by `token_tile` tokens, one after another (warpgroup/schedule.cuh), and a
+// consumer warp 16 rows of each of its warpgroup's slabs. A producer copies operands into a ring of stages
+// (warpgroup/ring.cuh), and runs on into the next tile while the consumers multiply (warpgroup/mainloop.cuh) and store.
 //
 //                                 tokens
 //   warpgroup 0   slab 0   | warp 0: 16 rows |

@@ -1,4 +1,4 @@
-// 128 bytes of each token of x in shared memory, for `mma`.
+// 128 bytes of each token of x in shared memory, and the threads that copy them there with `cp.async`.
 #pragma once
 
 #include "linear/arguments.cuh"
@@ -52,8 +52,8 @@ class XCopier {
         stride_(arguments.x_stride),
         from_(static_cast<const Operand*>(arguments.x) + (share.first_token + token_) * stride_ + column_) {}
 
-  /// Starts to copy the step that lies `ahead` of the first, with zeros past column k. Rows of x are whole
-  /// pieces: those that are not have been staged.
+  /// Starts to copy the step that lies `ahead` of the first, with zeros past column k. Rows of x are whole pieces:
+  /// those that are not have been staged.
   void copy(Tile* tiles, int ahead) const {
 #pragma unroll
     for (int tile = 0; tile < Weights::x_tiles; ++tile) {

@@ -66,8 +66,7 @@ inline void release_next_kernel() {
 #endif
 }
 
-/// Until this returns, the stream's previous kernel may be running: only weights and graphs may be read, and nothing
-/// written.
+/// Until this returns, the stream's previous kernel may be running: write nothing, and read only weights and graphs.
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,5 +1,4 @@
-// Adds the sums of the blocks of a cluster that divide k. Block `w % split` ends with the totals of every block's warp
-// w.
+// Adds the sums of the blocks of a cluster that divide k. The totals of warp w end in block `w % split`.
 #pragma once
 
 #include "ptx/mbarrier.cuh"

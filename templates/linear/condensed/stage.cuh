@@ -22,7 +22,8 @@ struct CondensedStage {
   static constexpr int grain_columns = Config::Weights::layout().grain_columns;
   static constexpr int width = Config::step_width;
   static constexpr int slices = ceil_div(grain_columns, width);  ///< The steps that one group takes.
-  static constexpr int steps = ceil_div(Config::k, Config::step_groups* group* grain_columns) * slices;
+  static constexpr int spanned_columns = Config::step_groups * group * grain_columns;  ///< By a step's groups.
+  static constexpr int steps = ceil_div(Config::k, spanned_columns) * slices;
   static constexpr int columns = Config::step_groups * group * width;
   static constexpr int kept_values = Config::step_groups * keep * width;
   static constexpr int row_values = Config::expands ? columns : kept_values;

@@ -63,7 +63,7 @@ class XTransposer {
   const T* row_of(int token) const { return first_row_ + smaller<u32>(token_ + token, last_token_) * stride_; }
 
   static bool exists(int step, int column) {
-    constexpr bool has_whole_steps = Config::k % (Config::step_groups * Stage::group * Stage::grain_columns) == 0;
+    constexpr bool has_whole_steps = Config::k % Stage::spanned_columns == 0;
     return (Stage::columns % 32 == 0 || column < Stage::columns) && !Stage::is_past_grain(step, column) &&
            (has_whole_steps || Stage::layer_column(step, column) < Config::k);
   }

@@ -1,7 +1,6 @@
 // Reads parts of a record, for kernels that cannot hold a whole one.
 //
-// Each part keeps its words as they were loaded, and decodes them only when asked: to do it sooner would await the
-// load.
+// Each part keeps its words as they came, and decodes them only when asked: to do it sooner would await the load.
 #pragma once
 
 #include "layouts/records.cuh"

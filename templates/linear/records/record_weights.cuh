@@ -1,4 +1,4 @@
-// Decodes layouts/records.cuh.
+// Decodes layouts/records.cuh for the CUDA cores.
 #pragma once
 
 #include "layouts/records.cuh"

@@ -1,7 +1,7 @@
 // Lists the largest few of the columns whose maxima exceed the threshold, and marks them in a mask.
 //
-// A block owns 32 columns. For each that exceeds the threshold, the whole block counts the columns that
-// come before it, and that count is its place in the list: nothing is sorted, and blocks share nothing.
+// A block owns 32 columns. For each that exceeds the threshold, the whole block counts the columns that come before it,
+// and that count is its place in the list: nothing is sorted, and blocks share nothing.
 #pragma once
 
 #include "linear/staging/arguments.cuh"

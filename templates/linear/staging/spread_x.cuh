@@ -1,5 +1,5 @@
 // Lays x out as the tensor cores take records: each record's columns, padded with zeros to whole spans. A span of fp32
-// becomes its high parts and then its low ones. A thread owns eight columns of a span.
+// becomes its high parts and then its low ones. A block owns a run of one token, and a thread eight columns of a span.
 #pragma once
 
 #include "layouts/records.cuh"

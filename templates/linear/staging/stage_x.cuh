@@ -1,5 +1,5 @@
 // Copies x, or its codes, to aligned rows in the order of the layout's columns, and pads them with zeros. A block owns
-// a run of columns of one token.
+// a run of columns of one token, and a thread every few of them.
 #pragma once
 
 #include "linear/column_order.cuh"

@@ -48,8 +48,7 @@ class WarpgroupMainloop {
   }
 
  private:
-  /// Sums keep too few bits for fp8 and fp32, and blocks have scales, so they are moved to other registers now and
-  /// then.
+  /// Sums keep too few bits for fp8 and fp32, and blocks have scales, so each chunk's are moved to other registers.
   template <int Steps>
   void add_chunk(Sums& sums, const u8* weights, int row, int step) {
     Vector<float, 2> scales[slabs];
@@ -123,8 +122,8 @@ class WarpgroupMainloop {
   const Stages<Config>& stages_;
   StageBarriers<Config>& barriers_;
   const int lane_ = ptx::thread_index() % warp_size;
-  const int first_strip_ =
-      ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;  ///< The shuffle shows the compiler that lanes agree.
+  /// The shuffle shows the compiler that lanes agree.
+  const int first_strip_ = ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;
   const int partner_ = Schedule().rank_of_partner(lane_);
   Cursor fetching_{Schedule::turn()};
   Cursor multiplying_ = fetching_;

@@ -1,5 +1,4 @@
-// How the producer fills a stage with one tile's x. It takes `threads`, of which `arrivals` arrive at
-// the stage's barrier.
+// Fills a stage with one tile's x. That takes `threads` of the producer, and `arrivals` arrive at the stage's barrier.
 #pragma once
 
 #include "layouts/atoms.cuh"
