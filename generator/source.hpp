@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "generator/kernel.hpp"
+
 namespace nmgen {
 
 using Constants = std::vector<std::pair<std::string_view, int64_t>>;
@@ -23,6 +25,10 @@ struct Instantiation {
 
   /// Several kernels' sources can stand in one file.
   std::string source() const;
+
+  Kernel kernel(int shared_bytes = 0, int cluster = 1, bool overlap = false) const {
+    return {name, source(), threads, shared_bytes, cluster, overlap};
+  }
 };
 
 }  // namespace nmgen

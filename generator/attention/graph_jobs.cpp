@@ -14,7 +14,7 @@ using kernels::SortPass;
 /// A block takes `share` of the job's count and `spare` more.
 template <class Job>
 Step job_step(const Instantiation& code, int shared_bytes, int share, int spare = 0) {
-  return {{code.name, code.source(), code.threads, shared_bytes}, [=](const Call& call, const Launcher& launcher) {
+  return {code.kernel(shared_bytes), [=](const Call& call, const Launcher& launcher) {
             const Job* job = std::get_if<Job>(&static_cast<const GraphJobLaunch&>(call).job);
             if (job != nullptr) launcher.launch(ceil_div(job->count + spare, share), *job);
           }};

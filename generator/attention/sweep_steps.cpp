@@ -90,15 +90,20 @@ Instantiation instantiate(const Sweep& sweep, const SweepShape& shape, const Att
   return code;
 }
 
-Step sweep_step(const Sweep& sweep, const SweepShape& shape, const AttentionOptions& options, bool overlap) {
-  const Instantiation code = instantiate(sweep, shape, options);
-  return {{code.name, code.source(), sweep.threads, sweep.shared_bytes, 1, overlap},
-          [shape, piece_threads = sweep.piece_threads, threads = sweep.threads](const Call& call,
-                                                                                const Launcher& launcher) {
+/// A step that launches `threads_for(index)` threads.
+template <class Threads>
+Step step_over(const SweepShape& shape, Kernel kernel, Threads threads_for) {
+  const int block_threads = kernel.threads;
+  return {std::move(kernel), [=](const Call& call, const Launcher& launcher) {
             const kernels::AttentionArguments arguments = shape.arguments(call);
-            launcher.launch(ceil_div(int64_t{arguments.index.piece_count} * shape.heads * piece_threads, threads),
-                            arguments);
+            launcher.launch(ceil_div(threads_for(arguments.index), block_threads), arguments);
           }};
+}
+
+Step sweep_step(const Sweep& sweep, const SweepShape& shape, const AttentionOptions& options, bool overlap) {
+  const int64_t piece_threads = int64_t{shape.heads} * sweep.piece_threads;
+  return step_over(shape, instantiate(sweep, shape, options).kernel(sweep.shared_bytes, 1, overlap),
+                   [=](const kernels::GraphIndex& index) { return index.piece_count * piece_threads; });
 }
 
 Step merge_step(const SweepShape& shape, const AttentionOptions& options, bool overlap) {
@@ -106,10 +111,8 @@ Step merge_step(const SweepShape& shape, const AttentionOptions& options, bool o
   const Instantiation code = instantiate("merge", shape, options.dtype, merge_threads,
                                          {{"vector", vector}, {"is_forward", shape.is_forward ? 1 : 0}});
   const int64_t row_threads = int64_t{shape.piece_rows} * shape.heads * shape.sums * shape.d / vector;
-  return {{code.name, code.source(), merge_threads, 0, 1, overlap}, [=](const Call& call, const Launcher& launcher) {
-            const kernels::AttentionArguments arguments = shape.arguments(call);
-            launcher.launch(ceil_div(arguments.index.split_count * row_threads, merge_threads), arguments);
-          }};
+  return step_over(shape, code.kernel(0, 1, overlap),
+                   [=](const kernels::GraphIndex& index) { return index.split_count * row_threads; });
 }
 
 }  // namespace

@@ -38,8 +38,7 @@ Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*tar
         .weights = static_cast<const kernels::u8*>(call.weights), .y = call.dense, .y_stride = weight.k};
     launcher.launch(weight.n * ceil_div(weight.k, run_columns), arguments);
   };
-  const Kernel kernel{.name = code.name, .source = code.source(), .threads = threads};
-  return {.steps = {{kernel, issue}}};
+  return {.steps = {{code.kernel(), issue}}};
 }
 
 }  // namespace nmgen

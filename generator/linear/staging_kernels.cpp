@@ -31,10 +31,6 @@ Instantiation instantiate(std::string_view function, const WeightInfo& weight, s
           .members = {fmt::format("using Value = {};", value)}};
 }
 
-Kernel kernel_of(const Instantiation& code, int shared_bytes) {
-  return {code.name, code.source(), code.threads, shared_bytes};
-}
-
 auto column_blocks(const WeightInfo& weight) {
   return [blocks = ceil_div(weight.k, warp_size)](int64_t /*m*/) { return blocks; };
 }
@@ -56,7 +52,7 @@ StagingKernel stage_x_kernel(const WeightInfo& weight) {
   Instantiation code = instantiate("stage_x", weight, value, threads,
                                    {{"padded_k", StagingSpace(weight).padded_k()}, {"run_columns", run_columns}});
   describe_column_order(weight, code);
-  return {kernel_of(code, 0), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
+  return {code.kernel(), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
 }
 
 StagingKernel spread_x_kernel(const WeightInfo& weight) {
@@ -67,7 +63,7 @@ StagingKernel spread_x_kernel(const WeightInfo& weight) {
       instantiate("spread_x", weight, weight.dtype == DType::fp32 ? "fp32" : "u16", threads,
                   {{"record_columns", layout.columns()}, {"record_spans", layout.spans()}, {"spans", spans}});
   const int64_t runs = ceil_div(spans * kernels::RecordLayout::span_columns / piece_columns, threads);
-  return {kernel_of(code, 0), [runs](int64_t m) { return m * runs; }};
+  return {code.kernel(), [runs](int64_t m) { return m * runs; }};
 }
 
 StagingKernel transpose_x_kernel(const WeightInfo& weight) {
@@ -76,13 +72,12 @@ StagingKernel transpose_x_kernel(const WeightInfo& weight) {
   const Instantiation code =
       instantiate("transpose_x", weight, operand_bytes(weight) == 2 ? "u16" : "u8", side * side, {{"side", side}});
   const int64_t column_blocks = ceil_div(weight.k, side * piece_columns);
-  return {kernel_of(code, side * piece_columns * side * StagingSpace::alignment),
+  return {code.kernel(side * piece_columns * side * StagingSpace::alignment),
           [=](int64_t m) { return column_blocks * ceil_div(m, block_tokens); }};
 }
 
 StagingKernel quantise_x_kernel(const WeightInfo& weight) {
-  // Two loads for each thread keep memory busy. A larger block would leave no room for the product's to start beside
-  // it.
+  // Two loads for each thread keep memory busy. A larger block would leave the product's no room to start beside it.
   constexpr int64_t most_threads = 512;
   constexpr int64_t most_pieces = 8;
   const int64_t padded_k = StagingSpace(weight).padded_k();
@@ -100,13 +95,13 @@ StagingKernel quantise_x_kernel(const WeightInfo& weight) {
     code.members.push_back(
         fmt::format("static constexpr i64 x_scale_offset = {};", scale_layout(weight).x_scale_offset()));
   }
-  return {kernel_of(code, warp_size * word_bytes), [](int64_t m) { return m; }};
+  return {code.kernel(warp_size * word_bytes), [](int64_t m) { return m; }};
 }
 
 StagingKernel column_maxima_kernel(const WeightInfo& weight) {
   constexpr int threads = 512;
   const Instantiation code = instantiate("column_maxima", weight, name_of(weight.dtype), threads, {});
-  return {kernel_of(code, threads * word_bytes), column_blocks(weight)};
+  return {code.kernel(threads * word_bytes), column_blocks(weight)};
 }
 
 StagingKernel choose_outliers_kernel(const WeightInfo& weight) {
@@ -114,7 +109,7 @@ StagingKernel choose_outliers_kernel(const WeightInfo& weight) {
   Instantiation code =
       instantiate("choose_outliers", weight, name_of(weight.dtype), threads, {{"outliers", weight.quant.outliers}});
   code.members.push_back(fmt::format("static constexpr float threshold = {};", outlier_threshold));
-  return {kernel_of(code, warp_size * word_bytes), column_blocks(weight)};
+  return {code.kernel(warp_size * word_bytes), column_blocks(weight)};
 }
 
 StagingKernel outlier_products_kernel(const WeightInfo& weight) {
@@ -127,7 +122,7 @@ StagingKernel outlier_products_kernel(const WeightInfo& weight) {
                                    {{"n", weight.n}, {"token_tile", token_tile}, {"places", places}});
   code.includes = decoder.headers_and(code.includes[0]);
   code.members.push_back(fmt::format("using Weights = {};", decoder.type));
-  return {kernel_of(code, token_tile * places * word_bytes),
+  return {code.kernel(token_tile * places * word_bytes),
           [row_tiles = ceil_div(weight.n, threads)](int64_t m) { return row_tiles * ceil_div(m, token_tile); }};
 }
 
