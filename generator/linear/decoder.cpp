@@ -66,6 +66,11 @@ Decoder band_decoder(const WeightInfo& info) {
 
 }  // namespace
 
+void Decoder::add_to(Instantiation& code) const {
+  code.includes.insert(code.includes.begin(), headers.begin(), headers.end());
+  code.members.push_back(fmt::format("using Weights = {};", type));
+}
+
 Decoder decoder_of(const WeightInfo& info) {
   if (is_in_atoms(info)) return is_in_bands(info) ? band_decoder(info) : atom_decoder(info);
   return {{"linear/records/record_weights.cuh"},
@@ -80,6 +85,14 @@ Decoder tensor_decoder_of(const WeightInfo& info) {
   };
   if (info.dtype == DType::fp32) return named("split_records", "SplitRecords");
   return fits_two_of_four(info) ? named("sparse_records", "SparseRecords") : named("dense_records", "DenseRecords");
+}
+
+void describe_column_order(const WeightInfo& weight, Instantiation& code) {
+  code.members.push_back(fmt::format("static constexpr bool permutes = {};", permutes_columns(weight)));
+  if (permutes_columns(weight)) {
+    code.members.push_back(
+        fmt::format("static constexpr i64 columns_offset = {};", scale_layout(weight).columns_offset()));
+  }
 }
 
 }  // namespace nmgen

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "formats/packed_weight.hpp"
+#include "generator/source.hpp"
 
 namespace nmgen {
 
@@ -12,11 +13,8 @@ struct Decoder {
   std::vector<std::string> headers;
   std::string type;
 
-  std::vector<std::string> headers_and(std::string kernel) const {
-    std::vector<std::string> all = headers;
-    all.push_back(std::move(kernel));
-    return all;
-  }
+  /// As the `Weights` of its `Config`, which must have `k` and `Value` already.
+  void add_to(Instantiation& code) const;
 };
 
 /// It has `weight(row, column)`, and for records whatever the CUDA cores need.
@@ -24,5 +22,8 @@ Decoder decoder_of(const WeightInfo& info);
 
 /// For a weight that the tensor cores take.
 Decoder tensor_decoder_of(const WeightInfo& info);
+
+/// Adds to a `Config` what linear/column_order.cuh reads.
+void describe_column_order(const WeightInfo& weight, Instantiation& code);
 
 }  // namespace nmgen

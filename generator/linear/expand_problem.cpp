@@ -3,8 +3,6 @@
 #include "formats/errors.hpp"
 #include "generator/linear/decoder.hpp"
 #include "generator/linear/linear_problem.hpp"
-#include "generator/linear/staging_kernels.hpp"
-#include "generator/linear/weight_layout.hpp"
 #include "generator/source.hpp"
 #include "linear/arguments.cuh"
 
@@ -22,15 +20,14 @@ std::string ExpandProblem::key() const {
 }
 
 Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*target*/) const {
-  const Decoder decoder = decoder_of(weight_);
   Instantiation code{.name = fmt::format("nmgen_expand_{}", weight_.k),
                      .function = "expand",
                      .arguments = "LinearArguments",
-                     .includes = decoder.headers_and("linear/expand.cuh"),
+                     .includes = {"linear/expand.cuh"},
                      .threads = threads,
                      .constants = {{"k", weight_.k}, {"run_columns", run_columns}},
-                     .members = {fmt::format("using Value = {};", name_of(weight_.dtype)),
-                                 fmt::format("using Weights = {};", decoder.type)}};
+                     .members = {fmt::format("using Value = {};", name_of(weight_.dtype))}};
+  decoder_of(weight_).add_to(code);
   describe_column_order(weight_, code);
   const auto issue = [weight = weight_](const Call& any_call, const Launcher& launcher) {
     const auto& call = static_cast<const ExpandLaunch&>(any_call);

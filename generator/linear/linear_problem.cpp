@@ -33,21 +33,21 @@ auto cost_finder(const LinearProblem& problem, const Target& target) {
 Instantiation instantiate(const LinearFamily& family, const LinearProblem& problem, const Design& design,
                           Activation activation) {
   const WeightInfo& weight = problem.weight;
-  const Decoder decoder = family.uses_tensor_cores ? tensor_decoder_of(weight) : decoder_of(weight);
-  Constants constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}};
-  constants.insert(constants.end(), design.constants.begin(), design.constants.end());
-  return {
+  Instantiation code{
       .name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
       .function = family.name,
       .arguments = family.arguments,
-      .includes = decoder.headers_and(fmt::format("linear/{}.cuh", family.name)),
+      .includes = {fmt::format("linear/{}.cuh", family.name)},
       .threads = design.threads,
       .resident = design.resident,
-      .constants = std::move(constants),
+      .constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}},
       .members = {
           fmt::format("static constexpr bool gated = {}, has_outliers = {};", problem.gated, weight.quant.outliers > 0),
-          fmt::format("using Value = {};", name_of(weight.dtype)), fmt::format("using Weights = {};", decoder.type),
-          fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation))}};
+          fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation)),
+          fmt::format("using Value = {};", name_of(weight.dtype))}};
+  code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
+  (family.uses_tensor_cores ? tensor_decoder_of(weight) : decoder_of(weight)).add_to(code);
+  return code;
 }
 
 kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const WeightInfo& weight) {

@@ -37,14 +37,6 @@ auto column_blocks(const WeightInfo& weight) {
 
 }  // namespace
 
-void describe_column_order(const WeightInfo& weight, Instantiation& code) {
-  code.members.push_back(fmt::format("static constexpr bool permutes = {};", permutes_columns(weight)));
-  if (permutes_columns(weight)) {
-    code.members.push_back(
-        fmt::format("static constexpr i64 columns_offset = {};", scale_layout(weight).columns_offset()));
-  }
-}
-
 StagingKernel stage_x_kernel(const WeightInfo& weight) {
   constexpr int threads = 256;
   constexpr int run_columns = 8 * threads;
@@ -117,11 +109,9 @@ StagingKernel outlier_products_kernel(const WeightInfo& weight) {
   constexpr int token_tile = 128;
   static_assert(Quant::max_outliers <= threads);
   const auto places = static_cast<int>(std::max(std::bit_ceil(static_cast<unsigned>(weight.quant.outliers)), 4U));
-  const Decoder decoder = decoder_of(weight);
   Instantiation code = instantiate("outlier_products", weight, name_of(weight.dtype), threads,
                                    {{"n", weight.n}, {"token_tile", token_tile}, {"places", places}});
-  code.includes = decoder.headers_and(code.includes[0]);
-  code.members.push_back(fmt::format("using Weights = {};", decoder.type));
+  decoder_of(weight).add_to(code);
   return {code.kernel(token_tile * places * word_bytes),
           [row_tiles = ceil_div(weight.n, threads)](int64_t m) { return row_tiles * ceil_div(m, token_tile); }};
 }

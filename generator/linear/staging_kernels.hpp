@@ -5,7 +5,6 @@
 
 #include "formats/packed_weight.hpp"
 #include "generator/kernel.hpp"
-#include "generator/source.hpp"
 
 namespace nmgen {
 
@@ -13,9 +12,6 @@ struct StagingKernel {
   Kernel kernel;
   std::function<int64_t(int64_t m)> blocks;
 };
-
-/// Adds to a `Config` what linear/column_order.cuh reads.
-void describe_column_order(const WeightInfo& weight, Instantiation& code);
 
 StagingKernel stage_x_kernel(const WeightInfo& weight);
 StagingKernel spread_x_kernel(const WeightInfo& weight);
