@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "formats/integers.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "generator/source.hpp"
 
@@ -16,6 +17,15 @@ struct Tail {
   std::function<int64_t(int64_t m)> first_row;  ///< m, if it would not pay.
 };
 
+using ProductLaunch = std::function<void(const kernels::LinearArguments&, const Launcher&)>;
+
+/// Launches `blocks` for each tile of `token_tile` tokens.
+inline ProductLaunch launch_per_token_tile(int64_t blocks, int token_tile) {
+  return [=](const kernels::LinearArguments& arguments, const Launcher& launcher) {
+    launcher.launch(blocks * ceil_div(arguments.m, token_tile), arguments);
+  };
+}
+
 /// All that follows from a tiling.
 struct Design {
   Constants constants;
@@ -24,7 +34,7 @@ struct Design {
   int cluster = 1;
   int resident = 1;  ///< The compiler leaves registers for this many blocks on a multiprocessor.
   Cost cost;
-  std::function<void(const kernels::LinearArguments&, const Launcher&)> launch;
+  ProductLaunch launch;
   std::optional<Tail> tail;
 };
 
@@ -37,8 +47,7 @@ struct LinearFamily {
   /// Nothing for a tiling that does not fit, or that plainly cannot win.
   std::optional<Design> (*design)(const LinearProblem&, const Target&, const Tiling&);
 
-  /// It then gets the weight's tensor decoder, and x in its form, with rows that start and end at multiples of 16
-  /// bytes.
+  /// It then gets the tensor decoder, and x in the weight's `x_form`, with rows of whole, aligned pieces of 16 bytes.
   bool uses_tensor_cores = false;
 
   /// The type of its kernel's parameter.

@@ -10,7 +10,7 @@ Axis split_axis(const Target& target) {
   return {"split", target.has_clusters() ? std::vector{1, 2, 4} : std::vector{1}, 1};
 }
 
-std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Target& target) const {
+std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Target& target, Constants own) const {
   constexpr int registers_for_addresses = 32;
   constexpr int barrier_bytes = 16;
   const int threads = warps * kernels::warp_size;
@@ -30,9 +30,11 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
   const double warp_steps = busiest * static_cast<double>(turns * warps);
   // A warp's turns follow one another, and with few warps there is nothing to do meanwhile.
   const double exposed_cycles = waves * static_cast<double>(turns) * (100 + step_cycles);
+  own.insert(
+      own.begin(),
+      {{"row_tile", row_tile}, {"token_tile", token_tile}, {"warps", warps}, {"split", split}, {"depth", depth}});
   return Design{
-      .constants =
-          {{"row_tile", row_tile}, {"token_tile", token_tile}, {"warps", warps}, {"split", split}, {"depth", depth}},
+      .constants = std::move(own),
       .threads = threads,
       .shared_bytes = shared_bytes,
       .cluster = split,
@@ -40,10 +42,7 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
                .cycles = warp_steps * step_cycles + 2 * exposed_cycles,
                .round_trips = waves * static_cast<double>(ceil_div(turns, depth)),
                .idle_cycles = (split > 1 ? 100.0 * split : 0) + warps * sums_bytes / 64.0 + exposed_cycles / 2},
-      .launch = [tile_blocks = row_tiles * split, tokens = token_tile](const kernels::LinearArguments& arguments,
-                                                                       const Launcher& launcher) {
-        launcher.launch(tile_blocks * ceil_div(arguments.m, tokens), arguments);
-      }};
+      .launch = launch_per_token_tile(row_tiles * split, token_tile)};
 }
 
 }  // namespace nmgen

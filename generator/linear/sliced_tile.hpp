@@ -20,7 +20,8 @@ struct SlicedTile {
   double step_bytes = 0;
   double step_cycles = 0;  ///< As a share of its multiprocessor's.
 
-  std::optional<Design> design(const LinearProblem& problem, const Target& target) const;
+  /// `own` are the mainloop's further constants.
+  std::optional<Design> design(const LinearProblem& problem, const Target& target, Constants own = {}) const;
 };
 
 /// How many blocks of a cluster divide k.

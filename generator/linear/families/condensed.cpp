@@ -213,10 +213,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                 .cluster = shape.split,
                 .resident = resident,
                 .cost = cost_of(shape, problem, target, blocks, resident),
-                .launch = [tile_blocks, tokens = shape.tokens](const kernels::LinearArguments& arguments,
-                                                               const Launcher& launcher) {
-                  launcher.launch(tile_blocks * ceil_div(arguments.m, tokens), arguments);
-                }};
+                .launch = launch_per_token_tile(tile_blocks, shape.tokens)};
 }
 
 }  // namespace

@@ -50,23 +50,18 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const double instructions = (layout.masked ? 70 : 40) + 6 * grains +
                               (problem.weight.quant.is_none() ? 1 : 8) * values + 2 * x_loads +
                               4.0 * tokens * values / x_size;
-  std::optional<Design> design =
-      SlicedTile{.row_tile = warp_size,
-                 .token_tile = tokens,
-                 .warps = tiling["warps"],
-                 .split = tiling["split"],
-                 .depth = tiling["depth"],
-                 .steps = static_cast<int>(ceil_div(layout.k, layout.group * layout.grain_columns) * group_steps),
-                 .registers = tiling["depth"] * registers + values + 3 * tokens,
-                 .step_bytes = 4.0 * warp_size * registers + tokens * values * x_size * std::min(bands, 4),
-                 .step_cycles = std::max(l1_cycles, instructions / 3)}
-          .design(problem, target);
-  if (design) {
-    design->constants.insert(
-        design->constants.end(),
-        {{"step_grains", grains}, {"step_width", width}, {"load_values", load_values}, {"run_values", run_values}});
-  }
-  return design;
+  return SlicedTile{.row_tile = warp_size,
+                    .token_tile = tokens,
+                    .warps = tiling["warps"],
+                    .split = tiling["split"],
+                    .depth = tiling["depth"],
+                    .steps = static_cast<int>(ceil_div(layout.k, layout.group * layout.grain_columns) * group_steps),
+                    .registers = tiling["depth"] * registers + values + 3 * tokens,
+                    .step_bytes = 4.0 * warp_size * registers + tokens * values * x_size * std::min(bands, 4),
+                    .step_cycles = std::max(l1_cycles, instructions / 3)}
+      .design(
+          problem, target,
+          {{"step_grains", grains}, {"step_width", width}, {"load_values", load_values}, {"run_values", run_values}});
 }
 
 }  // namespace

@@ -62,9 +62,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                          .cycles = steps * (std::max(product_cycles, shared_cycles) + 150 + 100 * 256.0 / threads),
                          .round_trips = waves * step.steps / (stages - 1),
                          .idle_cycles = waves * rows * tokens / 16},
-                .launch = [row_tiles, tokens](const kernels::LinearArguments& arguments, const Launcher& launcher) {
-                  launcher.launch(row_tiles * ceil_div(arguments.m, tokens), arguments);
-                }};
+                .launch = launch_per_token_tile(row_tiles, tokens)};
 }
 
 }  // namespace
