@@ -1,11 +1,10 @@
 // Any batch, on Hopper's wgmma and copy engine.
 #include <algorithm>
-#include <bit>
 
 #include "generator/linear/family.hpp"
+#include "generator/linear/warpgroup_launch.hpp"
 #include "generator/linear/warpgroup_shape.hpp"
 #include "generator/occupancy.hpp"
-#include "linear/warpgroup/arguments.cuh"
 
 namespace nmgen {
 namespace {
@@ -42,51 +41,6 @@ bool divides(const Shape& shape) {
   return !splits_a_block && has_aligned_boxes && shape.step.steps % (shape.split * shape.turns) == 0 &&
          shape.box_tokens() % (shape.boxes > 0 ? 8 : 1) == 0 && shape.tokens % (8 * shape.split) == 0 &&
          shape.tokens % (8 * shape.row_peers) == 0;
-}
-
-TiledMatrix weight_matrix(const Shape& shape, const void* weights) {
-  constexpr int word = 8;
-  const int64_t strips = ceil_div(shape.n, TensorStep::rows);
-  const int atom_bytes = shape.step.atom_bytes;
-  if (atom_bytes > kernels::widest_box_bytes) {
-    const int rows = kernels::large_atom_rows;
-    const int row_bytes = atom_bytes / rows;
-    return {weights, word, strips * shape.step.steps * rows, row_bytes / word, row_bytes, rows, row_bytes / word};
-  }
-  const int64_t strip_bytes = int64_t{shape.step.steps} * atom_bytes;
-  return {weights,          word,
-          strips,           strip_bytes / word,
-          strip_bytes,      shape.skips() ? 4 : shape.strips() / shape.token_peers,
-          atom_bytes / word};
-}
-
-void launch(const Shape& shape, const LinearProblem& problem, int64_t most_blocks, const kernels::LinearArguments& call,
-            const Launcher& launcher) {
-  const auto map = [&](const TiledMatrix& matrix) {
-    return std::bit_cast<kernels::TensorMap>(launcher.encode(matrix));
-  };
-  const auto boxed = [&](TiledMatrix matrix) {
-    const kernels::TensorMap whole = map(matrix);
-    const int last_rows = static_cast<int>(matrix.rows % matrix.box_rows);
-    matrix.box_rows = last_rows;
-    return kernels::BoxedOperand{whole, last_rows == 0 ? whole : map(matrix)};
-  };
-  const TensorStep& step = shape.step;
-  const int x_size = step.operand_bytes;
-  kernels::WarpgroupArguments arguments{.weights = boxed(weight_matrix(shape, call.weights)),
-                                        .call = call,
-                                        .has_y_map = shape.boxes > 0 && reinterpret_cast<uintptr_t>(call.y) % 16 == 0 &&
-                                                     call.y_stride % 8 == 0 && problem.output_columns() % 8 == 0};
-  if (!step.gathers_x) {
-    arguments.x = boxed({call.x, x_size, call.m, step.x_columns, x_size * call.x_stride, shape.tokens / shape.row_peers,
-                         TensorStep::x_tile_bytes / x_size, TensorStep::x_tile_bytes});
-  }
-  if (arguments.has_y_map) {
-    const int columns = problem.gated ? Shape::slab_rows / 2 : Shape::slab_rows;
-    arguments.y =
-        map({call.y, 2, call.m, problem.output_columns(), 2 * call.y_stride, shape.box_tokens(), columns, 2 * columns});
-  }
-  launcher.launch(shape.is_persistent() ? std::min(shape.tiles(call.m), most_blocks) : shape.tiles(call.m), arguments);
 }
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
@@ -150,7 +104,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
     return std::nullopt;
   }
 
-  const int64_t most_blocks = shape.wave(target);
   return Design{.constants = {{"row_tile", shape.rows()},
                               {"token_tile", shape.tokens},
                               {"warpgroups", shape.warpgroups},
@@ -171,8 +124,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                 .cluster = shape.cluster(),
                 .resident = shape.resident,
                 .cost = shape.cost(stages, problem.batch, target),
-                .launch = [=](const kernels::LinearArguments& call,
-                              const Launcher& launcher) { launch(shape, problem, most_blocks, call, launcher); },
+                .launch = warpgroup_launch(shape, problem, target),
                 .tail = tail_of(shape, problem, target)};
 }
 
