@@ -62,7 +62,7 @@ kernels::LinearArguments Staging::product_arguments(const LinearLaunch& call) co
 
 kernels::StagingArguments Staging::arranging_arguments(const LinearLaunch& call) const {
   const kernels::LinearArguments staged = staged_arguments(call);
-  require_workspace(call, Work::none);
+  require_workspace(call, Work::arrange);
   return {.x = staged.x,
           .m = staged.m,
           .x_stride = staged.x_stride,
@@ -100,8 +100,8 @@ Staging::Work Staging::work_for(const LinearLaunch& call) const {
 void Staging::require_workspace(const LinearLaunch& call, Work work) const {
   const size_t needed = space_.bytes(call.arguments.m);
   if (call.workspace.size() >= needed && is_aligned(call.workspace.data())) return;
-  const std::string cause = work == Work::quantise ? "the layer quantises x"
-                            : work == Work::none   ? "the layer rearranges x for the tensor cores"
+  const std::string cause = work == Work::quantise  ? "the layer quantises x"
+                            : work == Work::arrange ? "the layer rearranges x for the tensor cores"
                             : permutes_
                                 ? "the layer's permutation or group ids reorder x"
                                 : fmt::format("the rows of x do not start and end at multiples of {} bytes", alignment);

@@ -20,8 +20,9 @@ class Staging {
   kernels::LinearArguments product_arguments(const LinearLaunch& call) const;
 
  private:
-  enum class Work { none, copy, quantise };
+  enum class Work { none, copy, quantise, arrange };
 
+  /// What must be done to x before it can be arranged or multiplied.
   Work work_for(const LinearLaunch& call) const;
   kernels::LinearArguments staged_arguments(const LinearLaunch& call) const;
   kernels::StagingArguments arranging_arguments(const LinearLaunch& call) const;

@@ -44,8 +44,10 @@ int64_t StagingSpace::arranged_offset(int64_t m) const {
 
 size_t StagingSpace::bytes(int64_t m) const {
   const XForm form = x_form(weight_);
-  const int64_t column_bytes = form == XForm::spread ? 2 * m : weight_.k * operand_bytes(weight_);
-  return arranged_offset(m) + (form == XForm::rows ? 0 : arranged_stride(m) * column_bytes);
+  if (form == XForm::rows) return arranged_offset(m);
+  const int64_t arranged_rows = form == XForm::spread ? m : weight_.k;
+  const int value_bytes = form == XForm::spread ? 2 : operand_bytes(weight_);
+  return arranged_offset(m) + arranged_rows * arranged_stride(m) * value_bytes;
 }
 
 kernels::StagingArguments StagingSpace::arguments(const LinearLaunch& call) const {

@@ -4,13 +4,14 @@
 #include <optional>
 
 #include "generator/linear/linear_problem.hpp"
+#include "layouts/atoms.cuh"
 
 namespace nmgen {
 
 /// One step of k: an atom for each strip of 16 rows, and a few tiles of x, each 128 bytes of every token.
 struct TensorStep {
-  static constexpr int rows = 16;
-  static constexpr int x_tile_bytes = 128;
+  static constexpr int rows = kernels::AtomLayout::rows;
+  static constexpr int x_tile_bytes = kernels::AtomLayout::x_tile_bytes;
 
   int steps;
   int columns;  ///< Of the weight.

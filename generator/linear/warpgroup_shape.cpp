@@ -61,8 +61,8 @@ std::optional<WarpgroupShape::Registers> WarpgroupShape::share_registers() const
   return Registers{(consumers + 1) * warpgroup_threads, consumer, pool - consumer * consumers};
 }
 
-/// By L2, for each step of a tile. It serves what is multicast once. Blocks that read the same x at the same moment are
-/// also served together, which those of different bands never are.
+/// What L2 sends for each step of a tile. It serves what is multicast once. Blocks that read the same x at the same
+/// moment are also served together, which those of different bands never are.
 double WarpgroupShape::served_bytes() const {
   constexpr double cost_of_own_x = 1.6;
   const int bands = skips() ? warpgroups : 1;

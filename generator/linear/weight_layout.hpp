@@ -16,7 +16,7 @@ namespace nmgen {
 /// Most tall grains of 16-bit layers, unquantised or with both operands in int8, are a condensed matrix and a table.
 bool is_in_bands(const WeightInfo& info);
 
-/// Bands are, and 2:4 and dense weights of 16-bit layers, but for a few rare quants. All others are in records.
+/// True of bands and, but for a few rare quants, of 2:4 and dense weights of 16-bit layers. All others are in records.
 bool is_in_atoms(const WeightInfo& info);
 
 /// Whether the tensor cores could take the weight in records: it is not quantised, and a group fits in a step.

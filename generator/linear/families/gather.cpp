@@ -24,16 +24,15 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const RecordLayout layout = record_layout(problem.weight);
   const int tokens = tiling["token_tile"];
   const int rows = tiling["rows"];  // Of each lane, which share its x.
-  const int x_bytes = size_of(problem.weight.dtype);
+  const int x_size = size_of(problem.weight.dtype);
   const int x_loads = layout.windows() * layout.window_turns() * layout.grain_columns * tokens;
 
   // A multiprocessor issues four instructions a cycle, but only one shuffle.
-  const int tokens_per_shuffle = std::min(tokens, 4 / x_bytes);
+  const int tokens_per_shuffle = std::min(tokens, 4 / x_size);
   const double shuffles = 1.0 * layout.window_turns() * tokens / tokens_per_shuffle;
-  const double instructions = (layout.masked ? 4
-                               : tokens > 1  ? 5
-                                             : 2) +
-                              (problem.weight.quant.is_none() ? 0 : 6) + shuffles + tokens * tokens_per_shuffle;
+  const int position_instructions = layout.masked ? 4 : tokens > 1 ? 5 : 2;
+  const int code_instructions = problem.weight.quant.is_none() ? 0 : 6;
+  const double instructions = position_instructions + code_instructions + shuffles + tokens * tokens_per_shuffle;
   return SlicedTile{.row_tile = rows * kernels::warp_size,
                     .token_tile = tokens,
                     .warps = tiling["warps"],
@@ -41,7 +40,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                     .depth = tiling["depth"],
                     .steps = layout.steps(),
                     .registers = tiling["depth"] * (rows * layout.words() + x_loads) + (rows + 1) * tokens,
-                    .step_bytes = 2.0 * rows * layout.chunk_bytes() + tokens * layout.columns() * x_bytes,
+                    .step_bytes = 2.0 * rows * layout.chunk_bytes() + tokens * layout.columns() * x_size,
                     .step_cycles = rows * layout.values() * std::max(shuffles, instructions / 3) + 2 * x_loads}
       .design(problem, target);
 }
