@@ -6,10 +6,10 @@
 #include <fmt/ranges.h>
 
 #include "formats/errors.hpp"
-#include "formats/fields.hpp"
 #include "formats/json.hpp"
 #include "formats/limits.hpp"
 #include "formats/model_config.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "formats/layer_names.hpp"
 #include "formats/weight_parts.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {
@@ -78,7 +79,7 @@ Epilogue epilogue_of(const FusedLayer& layer, const Architecture& architecture, 
 
 bool is_cross_attention(std::string_view name) {
   return std::ranges::any_of(name_parts(name), [](std::string_view part) {
-    return part == "crossattention" || part == "cross_attn" || part == "encoder_attn" || part == "EncDecAttention";
+    return is_one_of(part, {"crossattention", "cross_attn", "encoder_attn", "EncDecAttention"});
   });
 }
 

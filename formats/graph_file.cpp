@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/edge_list.hpp"
-#include "formats/fields.hpp"
 #include "formats/files.hpp"
-#include "formats/matrix_market.hpp"
+#include "formats/graph_reading/edge_list.hpp"
+#include "formats/graph_reading/fields.hpp"
+#include "formats/graph_reading/matrix_market.hpp"
 #include "formats/model_layers.hpp"
 #include "formats/safetensors_reader.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,16 +1,13 @@
 #include "formats/layer_names.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <cstring>
 #include <span>
 
+#include "formats/words.hpp"
+
 namespace nmgen {
 namespace {
-
-using Words = std::initializer_list<std::string_view>;
-
-bool is_among(std::string_view part, Words words) { return std::ranges::find(words, part) != words.end(); }
 
 bool any_among(std::span<const std::string_view> parts, Words words) {
   return std::ranges::find_first_of(parts, words) != parts.end();
@@ -51,20 +48,19 @@ std::string up_projection_of(std::string_view gate) {
 }
 
 std::string_view special_role(std::string_view name) {
-  std::string lower(name);
-  std::ranges::transform(lower, lower.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const std::string lower = lower_case(name);
   const std::vector<std::string_view> parts = name_parts(lower);
   const std::span before_blocks(parts.begin(), std::ranges::find_if(parts, is_number));
   const std::string_view last = parts.back();
 
   if (any_among(parts, {"pooler"})) return "a pooler";
-  if (any_among(parts, {"router"}) || is_among(last, {"gate", "shared_expert_gate"})) return "a router";
+  if (any_among(parts, {"router"}) || is_one_of(last, {"gate", "shared_expert_gate"})) return "a router";
   if (lower == "output" || any_among(before_blocks, {"lm_head", "head", "cls", "classifier", "pre_classifier", "score",
                                                      "qa_outputs", "embed_out", "output_layer", "vocab_projector"})) {
     return "an output head";
   }
   if (mentions(last, "embed") || last.ends_with("_emb") ||
-      is_among(last, {"emb", "wte", "wpe", "shared", "relative_attention_bias"})) {
+      is_one_of(last, {"emb", "wte", "wpe", "shared", "relative_attention_bias"})) {
     return "an embedding";
   }
   if (last.ends_with("norm") || last.ends_with("bias") || last.ends_with("mask") || last.ends_with("_cached")) {
@@ -74,8 +70,8 @@ std::string_view special_role(std::string_view name) {
 }
 
 bool is_conv1d(std::string_view model_type, std::string_view name) {
-  return is_among(model_type, {"gpt2", "openai-gpt", "imagegpt"}) &&
-         is_among(name_parts(name).back(), {"c_attn", "q_attn", "c_proj", "c_fc"});
+  return is_one_of(model_type, {"gpt2", "openai-gpt", "imagegpt"}) &&
+         is_one_of(name_parts(name).back(), {"c_attn", "q_attn", "c_proj", "c_fc"});
 }
 
 }  // namespace nmgen

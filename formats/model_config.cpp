@@ -3,9 +3,9 @@
 #include <array>
 
 #include "formats/errors.hpp"
-#include "formats/fields.hpp"
 #include "formats/json.hpp"
 #include "formats/quant_config.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {

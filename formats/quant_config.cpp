@@ -6,9 +6,9 @@
 #include <fmt/ranges.h>
 
 #include "formats/errors.hpp"
-#include "formats/fields.hpp"
 #include "formats/json.hpp"
 #include "formats/model_choice.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {
@@ -25,10 +25,10 @@ std::string word(const Json& object, const std::string& key) {
 }
 
 /// The first of `choices` where it is null or left out.
-std::string choice(const Json& object, const std::string& key, std::initializer_list<std::string_view> choices) {
+std::string choice(const Json& object, const std::string& key, Words choices) {
   if (field(object, key).is_null()) return std::string(*choices.begin());
   std::string found = word(object, key);
-  if (std::ranges::count(choices, found) == 0) {
+  if (!is_one_of(found, choices)) {
     fail("{}: '{}' is '{}', but must be {}", subject, key, found, fmt::join(choices, " or "));
   }
   return found;
@@ -68,7 +68,7 @@ void read_block_size(const Json& size, Quant& quant) {
 void read_gptq_config(const Json& json, QuantConfig& config) {
   const std::string format = word(json, either_key(json, "checkpoint_format", "format"));
   if (flag(json, "is_marlin_format")) refuse("GPTQ in the format 'marlin'");
-  if (!format.empty() && format != "gptq" && format != "gptq_v2") refuse("GPTQ in the format '" + format + "'");
+  if (!is_one_of(format, {"", "gptq", "gptq_v2"})) refuse("GPTQ in the format '" + format + "'");
   if (field(field(json, "meta"), "quantizer").dump().find("gptqmodel") != std::string::npos) {
     config.gptq_offset = ZeroPointOffset::one_carried;
   }
@@ -134,16 +134,16 @@ QuantScheme read_config_group(const Json& group) {
   return {quant, true};
 }
 
-void check_format(const Json& object, std::initializer_list<std::string_view> known) {
+void check_format(const Json& object, Words known) {
   const std::string format = word(object, "format");
-  if (!format.empty() && format != "dense" && std::ranges::count(known, format) == 0) {
+  if (!is_one_of(format, {"", "dense"}) && !is_one_of(format, known)) {
     refuse("the compressed-tensors format '" + format + "'");
   }
 }
 
 void read_compressed_tensors_config(const Json& json, QuantConfig& config) {
-  const std::initializer_list<std::string_view> formats = {"int-quantized",  "float-quantized", "naive-quantized",
-                                                           "pack-quantized", "marlin-24",       "mixed-precision"};
+  const Words formats = {"int-quantized",  "float-quantized", "naive-quantized",
+                         "pack-quantized", "marlin-24",       "mixed-precision"};
   check_format(json, formats);
   check_format(field(json, "sparsity_config"), {"sparse-bitmask", "sparse-24-bitmask"});
   if (!field(json, "transform_config").empty()) refuse("transforms, such as Hadamard rotations");

@@ -7,7 +7,7 @@
 
 #include <zlib.h>
 
-#include "formats/line_reader.hpp"
+#include "formats/graph_reading/line_reader.hpp"
 #include "formats/random.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"

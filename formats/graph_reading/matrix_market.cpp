@@ -1,4 +1,4 @@
-#include "formats/matrix_market.hpp"
+#include "formats/graph_reading/matrix_market.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -6,9 +6,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "formats/edge_set.hpp"
-#include "formats/fields.hpp"
-#include "formats/plain_pair.hpp"
+#include "formats/graph_reading/edge_set.hpp"
+#include "formats/graph_reading/fields.hpp"
+#include "formats/graph_reading/plain_pair.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,4 +1,4 @@
-#include "formats/line_reader.hpp"
+#include "formats/graph_reading/line_reader.hpp"
 
 #include <cerrno>
 #include <cstring>

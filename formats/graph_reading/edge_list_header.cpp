@@ -1,12 +1,13 @@
-#include "formats/edge_list_header.hpp"
+#include "formats/graph_reading/edge_list_header.hpp"
 
 #include <algorithm>
 #include <cctype>
 #include <optional>
 #include <span>
 
-#include "formats/fields.hpp"
-#include "formats/matrix_market.hpp"
+#include "formats/graph_reading/fields.hpp"
+#include "formats/graph_reading/matrix_market.hpp"
+#include "formats/words.hpp"
 
 namespace nmgen {
 namespace {
@@ -14,10 +15,9 @@ namespace {
 constexpr int max_title_lines = 20;
 
 using Names = std::vector<std::string>;
-using Choices = std::initializer_list<std::string_view>;
-const Choices source_names = {"source", "src", "from", "node1", "id1"};
-const Choices target_names = {"target", "tgt", "dst", "dest", "destination", "to", "node2", "id2"};
-const Choices index_names = {"", "index", "unnamed0", "edgeid"};
+const Words source_names = {"source", "src", "from", "node1", "id1"};
+const Words target_names = {"target", "tgt", "dst", "dest", "destination", "to", "node2", "id2"};
+const Words index_names = {"", "index", "unnamed0", "edgeid"};
 
 /// A line that has outlived the reader's buffer.
 struct KeptLine {
@@ -34,10 +34,8 @@ Names names_in(std::string_view line, char separator) {
   return names;
 }
 
-bool is_one_of(std::string_view name, Choices choices) { return std::ranges::count(choices, name) > 0; }
-
 /// The first column with one of these names, alone or as in `FromNodeId`; or -1.
-int find_column(const Names& names, Choices choices) {
+int find_column(const Names& names, Words choices) {
   const auto found = std::ranges::find_if(names, [&](std::string_view name) {
     for (const std::string_view suffix : {"id", "index", "idx", "node", "vertex"}) {
       if (name.ends_with(suffix)) name.remove_suffix(suffix.size());

@@ -1,4 +1,4 @@
-#include "formats/fields.hpp"
+#include "formats/graph_reading/fields.hpp"
 
 #include <algorithm>
 #include <array>
@@ -122,12 +122,6 @@ int64_t number_in_range(const Line& line, std::string_view field, std::string_vi
     line.fail("the {} is {}, which is out of range: it must be from {} to {}", name, excerpt(field), first, last);
   }
   return number;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
-  return result;
 }
 
 std::string excerpt(std::string_view text) {

@@ -2,8 +2,8 @@
 
 #include <string_view>
 
+#include "formats/graph_reading/line_reader.hpp"
 #include "formats/host_graph.hpp"
-#include "formats/line_reader.hpp"
 
 namespace nmgen {
 

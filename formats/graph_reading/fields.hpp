@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/line_reader.hpp"
+#include "formats/graph_reading/line_reader.hpp"
 
 namespace nmgen {
 
@@ -48,8 +48,6 @@ std::optional<int64_t> whole_number(std::string_view field);
 
 /// The same, for a field of `line` that must be from `first` to `last`. `name` says what it is.
 int64_t number_in_range(const Line& line, std::string_view field, std::string_view name, int64_t first, int64_t last);
-
-std::string lower_case(std::string_view text);
 
 /// In quotes, short and printable.
 std::string excerpt(std::string_view text);

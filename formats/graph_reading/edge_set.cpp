@@ -1,4 +1,4 @@
-#include "formats/edge_set.hpp"
+#include "formats/graph_reading/edge_set.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "formats/graph_reading/line_reader.hpp"
 #include "formats/host_graph.hpp"
-#include "formats/line_reader.hpp"
 
 namespace nmgen {
 

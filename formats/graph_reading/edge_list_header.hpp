@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "formats/line_reader.hpp"
+#include "formats/graph_reading/line_reader.hpp"
 
 namespace nmgen {
 

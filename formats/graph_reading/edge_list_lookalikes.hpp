@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/line_reader.hpp"
+#include "formats/graph_reading/line_reader.hpp"
 
 namespace nmgen {
 

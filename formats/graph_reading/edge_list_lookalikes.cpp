@@ -1,8 +1,8 @@
-#include "formats/edge_list_lookalikes.hpp"
+#include "formats/graph_reading/edge_list_lookalikes.hpp"
 
 #include <fmt/core.h>
 
-#include "formats/fields.hpp"
+#include "formats/graph_reading/fields.hpp"
 
 namespace nmgen {
 

@@ -1,12 +1,12 @@
-#include "formats/edge_list.hpp"
+#include "formats/graph_reading/edge_list.hpp"
 
 #include <algorithm>
 
-#include "formats/edge_list_header.hpp"
-#include "formats/edge_list_lookalikes.hpp"
-#include "formats/edge_set.hpp"
-#include "formats/fields.hpp"
-#include "formats/plain_pair.hpp"
+#include "formats/graph_reading/edge_list_header.hpp"
+#include "formats/graph_reading/edge_list_lookalikes.hpp"
+#include "formats/graph_reading/edge_set.hpp"
+#include "formats/graph_reading/fields.hpp"
+#include "formats/graph_reading/plain_pair.hpp"
 
 namespace nmgen {
 namespace {
