@@ -60,6 +60,12 @@ Shape matrix_shape(const TensorInfo& tensor) {
   return {tensor.shape[0], tensor.shape[1]};
 }
 
+bool has_one_value(const TensorInfo& tensor) { return std::ranges::count(tensor.shape, 1) == std::ssize(tensor.shape); }
+
+bool is_all_zeros(const Tensor& tensor) {
+  return std::ranges::count(tensor.bytes, std::byte{0}) == std::ssize(tensor.bytes);
+}
+
 std::function<int64_t(int64_t)> integer_reader(const Tensor& tensor) {
   if (tensor.type == "I8") return reader_of<int8_t>(tensor);
   if (tensor.type == "I32") return reader_of<int32_t>(tensor);
@@ -81,6 +87,13 @@ std::function<float(int64_t)> float_reader(const Tensor& tensor) {
   return with_element(*tensor.dtype(), [&]<class Element>(Element) -> std::function<float(int64_t)> {
     return [bytes = tensor.bytes.data()](int64_t index) { return load_float<Element>(bytes, index); };
   });
+}
+
+std::vector<int64_t> take_group_ids(Parts& parts, std::string_view suffix, int64_t k) {
+  const Tensor* ids = parts.take_if_present(suffix);
+  if (ids == nullptr) return {};
+  expect(*ids, {"I32", "I64"}, {k});
+  return integers_of(*ids, k);
 }
 
 void set_groups(StoredCodes& stored, int64_t groups, const QuantConfig& config) {

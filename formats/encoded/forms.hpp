@@ -14,6 +14,8 @@
 
 namespace nmgen {
 
+class Checkpoint;
+
 using ModelTensors = std::map<std::string, ModelTensor>;
 
 /// Takes the tensors of one weight out of a model's, which have names that start with `prefix`.
@@ -46,12 +48,18 @@ void expect(const TensorInfo& tensor, std::initializer_list<std::string_view> ty
 /// Throws unless the tensor is a matrix with sides from 1 to `Shape::max_size`.
 Shape matrix_shape(const TensorInfo& tensor);
 
+bool has_one_value(const TensorInfo& tensor);
+bool is_all_zeros(const Tensor& tensor);
+
 /// For a tensor of signed integers.
 std::function<int64_t(int64_t index)> integer_reader(const Tensor& tensor);
 std::vector<int64_t> integers_of(const Tensor& tensor, int64_t most);
 
 /// For a tensor of fp32, fp16 or bf16.
 std::function<float(int64_t index)> float_reader(const Tensor& tensor);
+
+/// Each of the k columns' group, or nothing if the layer lacks that tensor.
+std::vector<int64_t> take_group_ids(Parts& parts, std::string_view suffix, int64_t k);
 
 /// Sets the shape of `stored`'s scales, of which each row has `groups`. Call it once the group ids are read.
 void set_groups(StoredCodes& stored, int64_t groups, const QuantConfig& config);
@@ -95,6 +103,11 @@ Number packed_type(const TensorInfo& tensor, int64_t words, int64_t count);
 // The forms that leave plain values. Each joins every weight of its form.
 void join_masks(ModelTensors& tensors);
 void join_bitmasks(ModelTensors& tensors);
+
+/// Joins every quantised weight, as a tensor of `dtype` if one is given. Call it after the two above, whose results may
+/// be its parts. Throws, naming it, at a form that we cannot read.
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, std::string_view model_type,
+                    std::optional<DType> dtype);
 
 // The quantised forms. Each takes the parts of one layer, whose name is their prefix.
 StoredCodes read_gptq(Parts& parts, const QuantConfig& config);

@@ -10,10 +10,7 @@ void read_tables(Parts& parts, const Tensor& scales, const Tensor& zeros, const 
                  StoredCodes& stored) {
   const auto [n, k] = stored.shape;
   const int64_t groups = scales.shape[0];
-  if (const Tensor* ids = parts.take_if_present(".g_idx")) {
-    expect(*ids, {"I32", "I64"}, {k});
-    stored.group_ids = integers_of(*ids, k);
-  }
+  stored.group_ids = take_group_ids(parts, ".g_idx", k);
   set_groups(stored, groups, config);
   stored.scale = [read = float_reader(scales), n = n](int64_t row, int64_t group) { return read(group * n + row); };
   stored.quant.scale_dtype = *scales.dtype();

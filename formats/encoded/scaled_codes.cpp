@@ -17,7 +17,7 @@ struct Grid {
 
 Grid read_grid(const Tensor& scales, const QuantConfig& config, StoredCodes& stored) {
   const auto [n, k] = stored.shape;
-  if (std::ranges::count(scales.shape, 1) == std::ssize(scales.shape)) {
+  if (has_one_value(scales)) {
     stored.quant.scales = ScaleShape::tensor;
     return {n, 1};
   }
@@ -38,9 +38,7 @@ Grid read_grid(const Tensor& scales, const QuantConfig& config, StoredCodes& sto
 
 void read_zero_points(const Tensor& zeros, const Tensor& scales, const Grid& grid, StoredCodes& stored) {
   if (stored.quant.weights == Number::fp8) {
-    if (std::ranges::count(zeros.bytes, std::byte{0}) != std::ssize(zeros.bytes)) {
-      fail("tensor {} is not all zeros, and nmgen has no zero points for fp8", zeros.name);
-    }
+    if (!is_all_zeros(zeros)) fail("tensor {} is not all zeros, and nmgen has no zero points for fp8", zeros.name);
   } else if (zeros.shape == scales.shape) {
     stored.zero_point = [=, read = integer_reader(zeros)](int64_t row, int64_t group) {
       return read(grid.index(row, group));
@@ -57,11 +55,8 @@ void read_zero_points(const Tensor& zeros, const Tensor& scales, const Grid& gri
 }
 
 void read_tables(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
-  if (const Tensor* ids = parts.take_if_present(".weight_g_idx")) {
-    expect(*ids, {"I32", "I64"}, {stored.shape.k});
-    stored.group_ids = integers_of(*ids, stored.shape.k);
-    if (std::ranges::count(stored.group_ids, -1) > 0) stored.group_ids.clear();  // They were never set.
-  }
+  stored.group_ids = take_group_ids(parts, ".weight_g_idx", stored.shape.k);
+  if (std::ranges::count(stored.group_ids, -1) > 0) stored.group_ids.clear();  // They were never set.
   // Despite its name, this one multiplies the codes too.
   const Tensor* inverse = parts.take_if_present(".weight_scale_inv");
   const Tensor& scales = inverse != nullptr ? *inverse : parts.take(".weight_scale");
