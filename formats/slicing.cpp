@@ -1,7 +1,6 @@
 #include "formats/slicing.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "formats/errors.hpp"
 #include "formats/parallel.hpp"
@@ -106,15 +105,13 @@ PackedWeight rows_of(const PackedWeight& weight, IndexRange rows) {
 
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns) {
   const Pattern& pattern = weight.info.pattern;
-  const Quant& quant = weight.info.quant;
   require_sliceable(rows, weight.info.n, row_step(weight.info), "rows", weight.info);
   if (weight.info.permuted) {
     if (columns.first == 0 && columns.end == weight.info.k) return rows_of(weight, rows);
     fail("cannot take some columns of a permuted weight, since its groups are scattered; slice before pruning");
   }
-  require_sliceable(columns, weight.info.k, std::lcm(pattern.group * pattern.grain_columns, std::max(quant.group, 1)),
-                    "columns", weight.info);
-  if (!quant.is_none()) return quantised_columns_of(rows_of(weight, rows), columns);
+  require_sliceable(columns, weight.info.k, column_step(weight.info), "columns", weight.info);
+  if (!weight.info.quant.is_none()) return quantised_columns_of(rows_of(weight, rows), columns);
 
   const WeightInfo info{rows.end - rows.first, columns.end - columns.first, weight.info.dtype, pattern};
   std::vector<std::byte> values(info.n * info.value_row_bytes());

@@ -1,5 +1,6 @@
 #include "formats/weight_parts.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 namespace nmgen {
@@ -44,6 +45,10 @@ std::vector<WeightPart> parts_of(const WeightInfo& info) {
 
 int64_t row_step(const WeightInfo& info) {
   return std::lcm(info.pattern.grain_rows, info.quant.scales == ScaleShape::block ? Quant::block_size : 1);
+}
+
+int64_t column_step(const WeightInfo& info) {
+  return std::lcm(info.pattern.group * info.pattern.grain_columns, std::max(info.quant.group, 1));
 }
 
 }  // namespace nmgen

@@ -26,4 +26,7 @@ std::vector<WeightPart> parts_of(const WeightInfo& info);
 /// Consecutive rows are a weight of their own if the first is a multiple of this.
 int64_t row_step(const WeightInfo& info);
 
+/// The same for columns, if the weight has neither a permutation nor group ids.
+int64_t column_step(const WeightInfo& info);
+
 }  // namespace nmgen

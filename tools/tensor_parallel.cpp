@@ -1,10 +1,9 @@
 #include "tools/tensor_parallel.hpp"
 
-#include <algorithm>
-#include <numeric>
 #include <sstream>
 
 #include "formats/errors.hpp"
+#include "formats/weight_parts.hpp"
 
 namespace nmgen {
 namespace {
@@ -31,14 +30,11 @@ std::string obstacle(int64_t size, std::string_view what, int gpus, int64_t step
 }
 
 std::string obstacle_in_outputs(const WeightInfo& info, int gpus) {
-  const int scale_rows = !info.quant.is_none() && info.quant.scales == ScaleShape::block ? Quant::block_size : 1;
-  return obstacle(info.n, "outputs", gpus, std::lcm(info.pattern.grain_rows, scale_rows));
+  return obstacle(info.n, "outputs", gpus, row_step(info));
 }
 
 std::string obstacle_in_inputs(const WeightInfo& info, int gpus) {
-  if (info.permuted) return "its inputs are permuted";
-  const int group_columns = info.pattern.group * info.pattern.grain_columns;
-  return obstacle(info.k, "inputs", gpus, std::lcm(group_columns, std::max(info.quant.group, 1)));
+  return info.permuted ? "its inputs are permuted" : obstacle(info.k, "inputs", gpus, column_step(info));
 }
 
 }  // namespace
