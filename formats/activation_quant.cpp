@@ -61,6 +61,10 @@ float input_scale_of(const PackedWeight& weight) {
   return weight.info.quant.static_activations ? load<float>(weight.input_scale.bytes.data(), 0) : 0;
 }
 
+void set_input_scale(PackedWeight& weight, float scale) {
+  weight.input_scale = SharedBytes::own(from_floats({&scale, 1}, DType::fp32));
+}
+
 float code_value(Number number, std::byte code) {
   return number == Number::fp8 ? Fp8::to_float(static_cast<uint8_t>(code))
                                : static_cast<float>(static_cast<int8_t>(code));

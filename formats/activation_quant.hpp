@@ -30,6 +30,8 @@ QuantisedActivations quantise_activations(std::span<const float> x, int64_t k, c
 /// The static scale of a weight's activations, or 0 if it has none.
 float input_scale_of(const PackedWeight& weight);
 
+void set_input_scale(PackedWeight& weight, float scale);
+
 /// The number that a code of int8 or fp8 is.
 float code_value(Number number, std::byte code);
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "formats/activation_quant.hpp"
 #include "formats/dense_rows.hpp"
 #include "formats/errors.hpp"
 #include "formats/occupancy.hpp"
@@ -290,10 +291,8 @@ PackedWeight CodedMatrix::pack(int64_t first, int64_t end, const WeightInfo& tar
   weight.info.n = end - first;
   add_codes(rows, weight);
   add_scales(rows, weight);
-  if (target.quant.static_activations) {
-    const float scale = input_scale ? *input_scale : stored_.input_scale.value();
-    weight.input_scale = SharedBytes::own(from_floats({&scale, 1}, DType::fp32));
-  }
+  if (target.quant.static_activations)
+    set_input_scale(weight, input_scale ? *input_scale : stored_.input_scale.value());
   return weight;
 }
 

@@ -1,5 +1,6 @@
 #include "formats/quantise.hpp"
 
+#include "formats/activation_quant.hpp"
 #include "formats/errors.hpp"
 #include "formats/parallel.hpp"
 #include "formats/permutation.hpp"
@@ -150,7 +151,7 @@ Quantised quantise(const PackedWeight& plain, const Quant& quant, const Quantise
   if (plain.info.permuted) with_context(options.name, [&] { require_permutable(quant); });
   weight.info.quant = quant;
   if (quant.group_ids) weight.group_ids = consecutive_groups(weight.info);
-  if (options.input_scale) weight.input_scale = SharedBytes::own(from_floats({&*options.input_scale, 1}, DType::fp32));
+  if (options.input_scale) set_input_scale(weight, *options.input_scale);
   add_scales(plain, weight, options);
   const QuantLoss loss = add_codes(plain, weight);
   return {std::move(weight), loss};

@@ -130,10 +130,8 @@ void add_random_codes(PackedWeight& weight, uint64_t seed) {
   const Quant& quant = weight.info.quant;
   Random random(~seed);
   if (quant.group_ids) weight.group_ids = shuffled_group_ids(random, weight.info);
-  if (quant.static_activations) {
-    const float scale = 3.1F / largest_code(quant.activations);  // A few values of a normal x saturate.
-    weight.input_scale = SharedBytes::own(from_floats({&scale, 1}, DType::fp32));
-  }
+  // A few values of a normal x saturate.
+  if (quant.static_activations) set_input_scale(weight, 3.1F / largest_code(quant.activations));
   add_scales(weight, random.bits());
   add_codes(weight, random.bits());
 }
