@@ -51,7 +51,8 @@ class Conversion:
             if stand_in is None:
                 activation, gated = "none", False
             if (len(members) > 1 or stand_in) and self._join(members, activation, gated):
-                self._stand_ins |= {parent: stand_in} if stand_in else {}
+                if stand_in:
+                    self._stand_ins[parent] = stand_in
             else:
                 for dense, weight, device in members:
                     self.sparse[dense] = SparseLinear._replacing(dense, weight, device, exact_fp32=self._exact_fp32)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 
+from ._hooks import hook_tables
 from ._packing import DTYPES
 
 
@@ -35,7 +36,7 @@ def obstacle(layer: nn.Module) -> str:
     """Why a SparseLinear cannot take the layer's place, or nothing."""
     if not is_conv1d(layer) and type(layer).forward is not nn.Linear.forward:
         return f"{type(layer).__name__} has a forward of its own"
-    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values(), *layer._backward_hooks.values()]
+    hooks = [hook for table in hook_tables(layer) for hook in table.values()]
     if "forward" in vars(layer) or not all(isinstance(hook, BasePruningMethod) for hook in hooks):
         return "it has hooks, which would be lost"
     matrix = matrix_of(layer)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._fusion import FusedLinear
+from ._hooks import hook_tables
 
 ACTIVATION_OF_CLASS = {
     "SiLU": "silu",
@@ -70,5 +71,4 @@ def _kernel_replaces(activation: nn.Module, *layers: Any) -> bool:
 
 def _is_watched(module: nn.Module) -> bool:
     """accelerate's own `forward` only moves the input, which it has done for the parent."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or ("forward" in module.__dict__ and "_hf_hook" not in module.__dict__)
+    return any(hook_tables(module)) or ("forward" in module.__dict__ and "_hf_hook" not in module.__dict__)

@@ -12,6 +12,7 @@ from ._attention_call import LARGEST_HEAD_DIM
 from ._core import Error
 from ._edges import Edges, plain_ids
 from ._graph import Graph
+from ._hooks import hook_tables
 
 # Arguments of PyTorch Geometric's MessagePassing, and the values that describe what the kernels do.
 MESSAGE_PASSING: dict[str, tuple[Any, ...]] = {
@@ -148,10 +149,7 @@ def _joined(layers: Sequence[nn.Linear], x: Tensor) -> Tensor | None:
     weights: list[Tensor] = []
     biases: list[Tensor] = []
     for layer in layers:
-        is_hooked = (
-            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-        )
-        if type(layer) is not nn.Linear or is_hooked or "forward" in layer.__dict__:
+        if type(layer) is not nn.Linear or any(hook_tables(layer)) or "forward" in layer.__dict__:
             return None
         parameters = layer._parameters  # nn.Module's own look-up of these is slow.
         if type(weight := parameters.get("weight")) is not nn.Parameter or "bias" not in parameters:

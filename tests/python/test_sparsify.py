@@ -51,6 +51,13 @@ def test_each_layer_gets_its_own_pattern_and_each_skipped_matrix_a_reason():
     assert "an output head" in str(report)
 
 
+@pytest.mark.parametrize("hook", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_layer_with_any_kind_of_hook_is_left_as_it_is(hook):
+    model = nn.Sequential(pruned_linear(), pruned_linear())
+    getattr(model[0], f"register_{hook}_hook")(lambda *_: None)
+    assert nmgen.sparsify_(model).skipped == {"0": "it has hooks, which would be lost"}
+
+
 def test_a_parametrised_mask_is_applied():
     class Mask(nn.Module):
         def forward(self, weight):
