@@ -104,7 +104,9 @@ def _circumstances(input: Tensor) -> tuple[Any, ...]:
     if torch.compiler.is_compiling():
         return (torch.is_grad_enabled(),)
     version = None if input.is_inference() else input._version
-    return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), version, threading.get_ident()
+    # Nothing makes another stream wait for the product, and a CUDA graph must capture one of its own.
+    stream = torch._C._cuda_getCurrentRawStream(input.get_device()) if input.is_cuda else None
+    return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), version, threading.get_ident(), stream
 
 
 class FusedLinear(SparseLinear):

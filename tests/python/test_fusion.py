@@ -242,6 +242,36 @@ def test_a_waiting_product_serves_only_the_same_call(device):
     assert sparse.wk(x).requires_grad
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_waiting_product_does_not_serve_another_stream(kinds):
+    dense, sparse = model_pair(Projections().cuda(), fuse=True)
+    x = torch.randn(8, K, device="cuda")
+    torch.cuda.synchronize()
+    sparse.wq(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_near(sparse.wk(x), dense.wk(x))
+    assert len(kinds) == 2
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_cuda_graph_replays_a_fused_block():
+    dense, sparse = (model.model.layers[0] for model in model_pair(llama().cuda()))
+    x = torch.zeros(8, K, device="cuda")
+
+    def results(block):
+        return torch.cat([block.self_attn.k_proj(x), block.self_attn.v_proj(x), block.mlp(x)], -1)
+
+    sparse.mlp(x)
+    sparse.self_attn.q_proj(x)  # Compiles the product, and leaves one waiting.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = results(sparse)
+    x.normal_()
+    graph.replay()
+    assert_near(found, results(dense), 1e-4)
+
+
 @torch.no_grad()
 def test_threads_share_a_model(device):
     dense, sparse = model_pair(Projections().to(device), fuse=True)
