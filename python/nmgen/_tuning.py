@@ -36,6 +36,7 @@ def tune(model: nn.Module, batch: int | Sequence[int] | None = None, *, trials: 
             _run_command(arguments, gpu)
         for kind in kinds:
             kind.kernels.forget_plans(gpu)
+            kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
 
 
 def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = False) -> None:

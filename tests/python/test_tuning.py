@@ -46,10 +46,12 @@ def test_nothing_compiles_after_warm_up(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_layer_that_has_run_takes_the_winner_of_tune():
-    _, sparse = layer_pair("cuda", torch.bfloat16, n=512, k=1024)
-    assert sparse.plan(1).source != "user_database"
+    """The layer with no activation has the plans that the other runs when it records gradients."""
+    dense, bare = layer_pair("cuda", torch.bfloat16, n=512, k=1024)
+    sparse = nmgen.SparseLinear.from_linear(dense, activation="relu")
+    assert "user_database" not in {layer.plan(1).source for layer in (sparse, bare)}
     nmgen.tune(sparse, batch=1, trials=2)
-    assert sparse.plan(1).source == "user_database"
+    assert {layer.plan(1).source for layer in (sparse, bare)} == {"user_database"}
     with pytest.raises(nmgen.Error, match="--batch"):
         nmgen.tune(sparse, batch=0)
 
