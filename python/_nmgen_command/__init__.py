@@ -1,6 +1,7 @@
 """Starts the nmgen command. It stands outside the package nmgen so that the command need not wait for PyTorch."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -19,4 +20,6 @@ def environment() -> dict[str, str]:
 
 
 def main() -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # The program would inherit that.
+        signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execve(PROGRAM, ["nmgen", *sys.argv[1:]], environment())

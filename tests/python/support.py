@@ -11,6 +11,7 @@ import nmgen
 
 N, K = 96, 64
 NORM_LIMITS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+ENTRY_POINT = [sys.executable, "-c", "import _nmgen_command; _nmgen_command.main()"]  # The wheel's.
 
 
 def prune_(matrix, keep=2, group=4):
@@ -85,8 +86,6 @@ def sparse_names(model):
 
 
 def run_command(*arguments):
-    """Through the wheel's entry point."""
-    command = [sys.executable, "-c", "import _nmgen_command; _nmgen_command.main()", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run([*ENTRY_POINT, *map(str, arguments)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -16,7 +16,9 @@ a key that leaves something out                                     generator/li
 """
 
 import json
+import os
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -25,7 +27,7 @@ import torch
 from safetensors.torch import save_file
 
 import _nmgen_command
-from support import K, assert_near, exact, layer_pair, pruned_linear, run_command
+from support import ENTRY_POINT, K, assert_near, exact, layer_pair, pruned_linear, run_command
 
 COMPILE = [str(_nmgen_command.PROGRAM), "compile", "--shape=64x64", "--batch=1", "--gpu=H100", "--json"]
 
@@ -95,6 +97,14 @@ def test_kernels_compile_with_no_home_and_no_toolkit(home: dict[str, str], tmp_p
     assert json.loads(output)["compiled"] > 0
     emit = [str(_nmgen_command.PROGRAM), "emit", "--shape=64x64", "--batch=1", "--gpu=H100"]
     assert b"__global__" in subprocess.check_output(emit, env=environment)
+
+
+def test_the_installed_command_ends_quietly_when_its_reader_has_gone() -> None:
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([*ENTRY_POINT, "inspect", "--shape=64x64"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")
 
 
 def test_eight_ranks_share_one_new_database(tmp_path: Path) -> None:
