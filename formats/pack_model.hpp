@@ -13,8 +13,7 @@
 namespace nmgen {
 
 struct PackOptions {
-  ModelChoice
-      model;  ///< A checkpoint. Its pattern, if any, is the one to store, and weights that break it are refused.
+  ModelChoice model;  ///< A checkpoint. Any pattern is the one to store, and weights that break it are refused.
   std::filesystem::path output;
   std::vector<PruneRule> prune;      ///< Removes the smallest weights to reach these patterns.
   std::optional<float> input_scale;  ///< Every layer's, for a static quant.

@@ -35,7 +35,7 @@ std::vector<ValueRange> row_ranges(const PackedWeight& plain, const WeightInfo& 
           const auto value = static_cast<float>(weights.values[i]);
           if (!std::isfinite(value)) {
             fail("{}: row {}, column {} is {}, which cannot be quantised", options.name, options.first_row + row,
-                 weights.columns[i], std::isnan(value) ? "NaN" : "infinite");
+                 callers_column(plain, weights.columns[i]), std::isnan(value) ? "NaN" : "infinite");
           }
           range.include({value, value});
         }

@@ -7,6 +7,7 @@
 #include "formats/pack_model.hpp"
 #include "formats/packed_model.hpp"
 #include "formats/parallel.hpp"
+#include "formats/quantise.hpp"
 #include "formats/reference.hpp"
 #include "formats/slicing.hpp"
 #include "tests/support/catch.hpp"
@@ -120,6 +121,16 @@ TEST_CASE("a permuted weight unpacks, multiplies, converts and slices in the cal
   CHECK(permutation_of(convert_weight(weight, DType::bf16, "w")) == order);
   CHECK((unpack_weight(slice_weight(weight, {3, 6}, {0, 70})) == copy_of(std::span(dense).last(dense.size() / 2))));
   CHECK_THROWS_WITH(slice_weight(weight, {0, 6}, {0, 32}), contains("permuted"));
+}
+
+TEST_CASE("a permuted weight's value that cannot be converted or quantised is named by the caller's column") {
+  const auto starting_with = [](float value) {
+    const Floats row = {value, 1, 0, 0};
+    return with_permutation(pack_weight(std::as_bytes(std::span(row)), {1, 4, DType::fp32, {2, 4}}, "w"), {3, 2, 1, 0});
+  };
+  CHECK_THROWS_WITH(convert_weight(starting_with(1e6), DType::fp16, "w"), contains("row 0, column 3"));
+  CHECK_THROWS_WITH(quantise(starting_with(NAN), Quant::parse("w4a16", DType::fp32), {"w"}),
+                    contains("row 0, column 3"));
 }
 
 TEST_CASE_METHOD(PermutedFile, "a permuted layer comes back from its file with each kept weight where it was") {
