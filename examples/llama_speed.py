@@ -8,6 +8,7 @@ so needs about 50 GB on the GPU.
     python examples/llama_speed.py [--tune TRIALS]
 """
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -195,7 +196,8 @@ def main(arguments: list[str] | None = None) -> None:
             notes.append(f"{name}: at batch {batch}, nmgen generates {rates}.")
         for length in options.prompt:
             table.add(f"{name}, a prompt of {length} tokens", *contest.prompt(length), ERROR_LIMIT)
-        del sparse, contest  # Makes room for the next.
+        del sparse, contest
+        gc.collect()  # Makes room for the next: a compiled block refers to itself.
     print("", *notes, sep="\n")
     table.require_right()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -49,6 +50,7 @@ class Treatment:
 
     def capture(self, step: Run) -> Run:
         """Calls `step` a few times. On a GPU, the result replays it from a CUDA graph, always into the same tensor."""
+        gc.collect()  # Or an earlier CUDA graph, left in a cycle, might be destroyed during this capture and spoil it.
         for _ in range(WARM_UP_CALLS):
             step()
         run = _Replay(step) if self.device.type == "cuda" else step
