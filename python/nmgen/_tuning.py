@@ -99,6 +99,7 @@ def _run_command(arguments: list[str], gpu: int) -> None:
     environment = _nmgen_command.environment()
     environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
     torch.cuda.synchronize(gpu)  # Our own work would disturb the timings.
+    torch.cuda.empty_cache()  # The command needs memory that PyTorch may hold and not use.
     command = [str(_nmgen_command.PROGRAM), *arguments]
     messages = []
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
