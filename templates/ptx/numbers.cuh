@@ -60,10 +60,9 @@ inline float fast_exp2(float value) {
   return value;
 }
 
+inline float magnitude(float value) { return fabsf(value); }
 inline float larger(float a, float b) { return fmaxf(a, b); }
-inline float fast_exp(float value) { return __expf(value); }
 inline float fast_divide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
 inline float exact_divide(float dividend, float divisor) { return __fdiv_rn(dividend, divisor); }
-inline float error_function(float value) { return erff(value); }
 
 }  // namespace kernels::ptx

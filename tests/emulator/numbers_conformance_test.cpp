@@ -1,9 +1,10 @@
-// ptx/numbers.cuh and ptx/pairs.cuh.
+// ptx/numbers.cuh, ptx/pairs.cuh and the activations.
 #include <algorithm>
 #include <bit>
 #include <climits>
 #include <cmath>
 
+#include "formats/activation.hpp"
 #include "formats/element.hpp"
 #include "tests/emulator/conformance.hpp"
 
@@ -134,12 +135,14 @@ TEST_CASE("integers are rounded to nearest, with ties to even, and saturate", "[
                     }));
 }
 
-TEST_CASE("exact_divide rounds once", "[gpu]") {
+TEST_CASE("exact_divide rounds once, and magnitude drops the sign", "[gpu]") {
   Words words = floats_to_round();
   const auto x = [&](int i) { return Fp32::to_float(words[i]); };
   for (int i = 0; i < count; ++i) words[i] = std::isfinite(x(i)) && x(i) != 0 ? words[i] : Fp32::from_float(127);
   check_conformance(map_words("as_bits(exact_divide(x, as_float(in[i ^ 1])))", words), Needs::sm80,
                     tabulate(count, [&](int i) { return Fp32::from_float(x(i) / x(i ^ 1)); }));
+  check_conformance(map_words("as_bits(magnitude(x))", words), Needs::sm80,
+                    tabulate(count, [&](int i) { return words[i] & 0x7fffffff; }));
 }
 
 TEST_CASE("each step of arithmetic on pairs is rounded on its own", "[gpu]") {
@@ -183,14 +186,28 @@ TEST_CASE("bits are found and counted", "[gpu]") {
 // CUDA's bounds are from the correctly rounded result, which is itself half a unit from the exact one.
 TEST_CASE("fast functions stay within their documented error", "[gpu]") {
   check_approximation(
-      "fast_exp(x)", 80, [](double x) { return std::exp(x); },
-      [](double x) { return 2.5 + std::floor(std::abs(1.173 * x)); });
-  check_approximation(
       "fast_exp2(x)", 120, [](double x) { return std::exp2(x); }, [](double) { return 2.5; });
   check_approximation(
       "fast_divide(3.0F, x)", 1000, [](double x) { return 3 / x; }, [](double) { return 2.5; });
-  check_approximation(
-      "error_function(x)", 5, [](double x) { return std::erf(x); }, [](double) { return 2.5; });
+}
+
+TEST_CASE("an activation is within a few roundings of x, whatever its size, and passes a NaN on", "[gpu]") {
+  const Activation activation = GENERATE(Activation::relu, Activation::gelu, Activation::gelu_tanh, Activation::silu);
+  CAPTURE(name_of(activation));
+  Words input = random_words(count);
+  for (int i = 0; i < count; i += 2) input[i] = Fp32::from_float(20.0F * static_cast<float>(i) / count - 10);
+  std::ranges::transform(std::array{INFINITY, NAN}, input.begin(), Fp32::from_float);
+  const TinyKernel tiny = map_words(fmt::format("as_bits(activations::{}(x))", name_of(activation)), input);
+  const auto check = [&](const char* device, const Words& output) {
+    check_each(count, [&](int i) -> std::optional<std::string> {
+      const double x = Fp32::to_float(input[i]), exact = activate(activation, x), result = Fp32::to_float(output[i]);
+      const bool is_close = std::abs(result - exact) <= 4e-7 * std::abs(x) + 1e-44;
+      if (std::isnan(x) ? std::isnan(result) : std::isinf(x) ? result == exact : is_close) return std::nullopt;
+      return fmt::format("for {:a} the {} gives {:a}, not {:a}", x, device, result, exact);
+    });
+  };
+  check("emulator", run_emulated(tiny));
+  if (const auto gpu = run_on_gpu(tiny, Needs::sm80)) check("GPU", gpu->words);
 }
 
 TEST_CASE("fast_exp2 gives zero below the normal numbers, and larger ignores a NaN", "[gpu]") {

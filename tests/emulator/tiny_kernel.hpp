@@ -25,7 +25,7 @@ struct TinyArguments {
 };
 
 struct TinyKernel {
-  /// It has everything in ptx/, and the names that `kernel()` declares.
+  /// It has everything in ptx/, the activations, and the names that `kernel()` declares.
   std::string body;
   int threads = 32;
   int cluster = 1;
@@ -41,6 +41,7 @@ struct TinyKernel {
 
   Kernel kernel() const {
     const std::string source = R"(
+#include "linear/activations.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/numbers.cuh"
 #include "ptx/pairs.cuh"

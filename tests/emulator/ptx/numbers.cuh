@@ -29,10 +29,9 @@ inline u32 highest_bit(u32 bits) { return bits == 0 ? 0xffffffff : 31 - __builti
 inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 
 inline float fast_exp2(float value) { return value < -126 ? 0 : __builtin_exp2f(value); }
+inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
-inline float fast_exp(float value) { return __builtin_expf(value); }
 inline float exact_divide(float dividend, float divisor) { return dividend / divisor; }
-inline float error_function(float value) { return __builtin_erff(value); }
 
 /// The GPU multiplies by a reciprocal, which is zero for the largest divisors.
 inline float fast_divide(float dividend, float divisor) {
