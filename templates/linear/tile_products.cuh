@@ -30,6 +30,9 @@ struct TileProducts {
   };
   static constexpr int second_selector = sizeof(Operand) == 2 ? 1 : 0;
 
+  /// Whether a product in flight may read what was fetched for it, and not only the fragments that were made of that.
+  static constexpr bool products_read_fetched = true;
+
   /// The first column of x that a row meets in a step, unless the step's columns are not adjacent.
   static constexpr bool gathers_x = false;
   static int x_column(const u8* /*weights*/, int /*row*/, int step) { return step * Columns; }

@@ -64,6 +64,7 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   // For wgmma.
 
   using Fetched = Atom;
+  static constexpr bool products_read_fetched = Layout.sparse;
 
   static Fetched fetch(const void* shared, int lane) { return read(shared, lane); }
 

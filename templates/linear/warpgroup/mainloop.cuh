@@ -24,7 +24,7 @@ class WarpgroupMainloop {
 
   /// A product in flight still reads the positions that were fetched for it, and any codes that were expanded. The loop
   /// must come round to the same registers, since a move between them would serialise the products.
-  static constexpr int buffers = Weights::x_tiles > 1 ? 2 : lead + 2;
+  static constexpr int buffers = Weights::x_tiles == 1 && Weights::products_read_fetched ? lead + 2 : 2;
   static constexpr int period = buffers % slabs == 0 ? buffers : buffers * slabs;
   static_assert(slabs == 1 || slabs == 2);
 
