@@ -79,19 +79,32 @@ class Block(nn.Module):
         if mask is None:
             attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
         else:
-            # The heads that share a key become the rows of one, so that the cache is read once.
+            # The heads that share a key become the rows of one, so that the cache is read once. With so few rows, two
+            # products take less time than PyTorch's fused attention.
             grouped = q.reshape(*keys.shape[:2], -1, self.head_dim)
-            attended = scaled_dot_product_attention(grouped, keys, values, mask)
+            attended = (grouped @ keys.mT * self.head_dim**-0.5 + mask).softmax(-1) @ values
         residual = residual + self.out(attended.reshape(*x.shape[:2], -1))
         return self.mlp(self.mlp_norm(residual)), residual
+
+
+class Head(nn.Module):
+    """Gives the logits that follow each sequence, and the likeliest token."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.norm, self.linear = model.model.norm, model.lm_head
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.linear(self.norm(x[:, -1] + residual[:, -1]))
+        return logits, logits.argmax(-1, keepdim=True)
 
 
 class Sequences:
     """A batch of random tokens, its cache of keys and values, and the two ways to fill that."""
 
-    def __init__(self, model: Any, blocks: list[Block], tokens: Tensor) -> None:
+    def __init__(self, model: Any, blocks: list[Block], head: Head, tokens: Tensor) -> None:
         self.tokens = tokens.clone()
-        self._model, self._blocks = model, blocks
+        self._model, self._blocks, self._head = model, blocks, head
         config, like = model.config, model.lm_head.weight
         batch, length = tokens.shape
         self._places = torch.arange(length, device=tokens.device)
@@ -100,21 +113,19 @@ class Sequences:
         self._caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in blocks]
 
     def prompt(self, treatment: Treatment) -> Run:
-        return treatment.capture(lambda: self._last_logits(self.tokens, self._places, None))
+        return treatment.capture(lambda: self._predict(self.tokens, self._places, None)[0])
 
     def generation(self, treatment: Treatment) -> Run:
         """Each step attends to the whole cache under a mask, so it costs as much as the last one."""
-        config, like = self._model.config, self._model.lm_head.weight
-        batch, length = self.tokens.shape
-        masks = like.new_full((length, length), UNSEEN).triu(1)
-        group = config.num_attention_heads // config.num_key_value_heads
+        length = self.tokens.shape[1]
+        masks = self._model.lm_head.weight.new_full((length, length), UNSEEN).triu(1)
         place = self._places.new_zeros(1)
         token = self.tokens[:, :1].clone()
 
         def step() -> Tensor:
             self.tokens.index_copy_(1, place, token)
-            logits = self._last_logits(token, place, masks[place].expand(batch, 1, group, length).contiguous())
-            token.copy_(logits.argmax(-1, keepdim=True))
+            logits, likeliest = self._predict(token, place, masks[place])
+            token.copy_(likeliest)
             place.add_(1).remainder_(length)
             return logits
 
@@ -127,21 +138,21 @@ class Sequences:
         next_token = treatment.capture(step)
         return generate
 
-    def _last_logits(self, tokens: Tensor, places: Tensor, mask: Tensor | None) -> Tensor:
+    def _predict(self, tokens: Tensor, places: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         x = self._model.model.embed_tokens(tokens)
         residual = torch.zeros_like(x)
         rotation = tuple(table[places] for table in self._rotations)
         for block, cache in zip(self._blocks, self._caches, strict=True):
             x, residual = block(x, residual, places, rotation, cache, mask)
-        return self._model.lm_head(self._model.model.norm(x[:, -1] + residual[:, -1]))
+        return self._head(x, residual)
 
 
 class Contest:
     def __init__(self, dense: Any, sparse: Any, treatment: Treatment) -> None:
         self._dense, self._treatment = dense, treatment
-        self._sides = [(model, [Block(layer) for layer in model.model.layers]) for model in (dense, sparse)]
-        for _, blocks in self._sides:
-            treatment.compile(blocks)
+        self._sides = [(model, list(map(Block, model.model.layers)), Head(model)) for model in (dense, sparse)]
+        for _, blocks, head in self._sides:
+            treatment.compile([*blocks, head])
 
     def generation(self, batch: int, length: int) -> list[Outcome]:
         """The time of one step, in which each sequence gains a token."""
@@ -156,7 +167,7 @@ class Contest:
 
     def _sequences(self, batch: int, length: int) -> list[Sequences]:
         tokens = torch.randint(self._dense.config.vocab_size, (batch, length), device=self._treatment.device)
-        return [Sequences(model, blocks, tokens) for model, blocks in self._sides]
+        return [Sequences(*side, tokens) for side in self._sides]
 
     def _error(self, logits: Tensor, sequences: Sequences) -> float:
         return relative_error(logits, self._dense(sequences.tokens, use_cache=False, logits_to_keep=1).logits[:, 0])
