@@ -22,7 +22,7 @@ FloorMeter::FloorMeter(Device& device) : device_(device) {
                              .includes = {"read_only.cuh"},
                              .threads = threads,
                              .constants = {{"loads", loads}}};
-    const Kernel kernel{code.name, code.source(), threads};
+    const Kernel kernel = code.kernel();
     readers_.push_back(
         {device.load(kernel, device.compiler().compile(kernel, device.target()).binary), threads * loads});
   }
