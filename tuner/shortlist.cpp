@@ -9,6 +9,11 @@ namespace {
 /// The families' estimates are rough, but not this rough, and the slowest candidates can take seconds a launch.
 constexpr double hopeless_cost_ratio = 3;
 
+/// Estimates compare one family's candidates better than they compare families. So others that come this close get
+/// one trial for every few of the favourite's.
+constexpr double rival_cost_ratio = 1.5;
+constexpr size_t trials_per_rival = 3;
+
 /// Failed trials are the most telling, and then verified ones.
 int weight_of(Outcome outcome) { return outcome == Outcome::timed ? 0 : outcome == Outcome::verified ? 1 : 2; }
 
@@ -16,6 +21,15 @@ std::vector<Candidate> hopeful_candidates(const Problem& problem, const Target& 
   std::vector<Candidate> candidates = problem.candidates(target);
   const double limit = hopeless_cost_ratio * candidates.front().cost.microseconds();
   std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.cost.microseconds() > limit; });
+  return candidates;
+}
+
+std::vector<Candidate> rivals_among(std::vector<Candidate> candidates) {
+  const Candidate favourite = candidates.front();
+  const double limit = rival_cost_ratio * favourite.cost.microseconds();
+  std::erase_if(candidates, [&](const Candidate& candidate) {
+    return candidate.family == favourite.family || candidate.cost.microseconds() > limit;
+  });
   return candidates;
 }
 
@@ -117,10 +131,12 @@ std::vector<Entry> Shortlister::entries(const Problem& problem, std::span<const 
   for (const Trial& trial : neighbours_winners) {
     if (const Candidate* candidate = named_by(trial, estimated)) list.add_if_shared(*candidate, count);
   }
+  const std::vector<Candidate> rivals = rivals_among(estimated);
   // The two orders take turns, so that weights which were learnt from unlike problems cannot hide a good candidate.
-  for (size_t i = 0; i < estimated.size(); ++i) {
+  for (size_t i = 0, rival = 0; i < estimated.size(); ++i) {
     list.add(learnt[i], count);
     list.add(estimated[i], count);
+    if ((i + 1) % trials_per_rival == 0 && rival < rivals.size()) list.add(rivals[rival++], count);
   }
   return std::move(list.entries);
 }

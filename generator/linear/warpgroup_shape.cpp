@@ -89,8 +89,9 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
   // L2 has more to give when some multiprocessors are idle.
   const double busy_share = std::min(1.0, static_cast<double>(tiles(m)) / (own_tiles * target.multiprocessors));
   const double outputs = 1.0 * rows() * tokens;
+  const double turn_cycles = 1300 + outputs / 16;  // Fitted to trials, and far more than adding a turn's sums takes.
   const double store_cycles =
-      (split > 1 ? 300 + outputs / 7 : outputs / (boxes > 0 ? 20 : 8)) + (turns - 1) * (50 + outputs / 16);
+      (split > 1 ? 300 + outputs / 7 : outputs / (boxes > 0 ? 20 : 8)) + (turns - 1) * turn_cycles;
   return {.l2_bytes = own_steps * std::max(busy_share * served_bytes(), 0.7 * stage_bytes()),
           .cycles = step.is_expanded() ? std::max(own_steps * (product_cycles + 40 * step.x_tiles), alone_cycles)
                                        : own_steps * (product_cycles + latency_cycles),

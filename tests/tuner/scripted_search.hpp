@@ -10,8 +10,11 @@ struct ScriptedSearch : SmallLayer {
   static constexpr int trials = 6;
 
   ScriptedSearch() {
-    for (size_t i = 0; i < 24; ++i) {
-      sources.push_back(problem.recipe(candidates.at(i), device.target()).steps.back().kernel.source);
+    const Database empty(folder / "empty.db", Database::Access::write);
+    candidates.clear();  // For the order in which they are tried.
+    for (const Entry& entry : Shortlister{device, empty, {}, {}}.entries(problem, {}, 24)) {
+      candidates.push_back(problem.find(entry.trial.family, entry.trial.tiling, device.target()).value());
+      sources.push_back(entry.recipe.steps.back().kernel.source);
     }
     device.scripted_time = [this](const Kernel& kernel) {
       // Other problems' kernels get times that differ too, since a tie may go either way.

@@ -127,6 +127,18 @@ TEST_CASE_METHOD(ScriptedSearch, "what is best on another GPU is tried first") {
   CHECK(tune_all({1}, {job()})[0]->tiling == tiling(20));
 }
 
+TEST_CASE_METHOD(ScriptedSearch, "a family that is close behind is tried, however many of the favourite's come first") {
+  constexpr int count = 8;
+  const LinearProblem large({6144, 4096, DType::bf16, {2, 4}}, 1);
+  const std::vector<Candidate> estimated = large.candidates(device.target());
+  const std::string_view favourite = estimated.front().family;
+  REQUIRE(std::ranges::count(std::span(estimated).first(count), favourite, &Candidate::family) == count);
+
+  const Database database(user, Database::Access::write);
+  const std::vector<Entry> entries = Shortlister{device, database, {}, {}}.entries(large, {}, count);
+  CHECK(std::ranges::count_if(entries, [&](const Entry& entry) { return entry.trial.family != favourite; }) == 2);
+}
+
 TEST_CASE_METHOD(ScriptedSearch, "a later job compiles while an earlier one is timed") {
   std::set<std::string> kernels;
   for (const int m : {4, 8}) {
