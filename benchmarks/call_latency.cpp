@@ -1,5 +1,5 @@
-// The host's time for a process's first call of a 2:4 layer, for a warm call, and for a bare launch of the same kernel,
-// as JSON. The database is $NMGEN_DB.
+// The host's time for a process's first call of a 2:4 layer, for the launch that ends it, for a warm call, and for a
+// bare launch of the same kernel, as JSON. The database is $NMGEN_DB.
 //
 //     call_latency NxK M
 #include <algorithm>
@@ -93,10 +93,11 @@ void measure(Shape shape, int64_t m) {
                         .workspace = workspace.data(),
                         .workspace_bytes = workspace.size()};
 
-  const double first = microseconds_of([&] { layer.run(call); });
+  const double planning = microseconds_of([&] { layer.plan(m); });
+  const double launch = microseconds_of([&] { layer.run(call); });
   const double warm = host_microseconds(device, [&] { layer.run(call); });
-  fmt::print("{{\"first_us\": {:.1f}, \"warm_us\": {:.3f}, \"bare_us\": {:.3f}}}\n", first, warm,
-             bare_microseconds(device, LinearLayer({packed}), call));
+  fmt::print("{{\"first_us\": {:.1f}, \"first_launch_us\": {:.1f}, \"warm_us\": {:.3f}, \"bare_us\": {:.3f}}}\n",
+             planning + launch, launch, warm, bare_microseconds(device, LinearLayer({packed}), call));
 }
 
 }  // namespace

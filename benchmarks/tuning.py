@@ -83,6 +83,11 @@ def compare_searches(problems: list[str], trials: str, database: Path, folder: P
     print(flush=True)
 
 
+def first_call_text(call: dict[str, float]) -> str:
+    """Finding and loading the kernels, and then the driver's time to launch them."""
+    return f"{(call['first_us'] - call['first_launch_us']) / 1000:.1f} + {call['first_launch_us'] / 1000:.1f} ms"
+
+
 def time_calls(shape: str, folder: Path) -> None:
     print("| m | first call, nothing cached | cubin cached | tuned too | warm call | bare launch |")
     print("|--:|--:|--:|--:|--:|--:|")
@@ -91,7 +96,7 @@ def time_calls(shape: str, folder: Path) -> None:
         calls = [json.loads(run("call_latency", shape, str(m), database=database)) for _ in range(2)]
         run("nmgen", "tune", f"--shape={shape}", f"--batch={m}", "--trials=2", database=database)
         calls.append(json.loads(run("call_latency", shape, str(m), database=database)))
-        firsts = " | ".join(f"{call['first_us'] / 1000:.1f} ms" for call in calls)
+        firsts = " | ".join(map(first_call_text, calls))
         print(f"| {m} | {firsts} | {calls[-1]['warm_us']:.2f} µs | {calls[-1]['bare_us']:.2f} µs |", flush=True)
 
 
