@@ -110,8 +110,7 @@ std::vector<std::pair<int, int>> versions_beside(const std::filesystem::path& li
 std::string how_to_install(int major) {
   return fmt::format(
       "tools/setup.sh, or `pip install {}` in the active virtual environment, or set NMGEN_CUDA_PATH to the folder "
-      "that "
-      "holds libnvrtc.so.{}",
+      "that holds libnvrtc.so.{}",
       major > oldest_major ? "'nvidia-cuda-nvrtc==13.0.*'" : "'nvidia-cuda-nvrtc-cu12==12.9.*'", major);
 }
 

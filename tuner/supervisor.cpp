@@ -121,8 +121,7 @@ void supervise(const std::function<void(const Announce&)>& work, const std::func
     if (++crashes[trial.problem] == most_crashes) {
       fail(
           "{} candidates crashed on {}, so the GPU may be at fault; if it was, `nmgen db prune --crashed` forgets "
-          "them, "
-          "and if not, tune again to go on",
+          "them, and if not, tune again to go on",
           most_crashes, trial.problem);
     }
   }

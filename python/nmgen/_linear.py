@@ -248,6 +248,8 @@ class SparseLinear(PackedModule, nn.Linear):
         error_msgs: list[str],
     ) -> None:
         name = prefix + "weight"
+        if self._was_transposed and name in state_dict:
+            state_dict = state_dict | {name: state_dict[name].t()}
         keys = _state.keys_of_weight(state_dict, self._kind, name)
         if missing := [key for key in keys if key not in state_dict]:
             missing_keys.extend(missing)

@@ -9,7 +9,7 @@ from torch import nn
 
 import nmgen
 from nmgen import SparseLinear
-from support import K, N, assert_near, exact, layer_pair, pruned_linear
+from support import K, N, assert_near, exact, layer_pair, pruned_linear, tiny_model
 
 
 def test_the_weight_describes_itself_without_memory(device):
@@ -107,6 +107,16 @@ def test_a_state_dict_brings_its_pattern_and_takes_the_dtype(device, keep, group
     assert layer.pattern == source.pattern
     assert torch.equal(layer.weight, dense.weight.to(device, torch.bfloat16))
     assert torch.equal(layer.bias, dense.bias.to(device, torch.bfloat16))
+
+
+def test_a_conv1d_takes_its_dense_weight_transposed():
+    sparse, dense = tiny_model("gpt2"), tiny_model("gpt2")
+    names = nmgen.sparsify_(sparse, prune="2:4").converted
+    for name in names:
+        dense.get_submodule(name).weight.data = -sparse.get_submodule(name).weight.t()
+    sparse.load_state_dict(dense.state_dict())
+    assert any(sparse.get_submodule(name).weight.shape == (K, K) for name in names)
+    assert all(torch.equal(sparse.get_submodule(name).weight.t(), dense.get_submodule(name).weight) for name in names)
 
 
 def test_a_layer_that_leaves_the_meta_device_holds_zeros(device):
