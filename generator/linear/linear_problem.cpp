@@ -1,6 +1,7 @@
 #include "generator/linear/linear_problem.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "formats/activation.hpp"
 #include "formats/errors.hpp"
@@ -63,6 +64,28 @@ kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, i
   return call;
 }
 
+/// The first row of a call's tail, or m. Estimating that takes a third as long as a launch, so the last is kept.
+class TailFinder {
+ public:
+  explicit TailFinder(std::optional<Tail> tail) : tail_(std::move(tail)) {}
+
+  int64_t first_row(int64_t m) {
+    if (!tail_) return m;
+    Answer answer = last_;
+    if (answer.m != m) last_ = answer = {static_cast<uint32_t>(m), static_cast<uint32_t>(tail_->first_row(m))};
+    return answer.first_row;
+  }
+
+ private:
+  struct alignas(uint64_t) Answer {
+    uint32_t m;
+    uint32_t first_row;
+  };
+
+  std::optional<Tail> tail_;
+  std::atomic<Answer> last_{};
+};
+
 }  // namespace
 
 void require_valid_shape(const WeightInfo& info) {
@@ -116,14 +139,14 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
 
   Recipe recipe{.fingerprint = source_hash(instantiate(family, *this, design, Activation::none).source())};
   recipe.steps = staging.steps(overlap);
+  const auto tail = std::make_shared<TailFinder>(design.tail);
   const auto add_product = [&](const Design& part, bool is_tail) {
     Instantiation code = instantiate(family, *this, part, activation);
     if (is_tail) code.name += "_tail";
-    const auto issue = [=, info = weight, tail = design.tail, launch = part.launch](const Call& any_call,
-                                                                                    const Launcher& launcher) {
+    const auto issue = [=, info = weight, launch = part.launch](const Call& any_call, const Launcher& launcher) {
       const auto& call = static_cast<const LinearLaunch&>(any_call);
       const kernels::LinearArguments all = staging.product_arguments(call);
-      const int64_t cut = tail ? tail->first_row(all.m) : all.m;
+      const int64_t cut = tail->first_row(all.m);
       if (!is_tail) return launch(rows_of(all, 0, cut, info), launcher);
       if (cut < all.m) launch(rows_of(all, cut, all.m, info), launcher);
     };
