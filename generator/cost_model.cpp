@@ -49,7 +49,7 @@ double CostModel::microseconds(const Candidate& candidate) const {
 
 std::vector<Candidate> CostModel::ordered(std::vector<Candidate> candidates, size_t count) const {
   const std::span first = std::span(candidates).first(std::min(candidates.size(), count));
-  if (std::ranges::any_of(first, [&](const Candidate& candidate) { return by_family_.contains(candidate.family); })) {
+  if (!first.empty() && by_family_.contains(first.front().family)) {
     std::ranges::stable_sort(first, {}, [&](const Candidate& candidate) { return microseconds(candidate); });
   }
   return candidates;

@@ -29,7 +29,7 @@ class CostModel {
   static double microseconds(const Cost& cost, const Weights& weights);
   double microseconds(const Candidate& candidate) const;
 
-  /// Reorders the first `count` of `candidates`, which are as a Problem gives them, if one of their families was
+  /// Reorders the first `count` of `candidates`, which are as a Problem gives them, if the first one's family was
   /// learnt. A search seldom tries later ones, so the weights say little of those.
   std::vector<Candidate> ordered(std::vector<Candidate> candidates, size_t count = 32) const;
 

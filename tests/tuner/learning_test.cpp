@@ -68,6 +68,14 @@ TEST_CASE_METHOD(ImaginaryGpu, "weights that choose no better than the families'
   CHECK(database.cost_weights(target.gpu).weights.empty());
 }
 
+TEST_CASE("weights do not overrule the estimates' choice of a family that they were not fitted to") {
+  const std::vector<Candidate> estimated =
+      LinearProblem({1024, 1024, DType::fp32, {2, 4}}, 1).candidates(Target::named("H100"));
+  REQUIRE(estimated.front().family == "gather");
+  CHECK(CostModel::parse("* 9 9 9 9 9 9 decode 1 1 1 1 1 1").ordered(estimated).front().family == "gather");
+  CHECK(CostModel::parse("gather 9 9 9 9 9 9 decode 1 1 1 1 1 1").ordered(estimated).front().family == "decode");
+}
+
 TEST_CASE("a linear problem is read back from its key, and no other text is") {
   const WeightInfo quantised{96, 256, DType::fp16, {2, 4}, Quant::parse("w4a16,group=64", DType::fp16), true};
   const WeightInfo blocks{128, 256, DType::fp32, Pattern::parse("2:4/64x64")};
