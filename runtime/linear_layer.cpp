@@ -81,7 +81,8 @@ PackedLayer pack_layer(const HostWeight& weight) {
   check_input_scale(quant, weight.input_scale);
   const std::span dense(static_cast<const std::byte*>(weight.values), info.dense_bytes());
   // A caller can fill in any numbers, so they go through the parser's checks.
-  info.pattern = weight.pattern ? Pattern::parse(weight.pattern->text()) : detect_pattern(dense, info, info.dtype);
+  info.pattern = weight.pattern ? Pattern::parse(weight.pattern->text())
+                                : detect_pattern(dense, {info.n, info.k, info.dtype, {}, quant}, info.dtype);
   const std::span bias(static_cast<const std::byte*>(weight.bias), weight.bias ? info.n * size_of(info.dtype) : 0);
   PackedWeight packed = pack_weight(dense, info, "the weight");
   if (!quant.is_none()) packed = quantise(packed, quant, {"the weight", weight.input_scale}).weight;

@@ -27,6 +27,16 @@ TEST_CASE("a host weight is quantised as its text says, and keeps its pattern") 
   CHECK_THROWS_WITH(layer_with("w3a16"), contains("w3a16"));
 }
 
+TEST_CASE("a host weight's pattern is detected only if it shrinks the codes") {
+  const std::vector<std::byte> values = random_matrix({64, 256, DType::bf16, {6, 8}});
+  const auto pattern_with = [&](const char* quant) {
+    return Linear({.values = values.data(), .n = 64, .k = 256, .dtype = DType::bf16, .quant = quant}).pattern();
+  };
+  CHECK(pattern_with("none") == Pattern{6, 8});
+  // Six codes of 4 bits and their positions take as much as eight.
+  CHECK(pattern_with("w4a16").is_dense());
+}
+
 TEST_CASE("aligned codes take one launch and no workspace, and other x is quantised first") {
   emulator::EmulatedDevice device;
   const LinearOperands operands(device, LinearLayer(layer_of("w8a8-int8")), 0);
