@@ -34,7 +34,9 @@ std::string obstacle_in_outputs(const WeightInfo& info, int gpus) {
 }
 
 std::string obstacle_in_inputs(const WeightInfo& info, int gpus) {
-  return info.permuted ? "its inputs are permuted" : obstacle(info.k, "inputs", gpus, column_step(info));
+  if (info.permuted) return "its inputs are permuted";
+  if (info.quant.group_ids) return "group-ids scatter its groups over its inputs";
+  return obstacle(info.k, "inputs", gpus, column_step(info));
 }
 
 }  // namespace

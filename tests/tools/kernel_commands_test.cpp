@@ -99,6 +99,14 @@ TEST_CASE_METHOD(Commands,
   CHECK_THAT(emit_shape("64x96").out, contains("linear n=64 k=32 "));
 }
 
+TEST_CASE_METHOD(Commands, "--tp splits only the outputs of a layer whose groups are scattered") {
+  const auto emit = [](const std::string& shape) {
+    return run_nmgen({"emit", "--shape", shape, "--quant=w4a16,group-ids", "--tp=2", "--batch=1", "--gpu=H100"});
+  };
+  CHECK_THAT(emit("64x512").out, contains("linear n=32 k=512 "));
+  CHECK_THAT(emit("63x512").err, contains("group-ids scatter its groups"));
+}
+
 TEST_CASE_METHOD(Commands, "a gate and its up projection are one problem, unless fusing is turned off") {
   put_file(folder / "config.json", R"({"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024,
                                        "num_attention_heads": 8, "num_hidden_layers": 2, "dtype": "bfloat16"})");
