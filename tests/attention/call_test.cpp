@@ -35,9 +35,8 @@ TEST_CASE("a graph with no edges, rows or columns gives zeros or nothing") {
   const auto [rows, columns] = GENERATE(std::pair(5, 3), std::pair(0, 3), std::pair(5, 0), std::pair(0, 0));
   const HostGraph host{rows, columns};
   const AttentionOptions options{.heads = 2, .head_dim = 8, .bias = true, .edge_key = true};
-  CHECK(Emulated()
-            .fault(host, options, GENERATE(Pass::forward, Pass::backward), random_attention_inputs(host, options))
-            .empty());
+  const Pass pass = GENERATE(Pass::forward, Pass::backward);
+  CHECK_THAT(Emulated().fault(host, options, pass, random_attention_inputs(host, options)), no_fault());
 }
 
 TEST_CASE("a bias may mask edges, and whole rows, with -inf or the lowest number") {
@@ -50,9 +49,7 @@ TEST_CASE("a bias may mask edges, and whole rows, with -inf or the lowest number
   for (size_t i = 0; i < inputs.bias.size(); ++i) {
     if (i % 3 == 0 || host.targets[i / 2] == 19 || host.targets[i / 2] == 3) inputs.bias[i] = mask;
   }
-  const std::string fault = Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs);
-  CAPTURE(fault);
-  CHECK(fault.empty());
+  CHECK_THAT(Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs), no_fault());
 }
 
 TEST_CASE("untuned, graphs of every size and degree share their kernels") {

@@ -7,6 +7,7 @@
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/graphs.hpp"
+#include "tests/support/values.hpp"
 #include "tuner/attention_workload.hpp"
 #include "tuner/operands.hpp"
 
@@ -35,8 +36,7 @@ std::vector<T> downloaded(Device& device, const T* from, size_t count) {
 }
 
 Edges edges_in_tiles(Device& device, const kernels::GraphIndex& index, int tile_count) {
-  std::vector<int> order(index.rows);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = indices_below(index.rows);
   if (index.row_order != nullptr) order = downloaded(device, index.row_order, index.rows);
   const auto tiles = downloaded(device, index.tiles, tile_count);
   Edges edges;
@@ -80,8 +80,7 @@ TEST_CASE("an edge list becomes CSR that keeps each row's edges in the caller's 
     const auto graph = upload_graph(dispatcher, host);
     const kernels::GraphIndex& index = graph->index({Over::rows, /*pieces=*/500, /*uncut=*/8, /*granule=*/4}, nullptr);
 
-    std::vector<int> order(host.edges());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = indices_below(host.edges());
     std::ranges::stable_sort(order, {}, [&](int edge) { return host.targets[edge]; });
     CHECK((downloaded(dispatcher.device(), index.edge_ids, order.size()) == order));
 

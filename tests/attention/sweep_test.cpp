@@ -103,7 +103,7 @@ void check_cases(Device& device, const std::vector<AttentionCase>& cases) {
     const auto graph = upload_graph(dispatcher, tested.graph);
     const AttentionWorkload workload(device, *graph, tested.graph, tested.problem,
                                      random_attention_inputs(tested.graph, tested.problem.options, tested.spread));
-    CHECK(workload.check(plan).fault == "");  // NOLINT(readability-container-size-empty): this shows the fault.
+    CHECK_THAT(workload.check(plan).fault, no_fault());
   }
 }
 

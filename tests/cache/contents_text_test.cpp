@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cache/shipped.hpp"
-#include "tests/cache/fixtures.hpp"
+#include "tests/cache/stored_database.hpp"
 
 namespace nmgen::cache_tests {
 

@@ -3,7 +3,8 @@
 
 #include <sys/wait.h>
 
-#include "tests/cache/fixtures.hpp"
+#include "tests/cache/stored_database.hpp"
+#include "tests/support/file_trouble.hpp"
 #include "tests/support/scoped_variable.hpp"
 
 namespace nmgen::cache_tests {

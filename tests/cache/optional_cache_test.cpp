@@ -1,6 +1,7 @@
 #include "cache/optional_cache.hpp"
 
-#include "tests/cache/fixtures.hpp"
+#include "tests/cache/stored_database.hpp"
+#include "tests/support/file_trouble.hpp"
 
 namespace nmgen::cache_tests {
 

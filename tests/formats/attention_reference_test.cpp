@@ -178,7 +178,7 @@ TEST_CASE("a gradient that underflows fp32 on the way may be zero") {
   const AttentionInputs inputs{1, 1, DType::fp32, 1, {80}, {0, -1}, {0, 1e-5F}};
   const ExpectedTensor dq = attention_gradients_reference({1, 2, {0, 1}, {0, 0}}, inputs, Floats{0}, Floats{1}).q;
   CHECK(dq.values[0] < 0);
-  CHECK(dq.compare("dq", from_floats(Floats{0}, DType::fp32)).fault.empty());
+  CHECK_THAT(dq.compare("dq", from_floats(Floats{0}, DType::fp32)).fault, no_fault());
 }
 
 TEST_CASE("the backward pass takes delta from the out that it is given") {
@@ -236,7 +236,7 @@ TEST_CASE("a kernel's roundings pass, through cancellation, huge scores and tiny
   inputs.scale *= scale;
   for (float& element : inputs.k) element += key_offset;
   inputs.k = rounded(inputs.k, dtype);
-  for (const std::string& fault : faults_of(graph, inputs, 1)) CHECK_THAT(fault, Catch::Matchers::Equals(""));
+  for (const std::string& fault : faults_of(graph, inputs, 1)) CHECK_THAT(fault, no_fault());
 }
 
 TEST_CASE("one missing, doubled or wrong edge is caught in its own row") {

@@ -5,11 +5,13 @@
 #include <array>
 #include <set>
 
+#include <fmt/ranges.h>
 #include <zlib.h>
 
 #include "formats/graph_reading/line_reader.hpp"
 #include "formats/random.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/recorded_warnings.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 using namespace nmgen;
@@ -115,11 +117,9 @@ TEST_CASE("an indented first edge from 0 to 1 is no header") {
 
 TEST_CASE("another form of graph that reads as an edge list draws a warning") {
   const auto warnings_of = [](std::string_view contents) {
-    std::string warnings;
-    set_warning_handler([&](std::string_view message) { warnings += message; });
+    RecordedWarnings warnings;
     graph_of(contents);
-    set_warning_handler({});
-    return warnings;
+    return fmt::to_string(fmt::join(warnings.messages, "\n"));
   };
   CHECK_THAT(warnings_of("# a\n3 5\n0 1\n1 2\n2 0\n1 0\n2 1\n"), contains("/graph: line 2 was read as an edge"));
   CHECK_THAT(warnings_of("4 4 2\n1 2\n4 3\n"), contains("seems to count"));

@@ -10,7 +10,6 @@
 #include "formats/packed_format.hpp"
 #include "formats/packed_model.hpp"
 #include "formats/quantise.hpp"
-#include "formats/reference.hpp"
 #include "formats/slicing.hpp"
 #include "formats/weight_check.hpp"
 #include "tests/support/catch.hpp"
@@ -81,26 +80,6 @@ PackedWeight stored_and_read(const PackedWeight& weight) {
   }
   put_checkpoint(folder / "packed", tensors, to_metadata({{record}}));
   return PackedReader(folder / "packed").layer("fc").weight;
-}
-
-std::string fault_of(const Reference& reference, const Floats& y) {
-  std::vector<int> order(y.size() / reference.columns);
-  std::iota(order.begin(), order.end(), 0);
-  return compare(reference, order, from_floats(y, reference.dtype), reference.columns).fault;
-}
-
-/// A model of Hopper's sum: an instruction cuts its 32 products and the sum to 13 bits below the largest of them.
-double sum_in_13_bits(const float* a, const float* b, int64_t count) {
-  double sum = 0;
-  for (int64_t first = 0; first < count; first += 32) {
-    double largest = std::abs(sum);
-    for (int64_t i = first; i < first + 32; ++i) largest = std::max<double>(largest, std::abs(a[i] * b[i]));
-    const double step = std::ldexp(1, std::ilogb(largest) - 13);
-    double steps = std::trunc(sum / step);
-    for (int64_t i = first; i < first + 32; ++i) steps += std::trunc(a[i] * b[i] / step);
-    sum = steps * step;
-  }
-  return sum;
 }
 
 }  // namespace
@@ -346,51 +325,4 @@ TEST_CASE("a change of dtype keeps the codes, and takes default scales along") {
   const PackedWeight large = quantised({1e6}, info_of(1, 1, "dense", "w8a8-int8")).weight;
   CHECK_THROWS_WITH(convert_weight(large, DType::fp16, "w"), contains("too large for fp16"));
   CHECK_THROWS_WITH(convert_weight(large, DType::fp32, "w"), contains("fp16 or bf16"));
-}
-
-TEST_CASE("the reference accepts weights that were rounded to the dtype, and no missing term") {
-  const PackedWeight weight = random_weight(info_of(64, 4096, "dense", "w4a16,zero-points"), 1);
-  const Floats w = to_floats(unpack_weight(weight), DType::bf16);
-  const Floats x = random_floats(4 * 4096, 2);
-  const auto product = [&](int64_t terms) {
-    Floats y;
-    for (int64_t i = 0; i < 4 * 64; ++i) {
-      y.push_back(std::inner_product(&w[i % 64 * 4096], &w[i % 64 * 4096] + terms, &x[i / 64 * 4096], 0.0F));
-    }
-    return y;
-  };
-  const Reference reference = linear_reference(weight, {x});
-  CHECK(fault_of(reference, product(4096)).empty());
-  CHECK_THAT(fault_of(reference, product(4095)), contains("wanted"));
-}
-
-TEST_CASE("the reference accepts fp8 products that were added in 13 bits, and finds one wrong output") {
-  const WeightInfo info = info_of(64, 4096, "dense", "w8a8-fp8");
-  const PackedWeight weight = random_weight(info, 1);
-  const Floats x = random_floats(8 * info.k, 2);
-  const QuantisedActivations tokens = quantise_activations(x, info.k, info.quant);
-  const auto numbers = [](std::span<const std::byte> codes) {
-    Floats values;
-    for (const std::byte code : codes) values.push_back(code_value(Number::fp8, code));
-    return values;
-  };
-  const Floats a = numbers(weight.values.bytes);
-  const Floats b = numbers(tokens.codes);
-  const Floats scales = to_floats(weight.scales.bytes, DType::fp32);
-  Floats y;
-  for (int64_t i = 0; i < 8 * info.n; ++i) {
-    const double sum = sum_in_13_bits(&a[i % info.n * info.k], &b[i / info.n * info.k], info.k);
-    y.push_back(static_cast<float>(sum * scales[i % info.n] * tokens.scales[i / info.n]));
-  }
-  const Reference reference = linear_reference(weight, {x});
-  CHECK(fault_of(reference, y).empty());
-  y[70] += 0.25F;
-  CHECK_THAT(fault_of(reference, y), contains("row 1, column 6"));
-}
-
-TEST_CASE("the reference multiplies outlier columns exactly") {
-  const PackedWeight weight = quantised({127, 1}, info_of(1, 2, "dense", "w8a8-int8,outliers")).weight;
-  CHECK(std::abs(linear_reference(weight, {Floats{0.5F, 1000}}).values.at(0) - 1063.5) < 1e-4);
-  const PackedWeight plain = quantised({127, 1}, info_of(1, 2, "dense", "w8a8-int8")).weight;
-  CHECK(std::abs(linear_reference(plain, {Floats{0.5F, 1000}}).values.at(0) - 1000) < 1e-4);
 }

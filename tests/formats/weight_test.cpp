@@ -10,7 +10,6 @@
 #include "formats/errors.hpp"
 #include "formats/parallel.hpp"
 #include "formats/positions.hpp"
-#include "formats/reference.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
 
@@ -40,10 +39,6 @@ std::vector<int> position_bytes(const PackedWeight& weight) {
 }
 
 float rounded(float value, DType dtype) { return to_floats(from_floats({&value, 1}, dtype), dtype)[0]; }
-
-std::string fault_of(const Reference& reference, const std::vector<int>& order, const Floats& y) {
-  return compare(reference, order, from_floats(y, reference.dtype), reference.columns).fault;
-}
 
 }  // namespace
 
@@ -164,69 +159,4 @@ TEST_CASE("random weights follow their seed, have unit gain, and use every posit
   for (const int byte : position_bytes(weight)) ++uses[byte & 15];
   CHECK(uses.size() == 6);
   for (const auto& [nibble, count] : uses) CHECK(std::abs(count - 5000) < 300);
-}
-
-TEST_CASE("activations have their known values") {
-  CHECK(activate(Activation::relu, -1) == 0);
-  CHECK(std::abs(activate(Activation::gelu, 1) - 0.8413447461) < 1e-9);
-  CHECK(std::abs(activate(Activation::gelu_tanh, 1) - 0.8411919906) < 1e-9);
-  CHECK(std::abs(activate(Activation::silu, -1) + 0.2689414214) < 1e-9);
-}
-
-TEST_CASE("the reference accepts a plain fp32 computation of the whole epilogue") {
-  const DType dtype = GENERATE(DType::fp32, DType::fp16, DType::bf16);
-  const WeightInfo info = info_of(38, 333, GENERATE("2:4", "dense", "2:5/3x7"), dtype);
-  const bool gated = GENERATE(false, true);
-  const int64_t columns = gated ? info.n / 2 : info.n;
-  std::vector<int> order(19);
-  std::iota(order.begin(), order.end(), 0);
-  const Floats w = to_floats(random_matrix(info), dtype);
-  const Floats x = random_floats(19 * info.k, 2);
-  const Floats bias = random_floats(info.n, 3);
-  const Floats residual = random_floats(19 * columns, 4);
-
-  Floats y = residual;
-  for (const int row : order) {
-    const auto sum = [&](int64_t i) {
-      return std::inner_product(&w[i * info.k], &w[i * info.k] + info.k, &x[row * info.k], bias[i]);
-    };
-    for (int64_t i = 0; i < columns; ++i) {
-      y[row * columns + i] += static_cast<float>(activate(Activation::silu, sum(i))) * (gated ? sum(columns + i) : 1);
-    }
-  }
-  const Reference reference = linear_reference(random_weight(info, 1), {x, bias, residual, Activation::silu, gated});
-  CHECK(fault_of(reference, order, y).empty());
-  y[3 * columns + 5] += 0.25F;
-  CHECK_THAT(fault_of(reference, order, y), contains("row 3, column 5"));
-}
-
-TEST_CASE("compare finds one wrong element among repeated rows, a NaN, and a small error everywhere") {
-  const Floats x = {1, 2};
-  const Reference reference = linear_reference(packed({1, 1.5}, info_of(2, 1, "dense", DType::bf16)), {x});
-  CHECK(fault_of(reference, {1, 0, 1}, {2, 3, 1, 1.5, 2, 3}).empty());
-  CHECK_THAT(fault_of(reference, {1, 0, 1}, {2, 3, 1, 1.5, 2, 4}), contains("row 2, column 1: got 4, wanted 3"));
-  CHECK_THAT(fault_of(reference, {0}, {not_a_number, 1.5}), contains("got nan"));
-  CHECK_THAT(fault_of(reference, {0}, {1 + 0x1p-7F, 1.5F + 0x1p-7F}), contains("relative error"));
-  const std::vector order = {0, 1};
-  CHECK(compare(reference, order, from_floats(Floats{1, 1.5, 99, 2, 3}, DType::bf16), 3).fault.empty());
-  CHECK_THROWS_WITH(fault_of(reference, order, {1, 1.5}), contains("too few"));
-}
-
-TEST_CASE("an output that cancels is judged by its terms") {
-  const Floats x = {1, 1};
-  const Reference reference = linear_reference(packed({1, -1}, info_of(1, 2, "dense")), {x});
-  CHECK(fault_of(reference, {0}, {0x1p-24F}).empty());
-  CHECK_FALSE(fault_of(reference, {0}, {1e-4F}).empty());
-}
-
-TEST_CASE("an infinity is right only where the value overflows the dtype, on the same side") {
-  const auto is_right = [](double wanted, float got) {
-    const Reference reference{.dtype = DType::fp16, .columns = 1, .values = {wanted}, .bounds = {126}};
-    return compare(reference, std::vector{0}, from_floats(std::vector{got}, DType::fp16), 1).fault.empty();
-  };
-  CHECK(is_right(127343, INFINITY));
-  CHECK(is_right(-127343, -INFINITY));
-  CHECK(!is_right(-127343, INFINITY));
-  CHECK(!is_right(60000, INFINITY));
-  CHECK(!is_right(127343, NAN));
 }

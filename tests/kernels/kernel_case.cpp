@@ -10,6 +10,7 @@
 #include "generator/linear/family.hpp"
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
+#include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
 #include "tuner/operands.hpp"
 
@@ -232,9 +233,16 @@ std::string CaseRunner::fault(const KernelCase& tested) const {
       layer.host().weight, {to_floats(x_values, info.dtype), to_floats(bias, info.dtype),
                             to_floats(residual_values, info.dtype), tested.problem.activation, tested.problem.gated,
                             !family_named(linear_families(), tested.candidate.family)->uses_tensor_cores});
-  std::vector<int> rows(tested.m);
-  std::ranges::generate(rows, [next = 0]() mutable { return next++; });
-  return compare(reference, rows, results[0], columns).fault;
+  return compare(reference, indices_below(tested.m), results[0], columns).fault;
+}
+
+void check_cases(Device& device, std::span<const KernelCase> cases) {
+  REQUIRE(!cases.empty());
+  const CaseRunner runner(device, cases);
+  for (const KernelCase& tested : cases) {
+    INFO(tested.text());
+    CHECK_THAT(runner.fault(tested), no_fault());
+  }
 }
 
 }  // namespace nmgen

@@ -65,4 +65,7 @@ class CaseRunner {
   BinarySet binaries_;
 };
 
+/// Checks that each case runs with no fault.
+void check_cases(Device& device, std::span<const KernelCase> cases);
+
 }  // namespace nmgen

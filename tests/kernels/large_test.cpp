@@ -22,7 +22,7 @@ TEST_CASE("every family for large batches is right where m·n passes 2^31", "[gp
       return std::shared_ptr(device.load(kernel, device.compiler().compile(kernel, device.target()).binary));
     });
     INFO(candidate.family);
-    CHECK(workload.check(plan).fault.empty());
+    CHECK_THAT(workload.check(plan).fault, no_fault());
   }
 }
 

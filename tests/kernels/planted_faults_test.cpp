@@ -15,7 +15,7 @@ struct Plant {
 /// What the emulator or the comparison finds in a case that passes without the plant.
 std::string fault_with(const Plant& plant, const KernelCase& tested) {
   emulator::EmulatedDevice device;
-  REQUIRE(CaseRunner(device, {&tested, 1}).fault(tested).empty());
+  REQUIRE_THAT(CaseRunner(device, {&tested, 1}).fault(tested), no_fault());
   device.tamper = [&](const Kernel&, std::string_view name, std::string text) {
     if (name != plant.file) return text;
     const size_t at = text.find(plant.right);

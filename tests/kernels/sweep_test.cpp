@@ -79,15 +79,6 @@ std::vector<KernelCase> draw_patterns(const Target& target, bool in_every_family
   return cases;
 }
 
-void check_cases(Device& device, const std::vector<KernelCase>& cases) {
-  REQUIRE(!cases.empty());
-  const CaseRunner runner(device, cases);
-  for (const KernelCase& tested : cases) {
-    INFO(tested.text());
-    CHECK(runner.fault(tested) == "");  // NOLINT(readability-container-size-empty): this shows the fault.
-  }
-}
-
 /// A section for each family, so that `-c FAMILY` runs one: a sanitizer is slow on them all.
 void check_by_family(Device& device, std::vector<KernelCase> cases) {
   for (const LinearFamily& family : linear_families()) {

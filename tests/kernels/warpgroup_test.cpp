@@ -26,12 +26,7 @@ void check_ways(Device& device) {
   add(device.target(), 64, 1024, "2:8", "none", {{"turns", 2}, {"warpgroups", 2}, {"split", 1}});
   add(device.target(), 1, 3072, "2:4", "w4a8-fp8", {{"turns", 4}, {"split", 2}});
   add(device.target(), 30, 1536, "2:4", "w4a8-int8", {{"turns", 2}, {"split", 1}});
-
-  const CaseRunner runner(device, cases);
-  for (const KernelCase& tested : cases) {
-    INFO(tested.text());
-    CHECK(runner.fault(tested) == "");  // NOLINT(readability-container-size-empty): this shows the fault.
-  }
+  check_cases(device, cases);
 }
 
 }  // namespace

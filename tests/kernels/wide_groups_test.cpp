@@ -26,11 +26,7 @@ void check_patterns(Device& device) {
     }
   }
   REQUIRE(cases.size() > patterns.size());
-  const CaseRunner runner(device, cases);
-  for (const KernelCase& tested : cases) {
-    INFO(tested.text());
-    CHECK(runner.fault(tested) == "");  // NOLINT(readability-container-size-empty): this shows the fault.
-  }
+  check_cases(device, cases);
 }
 
 }  // namespace

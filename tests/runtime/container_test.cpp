@@ -3,9 +3,10 @@
 #include "runtime/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "runtime/linear_layer.hpp"
-#include "tests/cache/fixtures.hpp"
 #include "tests/emulator/emulated_device.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/file_trouble.hpp"
+#include "tests/support/nmgen_command.hpp"
+#include "tests/support/recorded_warnings.hpp"
 #include "tests/support/scoped_variable.hpp"
 
 namespace nmgen {
@@ -42,7 +43,7 @@ TEST_CASE("what was compiled with no GPU serves every m from a read-only folder,
   const TemporaryFolder folder;
   const std::string path = folder / "tuning.db";
   const ScopedVariable named("NMGEN_DB", path.c_str());
-  REQUIRE(run_nmgen({"compile", "--shape", "64x64", "--gpu", "H100"}).status == 0);
+  output_of({"compile", "--shape", "64x64", "--gpu", "H100"});
 
   CountingGpu gpu;
   const LinearLayer layer({random_weight({64, 64, DType::bf16, {2, 4}}, 1)});
@@ -51,19 +52,15 @@ TEST_CASE("what was compiled with no GPU serves every m from a read-only folder,
   const auto x = gpu.allocate(most_rows * 128), y = gpu.allocate(most_rows * 128);
 
   const ScopedVariable home("HOME", nullptr), cache("XDG_CACHE_HOME", nullptr), forbidden("NMGEN_NO_COMPILE", "1");
-  std::vector<std::string> warnings;
-  set_warning_handler([&](std::string_view message) { warnings.emplace_back(message); });
-  {
-    const cache_tests::ReadOnly read_only(path);
-    Dispatcher dispatcher(gpu, database_path({}));
-    for (int m = 1; m <= most_rows; ++m) {
-      const Plan& plan = dispatcher.resolve(layer.problem(m)).plan;
-      plan.run(layer.bind({.weights = weights.get(), .x = x.get(), .y = y.get(), .m = m}));
-    }
+  RecordedWarnings warnings;
+  const ReadOnly read_only(path);
+  Dispatcher dispatcher(gpu, database_path({}));
+  for (int m = 1; m <= most_rows; ++m) {
+    const Plan& plan = dispatcher.resolve(layer.problem(m)).plan;
+    plan.run(layer.bind({.weights = weights.get(), .x = x.get(), .y = y.get(), .m = m}));
   }
-  set_warning_handler({});
   CHECK(gpu.launches >= most_rows);
-  CHECK(warnings.empty());
+  CHECK(warnings.messages.empty());
 }
 
 }  // namespace nmgen

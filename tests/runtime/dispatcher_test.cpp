@@ -2,8 +2,9 @@
 
 #include "cache/contents_text.hpp"
 #include "formats/errors.hpp"
-#include "tests/cache/fixtures.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/file_trouble.hpp"
+#include "tests/support/recorded_warnings.hpp"
 #include "tests/support/scoped_variable.hpp"
 #include "tests/support/small_layer.hpp"
 
@@ -77,7 +78,7 @@ TEST_CASE_METHOD(SmallLayer, "kernels compile at first use, once, and a second p
 
   const ScopedVariable forbidden("NMGEN_NO_COMPILE", "1");
   Dispatcher second(device, user, {});
-  CHECK(workload.check(second.resolve(problem).plan).fault.empty());
+  CHECK_THAT(workload.check(second.resolve(problem).plan).fault, no_fault());
   CHECK(device.compilations() == kernels);
   CHECK_THROWS_WITH(second.resolve(operands.layer.problem(1)),
                     contains("NMGEN_NO_COMPILE") && contains("nmgen compile"));
@@ -86,16 +87,14 @@ TEST_CASE_METHOD(SmallLayer, "kernels compile at first use, once, and a second p
 TEST_CASE_METHOD(SmallLayer, "a damaged database costs one warning, and is left as it was") {
   const std::string damaged(8192, 'x');
   put_file(user, damaged);
-  std::vector<std::string> warnings;
-  set_warning_handler([&](std::string_view message) { warnings.emplace_back(message); });
+  RecordedWarnings warnings;
   Dispatcher dispatcher(device, user, {});
   const Verdict verdict = workload.check(dispatcher.resolve(problem).plan);
   dispatcher.resolve(operands.layer.problem(1));
-  set_warning_handler({});
 
-  CHECK(verdict.fault.empty());
-  REQUIRE(warnings.size() == 1);
-  CHECK_THAT(warnings[0], contains(user.string()));
+  CHECK_THAT(verdict.fault, no_fault());
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK_THAT(warnings.messages[0], contains(user.string()));
   CHECK(file_contents(user) == damaged);
 }
 
@@ -110,19 +109,17 @@ TEST_CASE_METHOD(SmallLayer, "a database that is locked, full or cut short never
   if (trouble == "cut") std::filesystem::resize_file(user, std::filesystem::file_size(user) / 2);
   const std::string before = file_contents(user);
 
-  int warnings = 0;
-  set_warning_handler([&](std::string_view /*message*/) { ++warnings; });
+  RecordedWarnings warnings;
   Dispatcher dispatcher(device, user, {});
   {
-    std::optional<cache_tests::ExclusiveLock> lock;
-    std::optional<cache_tests::FullDisk> full;
+    std::optional<ExclusiveLock> lock;
+    std::optional<FullDisk> full;
     if (trouble == "locked") lock.emplace(user);
     if (trouble == "full") full.emplace(before.size());
     dispatcher.resolve(problem);
   }
-  set_warning_handler({});
-  CHECK(workload.check(dispatcher.resolve(problem).plan).fault.empty());
-  CHECK(warnings == 1);
+  CHECK_THAT(workload.check(dispatcher.resolve(problem).plan).fault, no_fault());
+  CHECK(warnings.messages.size() == 1);
   CHECK((file_contents(user) == before));
 }
 
@@ -179,7 +176,7 @@ TEST_CASE("a lone row of x is staged if it ends inside a piece, which a copy wou
   const LinearOperands operands(device, LinearLayer({random_weight({14, 345, DType::bf16, {2, 4}}, 1)}), 0);
   const LinearWorkload workload(operands, 1);
   Dispatcher dispatcher(device, {}, {});
-  CHECK(workload.check(dispatcher.resolve(workload.problem()).plan).fault.empty());
+  CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, no_fault());
   CHECK(device.launched().at(0) == "nmgen_stage_x_345");
 }
 

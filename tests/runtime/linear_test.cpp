@@ -1,6 +1,5 @@
 // The public API, as a program with CUDA of its own would use it.
 #include <future>
-#include <numeric>
 
 #include "formats/reference.hpp"
 #include "nmgen/nmgen.hpp"
@@ -9,7 +8,7 @@
 #include "runtime/planned_layer.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/nmgen_command.hpp"
 #include "tests/support/scoped_variable.hpp"
 
 namespace nmgen {
@@ -32,11 +31,9 @@ struct HostLayer {
   std::string fault(int64_t m, const void* y) const {
     std::vector<std::byte> result(m * info.n * size_of(info.dtype));
     current_device().download(result, y);
-    std::vector<int> rows(m);
-    std::iota(rows.begin(), rows.end(), 0);
     const Reference reference = linear_reference(pack_weight(values, info, "weight"),
                                                  {to_floats(x_for(m), info.dtype), to_floats(bias, info.dtype)});
-    return compare(reference, rows, result, info.n).fault;
+    return compare(reference, indices_below(m), result, info.n).fault;
   }
 };
 
@@ -89,7 +86,7 @@ TEST_CASE("a packed model gives its layers by name, and two of them make a gated
                  {{{"gate.weight", tensor_type(half.dtype), {48, 128}}, {both.begin(), middle}},
                   {{"up.weight", tensor_type(half.dtype), {48, 128}}, {middle, both.end()}},
                   weight_tensor("down.weight", 128, 48)});
-  REQUIRE(run_nmgen({"pack", folder / "model.safetensors", "-o", folder / "packed"}).status == 0);
+  output_of({"pack", folder / "model.safetensors", "-o", folder / "packed"});
   const PackedModel model(folder / "packed");
   CHECK(model.layer_names() == std::vector<std::string>{"down", "gate", "up"});
   CHECK_THROWS_WITH(Linear(model, "absent"), contains("absent"));
@@ -110,7 +107,7 @@ TEST_CASE("a packed model gives its layers by name, and two of them make a gated
   const Reference reference =
       linear_reference(pack_weight(both, {96, 128, half.dtype, half.pattern}, "both"),
                        {.x = to_floats(x_values, half.dtype), .activation = Activation::silu, .gated = true});
-  CHECK(compare(reference, std::array{0}, result, 48).fault.empty());
+  CHECK_THAT(compare(reference, std::array{0}, result, 48).fault, no_fault());
 }
 
 TEST_CASE("two permuted layers make a gated one only if they share the permutation") {
@@ -120,7 +117,7 @@ TEST_CASE("two permuted layers make a gated one only if they share the permutati
     tensors.push_back(float_tensor(name, {16, 64}, random_floats(16 * 64, tensors.size())));
   }
   put_checkpoint(folder / "model", tensors);
-  REQUIRE(run_nmgen({"pack", folder / "model", "-o", folder / "packed", "--prune", "2:4", "--permute"}).status == 0);
+  output_of({"pack", folder / "model", "-o", folder / "packed", "--prune", "2:4", "--permute"});
   const PackedModel model(folder / "packed");
   CHECK(Linear(model, "gate", "up", {}).workspace_bytes(1) >= 64 * sizeof(float));
   CHECK_THROWS_WITH(Linear(model, "gate", "other", {}), contains("different permutations"));
@@ -147,8 +144,8 @@ TEST_CASE_METHOD(HostLayer, "two threads run one layer on two streams, in their 
   };
   auto first = std::async(std::launch::async, serve, 7);
   auto second = std::async(std::launch::async, serve, 300);
-  CHECK(first.get().empty());
-  CHECK(second.get().empty());
+  CHECK_THAT(first.get(), no_fault());
+  CHECK_THAT(second.get(), no_fault());
 }
 
 TEST_CASE_METHOD(HostLayer, "one layer serves two contexts, and changes neither", "[gpu]") {
@@ -167,13 +164,13 @@ TEST_CASE_METHOD(HostLayer, "one layer serves two contexts, and changes neither"
       const Arena inner(layer, 3);
       layer.run(inner.call);
       CHECK(&current_device() != primary_device);
-      CHECK(fault(3, inner.call.y).empty());
+      CHECK_THAT(fault(3, inner.call.y), no_fault());
     }
     check(destroy_context(own));
   }
   layer.run(outer.call);
   CHECK(&current_device() == primary_device);
-  CHECK(fault(3, outer.call.y).empty());
+  CHECK_THAT(fault(3, outer.call.y), no_fault());
 }
 
 TEST_CASE_METHOD(HostLayer, "a prepared layer is captured in a graph, with compiling forbidden", "[gpu]") {
@@ -189,7 +186,7 @@ TEST_CASE_METHOD(HostLayer, "a prepared layer is captured in a graph, with compi
     });
     current_device().fill(arena.call.y, std::byte{0xff}, m * info.n * 2);
     graph->time_microseconds();
-    CHECK(fault(m, arena.call.y).empty());
+    CHECK_THAT(fault(m, arena.call.y), no_fault());
     CHECK(layer.plan(m).source == PlanSource::cost_model);
   }
 }

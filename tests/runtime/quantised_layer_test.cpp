@@ -63,7 +63,7 @@ TEST_CASE("a quantised workload's reference holds for any batch of its rows") {
   CHECK(std::ssize(operands.quantised_rows.outlier_columns) == operands.layer.problem(1).weight.quant.outliers);
   const LinearWorkload workload(operands, GENERATE(1, 40));
   Dispatcher dispatcher(device, {}, {});
-  CHECK(workload.check(dispatcher.resolve(workload.problem()).plan).fault.empty());
+  CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, no_fault());
 }
 
 TEST_CASE("codes are refused by a layer that cannot use them") {

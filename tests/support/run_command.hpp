@@ -1,8 +1,7 @@
-// Runs a program as a user does. A test program that calls `run_nmgen` must be built after the target `nmgen`.
+// Runs a program as a user does.
 #pragma once
 
 #include <cstdlib>
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -29,12 +28,4 @@ inline CommandResult run_command(const std::vector<std::string>& words) {
   const int status = std::system(line.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), file_contents(folder / "out"),
           file_contents(folder / "err")};
-}
-
-/// The build leaves the command beside the test programs.
-inline std::string nmgen_path() { return std::filesystem::canonical("/proc/self/exe").parent_path() / "nmgen"; }
-
-inline CommandResult run_nmgen(std::vector<std::string> arguments) {
-  arguments.insert(arguments.begin(), nmgen_path());
-  return run_command(arguments);
 }

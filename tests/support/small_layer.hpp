@@ -4,6 +4,7 @@
 #include "runtime/dispatcher.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/temporary_folder.hpp"
+#include "tests/support/trials.hpp"
 #include "tuner/linear_workload.hpp"
 
 namespace nmgen {
@@ -18,16 +19,8 @@ struct SmallLayer {
   const Problem& problem = workload.problem();
   std::vector<Candidate> candidates = problem.candidates(device.target());
 
-  /// What the tuner would store for `candidates[index]`.
   Trial verified(size_t index, double microseconds) const {
-    const Candidate& candidate = candidates.at(index);
-    return {device.target().gpu,
-            problem.key(),
-            std::string(candidate.family),
-            candidate.tiling.text(),
-            problem.recipe(candidate, device.target()).fingerprint,
-            Outcome::verified,
-            microseconds};
+    return trial_of(problem, candidates.at(index), device.target(), microseconds);
   }
 
   /// As a new process would see it.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <numeric>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,6 +16,12 @@ inline std::vector<float> random_floats(int64_t count, uint64_t seed) {
   std::vector<float> values(count);
   for (float& value : values) value = random.normal();
   return values;
+}
+
+inline std::vector<int> indices_below(int64_t count) {
+  std::vector<int> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
 }
 
 template <class T>

@@ -2,8 +2,9 @@
 
 #include "cache/contents_text.hpp"
 #include "generator/linear/linear_problem.hpp"
-#include "tests/cache/fixtures.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/cache/stored_database.hpp"
+#include "tests/support/nmgen_command.hpp"
+#include "tests/support/trials.hpp"
 
 namespace nmgen::cache_tests {
 namespace {
@@ -16,14 +17,7 @@ struct DatabaseCommands {
 
   /// Of a real candidate, with its current kernel.
   Trial real(size_t index, double microseconds, Outcome outcome = Outcome::verified) const {
-    const Candidate& candidate = candidates.at(index);
-    return {target.gpu,
-            problem.key(),
-            std::string(candidate.family),
-            candidate.tiling.text(),
-            problem.recipe(candidate, target).fingerprint,
-            outcome,
-            microseconds};
+    return trial_of(problem, candidates.at(index), target, microseconds, outcome);
   }
 
   Timing timing(int64_t taken, std::string layer, double microseconds) const {
@@ -33,19 +27,6 @@ struct DatabaseCommands {
   std::string make(const std::string& name, const Contents& contents) const {
     Database(folder / name, Access::write).add(contents);
     return folder / name;
-  }
-
-  static std::string output_of(const std::vector<std::string>& arguments) {
-    const CommandResult result = run_nmgen(arguments);
-    INFO(result.err);
-    REQUIRE(result.status == 0);
-    return result.out;
-  }
-
-  static std::string error_of(const std::vector<std::string>& arguments) {
-    const CommandResult result = run_nmgen(arguments);
-    CHECK(result.status == 1);
-    return result.err;
   }
 };
 
@@ -81,11 +62,11 @@ TEST_CASE_METHOD(DatabaseCommands, "a merge with one bad source changes nothing"
   const std::string before = file_contents(into);
   const StoredDatabase bad;
   const std::string complaint = bad.spoil();
-  CHECK_THAT(error_of({"db", "merge", good, bad.path, "--db", into}), contains(bad.path) && contains(complaint));
-  CHECK_THAT(error_of({"db", "check", "--db", bad.path}), contains(complaint));
-  CHECK_THAT(error_of({"db", "prune", "--db", bad.path}), contains(complaint));
+  CHECK_THAT(error_of(1, {"db", "merge", good, bad.path, "--db", into}), contains(bad.path) && contains(complaint));
+  CHECK_THAT(error_of(1, {"db", "check", "--db", bad.path}), contains(complaint));
+  CHECK_THAT(error_of(1, {"db", "prune", "--db", bad.path}), contains(complaint));
   put_file(folder / "bad.tsv", to_text({}) + "trial\n");
-  CHECK_THAT(error_of({"db", "merge", good, folder / "bad.tsv", "--db", into}), contains("bad.tsv: line 2"));
+  CHECK_THAT(error_of(1, {"db", "merge", good, folder / "bad.tsv", "--db", into}), contains("bad.tsv: line 2"));
   CHECK((file_contents(into) == before));
 }
 
@@ -100,18 +81,18 @@ TEST_CASE_METHOD(DatabaseCommands, "the winners' export has each winner and its 
   CHECK(output_of({"db", "export", "--db", path, "--winners"}) ==
         to_text({{real(1, 2.5), real(2, 3, Outcome::timed), real(3, 4), real(4, 5, Outcome::timed)},
                  {{target.gpu, 9, "a"}}}));
-  CHECK_THAT(error_of({"db", "export", "--db", path, "-o", path}), contains("is an input"));
+  CHECK_THAT(error_of(1, {"db", "export", "--db", path, "-o", path}), contains("is an input"));
 }
 
 TEST_CASE_METHOD(StoredDatabase, "check finds a damaged cubin, and prune removes it and shrinks the file") {
-  CHECK_THAT(DatabaseCommands::output_of({"db", "check", "--db", path}), contains("1 winner") && contains("1 cubin"));
+  CHECK_THAT(output_of({"db", "check", "--db", path}), contains("1 winner") && contains("1 cubin"));
   overwrite(file_contents(path).rfind("ZZZZ"), "Y");
-  CHECK_THAT(DatabaseCommands::error_of({"db", "check", "--db", path}), contains("1 damaged cubin"));
+  CHECK_THAT(error_of(1, {"db", "check", "--db", path}), contains("1 damaged cubin"));
 
   const auto size = fs::file_size(path);
-  CHECK_THAT(DatabaseCommands::output_of({"db", "prune", "--db", path}), contains("0 trials and 1 cubin"));
+  CHECK_THAT(output_of({"db", "prune", "--db", path}), contains("0 trials and 1 cubin"));
   CHECK(fs::file_size(path) < size);
-  CHECK_THAT(DatabaseCommands::output_of({"db", "check", "--db", path}), contains("1 winner") && contains("0 cubins"));
+  CHECK_THAT(output_of({"db", "check", "--db", path}), contains("1 winner") && contains("0 cubins"));
 }
 
 TEST_CASE_METHOD(DatabaseCommands, "prune removes only what the runtime would not use, and crashes if asked") {
@@ -130,7 +111,7 @@ TEST_CASE_METHOD(DatabaseCommands, "prune removes only what the runtime would no
   make("tuning.db", {current});
   CHECK(after({}).trials == current);
   CHECK(after({"--crashed"}).trials == std::vector{real(1, 2), wrong});
-  CHECK_THAT(error_of({"db", "prune", "--db", folder / "typo.db"}), contains("does not exist"));
+  CHECK_THAT(error_of(1, {"db", "prune", "--db", folder / "typo.db"}), contains("does not exist"));
 }
 
 TEST_CASE_METHOD(DatabaseCommands, "the report has the newest timings, winners and rivals, and names stay text") {
@@ -145,7 +126,7 @@ TEST_CASE_METHOD(DatabaseCommands, "the report has the newest timings, winners a
   CHECK_THAT(page, contains(real(0, 0).tiling) && contains("7.25 µs") && contains("<svg"));
   CHECK_THAT(page, !contains("<script") && contains("&#60;script&#62;alert(&#34;&#38;&#34;)"));
 
-  CHECK_THAT(error_of({"report", "--db", make("empty.db", {}), "-o", folder / "none.html"}), contains("nmgen tune"));
+  CHECK_THAT(error_of(1, {"report", "--db", make("empty.db", {}), "-o", folder / "none.html"}), contains("nmgen tune"));
   CHECK_FALSE(fs::exists(folder / "none.html"));
 }
 

@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/support/catch.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/nmgen_command.hpp"
 
 namespace {
 

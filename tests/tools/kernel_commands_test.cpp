@@ -5,7 +5,7 @@
 #include "runtime/gpus.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/nmgen_command.hpp"
 #include "tests/support/scoped_variable.hpp"
 
 namespace nmgen {
@@ -18,17 +18,14 @@ struct Commands {
 
   static Json json_of(std::vector<std::string> arguments) {
     arguments.emplace_back("--json");
-    const CommandResult result = run_nmgen(arguments);
-    INFO(result.err);
-    REQUIRE(result.status == 0);
-    return Json::parse(result.out);
+    return Json::parse(output_of(arguments));
   }
 
   std::string packed_model() const {
     put_checkpoint(folder / "model.safetensors",
                    {weight_tensor("layers.0.up.weight", 256, 128), weight_tensor("layers.1.up.weight", 256, 128),
                     weight_tensor("layers.0.down.weight", 128, 256, "8:32", DType::fp32)});
-    REQUIRE(run_nmgen({"pack", folder / "model.safetensors", "-o", folder / "packed"}).status == 0);
+    output_of({"pack", folder / "model.safetensors", "-o", folder / "packed"});
     return folder / "packed";
   }
 
@@ -112,9 +109,7 @@ TEST_CASE_METHOD(Commands, "a gate and its up projection are one problem, unless
                                        "num_attention_heads": 8, "num_hidden_layers": 2, "dtype": "bfloat16"})");
   const auto emit = [](std::vector<std::string> arguments) {
     arguments.insert(arguments.begin(), {"emit", "--batch=1", "--gpu=H100"});
-    const CommandResult result = run_nmgen(arguments);
-    REQUIRE(result.status == 0);
-    return result.out;
+    return output_of(arguments);
   };
   std::vector<std::string> model = {folder / "config.json", "--only=*.gate_proj", "--only=*.up_proj"};
   CHECK(emit(model) == emit({"--shape=2048x256", "--gated", "--activation=silu"}));
@@ -199,10 +194,7 @@ TEST_CASE_METHOD(Commands, "wrong usage exits with 2, and names the argument") {
       {{"report"}, "--output"},
       {{"db"}, "subcommand"},
   }));
-  const CommandResult result = run_nmgen(arguments);
-  CHECK(result.status == 2);
-  CHECK_THAT(result.err, contains(cause));
-  CHECK(result.out.empty());
+  CHECK_THAT(error_of(2, arguments), contains(cause));
 }
 
 TEST_CASE_METHOD(Commands, "the commands refuse a damaged database, and leave it as it was") {
@@ -233,7 +225,7 @@ TEST_CASE_METHOD(Commands, "with no GPU, tune and bench point to compile, and do
 TEST_CASE_METHOD(Commands, "what tune stores, a second process runs with no compile", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const std::string model = packed_model();
-  REQUIRE(run_nmgen({"tune", model, "--batch", "1,100", "--trials", "4"}).status == 0);
+  output_of({"tune", model, "--batch", "1,100", "--trials", "4"});
   CHECK(json_of({"db", "list"})["winners"].size() == 4);
   CHECK(run_nmgen({"doctor"}).status == 0);
 
@@ -252,13 +244,13 @@ TEST_CASE_METHOD(Commands, "shards that are merged leave nothing to tune, and be
   };
   REQUIRE(succeeds("tune", {"--trials", "3", "--shard", "0/2", "--db", folder / "0.db"}));
   REQUIRE(succeeds("tune", {"--trials", "3", "--shard", "1/2", "--db", folder / "1.db", "--budget", "600"}));
-  REQUIRE(run_nmgen({"db", "merge", folder / "0.db", folder / "1.db"}).status == 0);
+  output_of({"db", "merge", folder / "0.db", folder / "1.db"});
   CHECK(json_of({"db", "list"})["winners"].size() == 3);
 
   const ScopedVariable forbidden("NMGEN_NO_COMPILE", "1");
   CHECK(succeeds("tune", {"--trials", "3"}));
   CHECK(succeeds("bench", {}));
-  REQUIRE(run_nmgen({"report", "-o", folder / "report.html"}).status == 0);
+  output_of({"report", "-o", folder / "report.html"});
   CHECK_THAT(file_contents(folder / "report.html"), contains("of floor") && contains("<summary>"));
 }
 

@@ -5,7 +5,7 @@
 
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/nmgen_command.hpp"
 
 namespace {
 
@@ -22,20 +22,6 @@ struct SmallModel {
   std::string model = folder / "it's a model.safetensors";
   std::string packed = folder / "packed.safetensors";
 };
-
-std::string output_of(const Words& arguments) {
-  const CommandResult result = run_nmgen(arguments);
-  INFO(result.err);
-  REQUIRE(result.status == 0);
-  return result.out;
-}
-
-std::string error_of(int status, const Words& arguments) {
-  const CommandResult result = run_nmgen(arguments);
-  CHECK(result.status == status);
-  CHECK(result.out.empty());
-  return result.err;
-}
 
 nlohmann::json layers_of(Words arguments) {
   arguments.insert(arguments.begin(), {"inspect", "--json"});

@@ -9,7 +9,7 @@
 #include "formats/limits.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
-#include "tests/support/run_command.hpp"
+#include "tests/support/nmgen_command.hpp"
 
 using namespace nmgen;
 namespace fs = std::filesystem;
@@ -124,7 +124,7 @@ TEST_CASE("a quota that is reported only when a file is closed, as on NFS, leave
   put_checkpoint(folder / "plain", {weight_tensor("fc.weight", 8, 8)});
   put_checkpoint(folder / "masked", {weight_tensor("fc.weight_orig", 8, 8),
                                      float_tensor("fc.weight_mask", {8, 8}, std::vector<float>(64, 1))});
-  REQUIRE(run_nmgen({"pack", folder / "plain", "-o", folder / "packed"}).status == 0);
+  output_of({"pack", folder / "plain", "-o", folder / "packed"});
 
   const std::string preload = "LD_PRELOAD=" + (folder / "quota.so").string();
   for (const auto& [command, model] : {std::pair{"pack", "plain"}, {"unpack", "packed"}, {"unpack", "masked"}}) {

@@ -6,6 +6,7 @@
 #include "runtime/chooser.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
+#include "tests/support/trials.hpp"
 #include "tuner/stored_problem.hpp"
 
 namespace nmgen {
@@ -27,9 +28,8 @@ struct ImaginaryGpu {
       std::vector<Trial> trials;
       for (const Candidate& candidate : timed.candidates(target)) {
         if (trials.size() == 32) break;
-        trials.push_back({target.gpu, timed.key(), std::string(candidate.family), candidate.tiling.text(),
-                          timed.recipe(candidate, target).fingerprint, Outcome::timed,
-                          truth.microseconds(candidate) * (1 + random.below(noise_per_mille + 1) / 1000.0)});
+        const double noise = 1 + random.below(noise_per_mille + 1) / 1000.0;
+        trials.push_back(trial_of(timed, candidate, target, truth.microseconds(candidate) * noise, Outcome::timed));
       }
       database.add_trials(trials);
     }

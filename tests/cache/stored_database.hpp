@@ -1,13 +1,9 @@
-// Real trouble for a database file: locks, damage, missing permissions and a full disk.
+// A small database, and ways to spoil it.
 #pragma once
 
-#include <csignal>
 #include <filesystem>
 #include <string>
 #include <vector>
-
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "cache/database.hpp"
 #include "cache/sqlite.hpp"
@@ -72,48 +68,6 @@ struct StoredDatabase {
 
   TemporaryFolder folder;
   fs::path path = folder / "tuning.db";
-};
-
-/// Keeps out readers and writers alike.
-struct ExclusiveLock {
-  explicit ExclusiveLock(const fs::path& path) : connection(path, false) { connection.execute("BEGIN EXCLUSIVE"); }
-  sqlite::Connection connection;
-};
-
-/// Takes write permission from a file and its folder. Root ignores permissions, so it acts as nobody meanwhile.
-class ReadOnly {
- public:
-  explicit ReadOnly(const fs::path& file) : folder_(file.parent_path()) {
-    fs::permissions(file, fs::perms{0444});
-    fs::permissions(folder_, fs::perms{0555});
-    if (user_ == 0) REQUIRE(seteuid(65534) == 0);
-  }
-  ~ReadOnly() {
-    CHECK(seteuid(user_) == 0);
-    fs::permissions(folder_, fs::perms::owner_all);
-  }
-
- private:
-  fs::path folder_;
-  uid_t user_ = geteuid();
-};
-
-/// While it lives, no file grows past `bytes`. That includes a log of the tests, so assert only afterwards.
-class FullDisk {
- public:
-  explicit FullDisk(rlim_t bytes) {
-    getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit{bytes, before_.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &limit);
-  }
-  ~FullDisk() {
-    setrlimit(RLIMIT_FSIZE, &before_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  rlimit before_{};
-  void (*handler_)(int) = std::signal(SIGXFSZ, SIG_IGN);
 };
 
 }  // namespace nmgen::cache_tests
