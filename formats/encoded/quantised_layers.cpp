@@ -59,6 +59,12 @@ constexpr std::array stray_suffixes = {
 
 void refuse_foreign_forms(const ModelTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
+    if (name.ends_with("weight.pattern")) {
+      fail(
+          "the tensor {} is from a sparse model's state dict, as save_pretrained writes it, which lacks the layers' "
+          "shapes; give it to the converted model's load_state_dict, and write that with nmgen.save",
+          name);
+    }
     for (const auto& [suffix, form] : foreign_forms) {
       if (!name.ends_with(suffix)) continue;
       fail(

@@ -5,6 +5,7 @@ stored. So it does the loading, with a stand-in of one element for each packed w
 stand-in is then replaced.
 """
 
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -122,7 +123,10 @@ def _build(
 ) -> Any:
     ((dtype, _),) = Counter(layer.stand_in.dtype for layer in layers).most_common(1)
     tensors = tensors | {layer.record.tensor: layer.stand_in for layer in layers}
-    model = model_class.from_pretrained(None, config=config, state_dict=dict(tensors), dtype=dtype)
+    model, outcome = model_class.from_pretrained(
+        None, config=config, state_dict=dict(tensors), dtype=dtype, output_loading_info=True
+    )
+    layers = _used_layers(model, layers, outcome)
     holders = _holders(model, layers)
 
     # transformers has merged or cast these, or they are embeddings, so it needs their real values.
@@ -145,6 +149,18 @@ def _build(
         conversion.add({name: Replacement(named[name], stored_in[named[name]].read(), cpu) for name in names})
     conversion.commit()
     return model
+
+
+def _used_layers(model: nn.Module, layers: list[_StoredLayer], outcome: Mapping[str, Any]) -> list[_StoredLayer]:
+    """A class may leave out a part of the model, or add a head. If its blocks lack weights too, the names differ."""
+    unused = [layer for layer in layers if layer.record.tensor in outcome["unexpected_keys"]]
+    lacking = [key for key in outcome["missing_keys"] if re.search(r"\.\d+\.", key)]
+    if unused and lacking:
+        raise Error(
+            f"{type(model).__name__} has no place for {unused[0].record.tensor}, and would fill {min(lacking)} at "
+            "random; the weights are of another architecture"
+        )
+    return [layer for layer in layers if layer not in unused]
 
 
 def _holders(model: nn.Module, layers: list[_StoredLayer]) -> dict[_StoredLayer, nn.Module]:

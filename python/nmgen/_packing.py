@@ -42,7 +42,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     for name, known in DTYPES.items():
         if known == dtype:
             return name
-    raise Error(f"a sparse layer is float32, float16 or bfloat16, and cannot be {dtype}")
+    raise Error(f"a sparse layer is torch.float32, torch.float16 or torch.bfloat16, and cannot be {dtype!r}")
 
 
 def host_bytes(tensor: Tensor) -> Tensor:

@@ -65,6 +65,8 @@ def tiny_model(name, **changes):
         "llama": (transformers.LlamaForCausalLM, blocks | no_tokens),
         "mixtral": (transformers.MixtralForCausalLM, blocks | {"num_key_value_heads": 2, "num_local_experts": 2}),
         "bert": (transformers.BertForMaskedLM, blocks),
+        "nomic_bert": (transformers.NomicBertForMaskedLM, blocks),
+        "vit": (transformers.ViTModel, blocks | {"image_size": 8, "patch_size": 4}),
         "gpt2": (transformers.GPT2LMHeadModel, {"n_embd": K, "n_inner": N, "n_layer": 2, "n_head": 2} | no_tokens),
         "t5": (
             transformers.T5ForConditionalGeneration,
