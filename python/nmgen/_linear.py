@@ -70,7 +70,8 @@ class SparseLinear(PackedModule, nn.Linear):
         """The sparse form of an nn.Linear or a GPT-2 Conv1D, on the same device and sharing its bias.
 
         Args:
-            linear: It is left as it is. A mask from torch.nn.utils.prune is applied.
+            linear: It is left as it is. A mask from torch.nn.utils.prune is applied. A SparseLinear passes on its
+                permutation, activation and exactness.
             pattern: Stores the weight under this pattern, such as "2:4" or "8:32/32x1", and refuses one that breaks it.
                 By default the pattern is read from the values.
             prune: First removes the smallest weights to reach this pattern. Nothing else removes a weight.
@@ -87,7 +88,11 @@ class SparseLinear(PackedModule, nn.Linear):
         matrix = _dense_layers.matrix_of(linear)
         if isinstance(matrix, WeightView):
             matrix = matrix.clone()
-        permutation = linear._permutation() if isinstance(linear, SparseLinear) else []
+        permutation = []
+        if isinstance(linear, SparseLinear):
+            permutation = linear._permutation()
+            activation = activation or linear.activation
+            exact_fp32 = exact_fp32 or linear.exact_fp32
         if permute:
             if prune is None:
                 raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
@@ -215,7 +220,7 @@ class SparseLinear(PackedModule, nn.Linear):
         return cls._holding(weight, _dense_layers.bias_of(dense), device, activation, exact_fp32)._in_place_of(dense)
 
     def _in_place_of(self, dense: nn.Module) -> "SparseLinear":
-        self._was_transposed = _dense_layers.is_conv1d(dense)
+        self._was_transposed = _dense_layers.is_conv1d(dense) or getattr(dense, "_was_transposed", False)
         return self.train(dense.training)
 
     def _part(self, weight: PackedWeight, bias: Tensor | None) -> "SparseLinear":

@@ -137,6 +137,14 @@ def test_a_pruned_weight_can_be_stored_under_a_wider_pattern():
     assert layer.weight.count_nonzero() == N * K // 4
 
 
+def test_a_sparse_layer_keeps_its_activation_and_exactness_when_it_is_quantised():
+    layer = SparseLinear.from_linear(pruned_linear(), activation="relu", exact_fp32=True)
+    quantised = SparseLinear.from_linear(layer, quant="w8a16-int8")
+    x = torch.randn(8, K)
+    assert_near(quantised(x), layer(x), 0.02)
+    assert quantised.exact_fp32
+
+
 def test_a_mask_applies_to_the_current_values():
     linear = nn.Linear(K, N)
     prune.custom_from_mask(linear, "weight", pruned_linear().weight != 0)
