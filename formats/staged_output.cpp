@@ -47,6 +47,9 @@ void check_replaceable(const fs::path& path, StagedOutput::Kind kind, std::span<
 
 StagedOutput::StagedOutput(const fs::path& destination, Kind kind, std::span<const fs::path> inputs) try {
   if (destination.empty()) fail("the output has no name");
+  if (kind == Kind::file && !destination.has_filename()) {
+    fail("the output is one file, but {} names a folder; name a file", destination.string());
+  }
   destination_ = fs::is_directory(destination) ? fs::canonical(destination) : fs::absolute(destination);
   if (!destination_.has_filename()) destination_ = destination_.parent_path();
   fs::create_directories(destination_.parent_path());

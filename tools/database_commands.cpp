@@ -51,6 +51,13 @@ Contents winners_and_rivals(const Contents& all) {
   return best;
 }
 
+/// `db merge -o` adds to a database, so the same slip here must not replace one.
+void require_no_other_contents(const std::filesystem::path& output) {
+  if (!std::filesystem::is_regular_file(output)) return;
+  if (const MappedFile file(output); file.text().empty() || is_contents_text(file.text())) return;
+  fail("{} exists and is not an earlier export; remove it, or choose another name", output.string());
+}
+
 }  // namespace
 
 std::filesystem::path required_database_path(const std::filesystem::path& chosen) {
@@ -102,8 +109,9 @@ void run_database_merge(const DatabaseMergeOptions& options) {
   Database database(path, Database::Access::write);
   const int64_t before = std::ssize(database.contents().trials);
   database.add(all);
-  fmt::print("Added {} to {}, which had {}.\n", counted(std::ssize(database.contents().trials) - before, "trial"),
-             path.string(), before);
+  fmt::print("Added {} to {}, which had {}, and copied {}.\n",
+             counted(std::ssize(database.contents().trials) - before, "trial"), path.string(), before,
+             counted(std::ssize(all.cubins), "cubin"));
 }
 
 void run_database_export(const DatabaseExportOptions& options) {
@@ -113,6 +121,7 @@ void run_database_export(const DatabaseExportOptions& options) {
   if (options.output.empty()) {
     fmt::print("{}", text);
   } else {
+    require_no_other_contents(options.output);
     write_text(options.output, text, path);
   }
 }

@@ -166,6 +166,7 @@ TEST_CASE_METHOD(Files, "a failure leaves the old output and nothing else, and n
   CHECK_THROWS_WITH(pack_model({{file}, file}), contains("is an input"));
   CHECK_THROWS_WITH(pack_model({{folder / "link"}, file}), contains("is an input"));
   CHECK_THROWS_WITH(pack_model({{file}, source}), contains("name a file"));
+  CHECK_THROWS_WITH(pack_model({{file}, unpacked / ""}), contains("names a folder"));
   CHECK_THROWS_WITH(pack_model({{source}, source}), contains("not an empty folder"));
   CHECK_THROWS_WITH(pack_model({{source}, packed}), contains("not an empty folder"));
   CHECK_THROWS_WITH(unpack_model(file, unpacked), contains("not a packed model"));

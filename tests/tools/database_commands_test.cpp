@@ -81,7 +81,16 @@ TEST_CASE_METHOD(DatabaseCommands, "the winners' export has each winner and its 
   CHECK(output_of({"db", "export", "--db", path, "--winners"}) ==
         to_text({{real(1, 2.5), real(2, 3, Outcome::timed), real(3, 4), real(4, 5, Outcome::timed)},
                  {{target.gpu, 9, "a"}}}));
-  CHECK_THAT(error_of(1, {"db", "export", "--db", path, "-o", path}), contains("is an input"));
+  CHECK_THAT(error_of(1, {"db", "export", "--db", path, "-o", path}), contains(path));
+}
+
+TEST_CASE_METHOD(DatabaseCommands, "an export replaces an earlier one, but never a database") {
+  const std::string source = make("a.db", {{real(0, 1)}});
+  const std::string other = make("b.db", {{real(1, 2)}});
+  CHECK_THAT(error_of(1, {"db", "export", "--db", source, "-o", other}), contains("not an earlier export"));
+  CHECK(Database(other, Access::read).contenders() == std::vector{real(1, 2)});
+  for (const std::string& path : {source, other}) output_of({"db", "export", "--db", path, "-o", folder / "text"});
+  CHECK(file_contents(folder / "text") == to_text({{real(1, 2)}}));
 }
 
 TEST_CASE_METHOD(StoredDatabase, "check finds a damaged cubin, and prune removes it and shrinks the file") {
