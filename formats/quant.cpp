@@ -95,7 +95,8 @@ std::string_view apply_option(std::string_view option, Quant& quant) {
 void check_combination(const Quant& quant, DType dtype) {
   const bool is_weights_only = quant.activations == Number::none;
   const bool is_grouped = quant.scales == ScaleShape::group;
-  if (!is_weights_only && dtype == DType::fp32) fail("quantised activations need a layer of fp16 or bf16, not fp32");
+  if (!is_weights_only && dtype == DType::fp32)
+    fail("quantised activations need a layer of fp16 or bf16, not fp32; convert it, as --dtype bf16 does");
   if (quant.has_two_levels() && !is_grouped) fail("w4a8 takes only group scales");
   if (!is_weights_only && !quant.has_two_levels() && is_grouped) fail("w8a8 takes no group scales");
   if (quant.scales == ScaleShape::block && quant.weights != Number::fp8) fail("block scales need fp8 weights");

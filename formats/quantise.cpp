@@ -126,7 +126,9 @@ SharedBytes consecutive_groups(const WeightInfo& info) {
 
 void check_input_scale(const Quant& quant, std::optional<float> input_scale) {
   if (quant.static_activations && !input_scale) {
-    fail("a static quant needs an input scale: the largest magnitude of x, divided by 127 for int8 or 448 for fp8");
+    fail(
+        "a static quant needs an input scale, such as --input-scale gives: the largest magnitude of x, divided by 127 "
+        "for int8 or 448 for fp8");
   }
   if (input_scale && !quant.static_activations)
     fail("an input scale is only for a static quant, as in w8a8-fp8,static");

@@ -18,7 +18,8 @@ std::string form_of(const WeightInfo& info) {
 
 void require_sliceable(IndexRange range, int64_t size, int64_t step, std::string_view what, const WeightInfo& info) {
   if (range.first < 0 || range.first >= range.end || range.end > size) {
-    fail("cannot take {} {} to {}: a slice needs at least one of the weight's {}", what, range.first, range.end, size);
+    fail("cannot take {} {} to {}: a slice is not empty, and lies within the weight's {}", what, range.first, range.end,
+         size);
   }
   if (range.first % step != 0) {
     fail("cannot take {} from {}: under {} a slice starts at a multiple of {}", what, range.first, form_of(info), step);

@@ -30,7 +30,7 @@ void require_compiling_allowed(const Kernel& kernel) {
   if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
     fail(
         "NMGEN_NO_COMPILE is set, and the database has no cubin for {}; store it with `nmgen compile` or `nmgen tune`, "
-        "for this GPU, activation and version of NVRTC",
+        "run with that variable unset, for this GPU, activation and version of NVRTC",
         kernel.name);
   }
 }

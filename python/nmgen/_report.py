@@ -14,6 +14,7 @@ class ConvertedLayer:
 
     `loss` is the change that quantising made to the pruned weight, relative to it in the Frobenius norm. With
     `permute`, `kept` is the fraction of its magnitude that pruning keeps without the permutation, and that with it.
+    With calibration, each magnitude counts times the norm of its input.
     """
 
     n: int
@@ -64,7 +65,7 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
 
 def _describe(layer: ConvertedLayer) -> str:
     quant = "" if layer.quant == "none" else f" {layer.quant}, loss {layer.loss:.2%}"
-    kept = "" if layer.kept is None else f", keeps {layer.kept[1]:.2%} of its magnitude, {layer.kept[0]:.2%} unpermuted"
+    kept = "" if layer.kept is None else f", keeps {layer.kept[1]:.2%}, or {layer.kept[0]:.2%} unpermuted"
     return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}{kept}"
 
 

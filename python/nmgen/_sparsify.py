@@ -58,6 +58,8 @@ def sparsify_(
         raise Error("a static quant needs the scale of its inputs; give calibration batches, or an input_scale")
     if _dense_layers.is_linear(model):
         raise Error("a lone layer cannot be replaced in place; use SparseLinear.from_linear")
+    if not isinstance(prune, str | Mapping | None):
+        raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
     if permute and not prune:
         raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
     if calibration is not None and not prune and not measures_scales:

@@ -106,6 +106,7 @@ def test_tied_weights_stay_and_a_shared_layer_converts_everywhere():
         ({"skip": "*"}, "no layer is selected"),
         ({"only": "absent"}, "matches no layer"),
         ({"pattern": "2:4"}, r"1\.weight.*row 0"),
+        ({"prune": 0.5}, "prune is 0.5"),
         ({"calibration": [torch.ones(K)]}, "add a pattern"),
         ({"prune": "2:4", "calibration": torch.ones(K)}, "list of batches"),
         ({"prune": "2:4", "calibration": []}, "no calibration input reached 0"),
