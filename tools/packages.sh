@@ -28,9 +28,6 @@ install_packages() {
 
 # Into .venv. pip leaves the network alone if they are there already.
 install_wheels() {
-  if [[ ! -x .venv/bin/pip ]]; then
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    python3 -m venv .venv
-  fi
+  [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   .venv/bin/pip install --quiet --disable-pip-version-check "$@" >&2
 }

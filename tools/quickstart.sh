@@ -2,10 +2,8 @@
 # Installs what is missing, builds the command, and takes a small model from dense weights to timed kernels.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-source tools/packages.sh
 
 tools/setup.sh
-install_packages python3:python3
 cmake --preset default >/dev/null
 cmake --build --preset default --target nmgen
 

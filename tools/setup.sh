@@ -28,10 +28,12 @@ provide() {
 install_packages g++:g++ cmake:cmake ninja-build:ninja pkgconf:pkg-config \
   libfmt-dev nlohmann-json3-dev libsqlite3-dev libcli11-dev libxxhash-dev zlib1g-dev catch2 libboost-context-dev
 
+# For `pip install` in a virtual environment.
+python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null ||
+  install_packages python3-dev python3-venv
+
 # Before NVRTC, since PyTorch brings the version that it pins.
 if [[ ${1:-} == --python ]]; then
-  python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
-    install_packages python3-dev
   install_wheels 'nanobind==3.1.*' 'torch==2.11.*' 'transformers==5.17.*' 'peft==0.22.*' 'torch-geometric==2.8.*' \
     accelerate pytest
 fi

@@ -77,7 +77,7 @@ def test_python_runs(code, device, among_files, monkeypatch):
     names = {
         "nmgen": nmgen,
         "model": model,
-        "other": tiny_model("bert"),
+        "my_model": tiny_model("bert"),
         "layers": [layer for layer in model.model.layers.modules() if isinstance(layer, torch.nn.Linear)],
         "train": lambda model: None,
         "linear": pruned_linear(device),
