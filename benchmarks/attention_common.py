@@ -26,7 +26,7 @@ def start() -> None:
 
 def read_graph(path: Path) -> scipy.sparse.csr_array:
     """From Matrix Market, plain or gzipped. A row is a target."""
-    return scipy.sparse.csr_array(scipy.io.mmread(path))
+    return scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False))
 
 
 def name_of(path: Path) -> str:

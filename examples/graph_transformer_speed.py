@@ -2,7 +2,7 @@
 
 It times inference, and a training step with Adam. On both sides the attention's four projections are one product, and
 the graph is prepared beforehand. An error is the relative distance of the logits, or of all gradients, from those of
-PyG's own layers in fp32. Reading a graph from Matrix Market needs SciPy; with no file, it makes a random one.
+PyG's own layers in fp32. Reading Matrix Market needs SciPy 1.15 or later; with no file, it makes a random one.
 
     python examples/graph_transformer_speed.py [GRAPH...]
 """
@@ -100,7 +100,7 @@ class Data(NamedTuple):
         """A row is a target, and the edges are sorted by it."""
         import scipy
 
-        matrix = scipy.sparse.csr_array(scipy.io.mmread(path)).tocoo()
+        matrix = scipy.sparse.csr_array(scipy.io.mmread(path, spmatrix=False)).tocoo()
         edge_index = torch.stack([torch.from_numpy(matrix.col), torch.from_numpy(matrix.row)])
         return cls.of(path.name.split(".")[0], max(matrix.shape), edge_index, device)
 
