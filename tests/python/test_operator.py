@@ -112,6 +112,30 @@ def test_reduce_overhead_mode():
 
 
 @pytest.mark.gpu
+@torch.no_grad()
+def test_compiled_kernels_that_overlap_wait_for_every_earlier_layer():
+    """The first layer is slow, and the sum may start with it still running."""
+    k = 32768
+    dense_first, first = layer_pair("cuda", torch.bfloat16, n=K, k=k)
+    dense_second, second = layer_pair("cuda", torch.bfloat16, n=K)
+
+    @torch.compile(fullgraph=True, options={"triton.enable_pdl": True})
+    def block(x):
+        hidden = first(x.relu())
+        return 2 * hidden + second(hidden)
+
+    x = torch.zeros(8, k, device="cuda", dtype=torch.bfloat16)
+    block(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = block(x)
+    for _ in range(50):
+        x.normal_()
+        graph.replay()
+        hidden = exact(dense_first, x.relu())
+        assert_near(y, 2 * hidden + exact(dense_second, hidden))
+
+
+@pytest.mark.gpu
 def test_threads_with_streams_of_their_own():
     dense, sparse = layer_pair("cuda", torch.float16, k=203)
 
