@@ -23,17 +23,20 @@ bool LayerFilter::matches(const std::vector<std::string>& globs, const std::stri
 
 std::string LayerFilter::reason_to_skip(const std::string& name, std::string_view usual_reason) {
   const bool named_by_only = matches(choice_.only, name);
-  if (matches(choice_.skip, name)) return "named by --skip";
+  if (matches(choice_.skip, name)) return fmt::format("named by {}", names_.skip);
   if (named_by_only) return {};
-  return std::string(choice_.only.empty() || !usual_reason.empty() ? usual_reason : "not named by --only");
+  if (choice_.only.empty() || !usual_reason.empty()) return std::string(usual_reason);
+  return fmt::format("not named by {}", names_.only);
 }
 
 void LayerFilter::check_globs() const {
   for (const std::string& glob : choice_.only) {
-    if (!matched_globs_.contains(glob)) fail("--only '{}' matches no layer; {}", glob, glob_advice);
+    if (!matched_globs_.contains(glob)) fail("{} '{}' matches no layer; {}", names_.only, glob, glob_advice);
   }
   for (const std::string& glob : choice_.skip) {
-    if (!matched_globs_.contains(glob)) warn(fmt::format("--skip '{}' matches no layer; {}", glob, glob_advice));
+    if (!matched_globs_.contains(glob)) {
+      warn(fmt::format("{} '{}' matches no layer; {}", names_.skip, glob, glob_advice));
+    }
   }
 }
 

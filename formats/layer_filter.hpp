@@ -20,10 +20,16 @@ bool names_layer(const std::string& glob, const std::string& layer);
 
 constexpr std::string_view glob_advice = "a glob matches the whole name, as '*.q_proj' does";
 
+/// What messages call the two lists of globs.
+struct GlobOptionNames {
+  std::string_view only = "--only";
+  std::string_view skip = "--skip";
+};
+
 /// Applies `--only` and `--skip`.
 class LayerFilter {
  public:
-  explicit LayerFilter(const ModelChoice& choice) : choice_(choice) {}
+  explicit LayerFilter(const ModelChoice& choice, GlobOptionNames names = {}) : choice_(choice), names_(names) {}
 
   /// Why the layer is skipped, or nothing. `usual_reason` is the answer when no glob has a say.
   std::string reason_to_skip(const std::string& name, std::string_view usual_reason);
@@ -35,6 +41,7 @@ class LayerFilter {
   bool matches(const std::vector<std::string>& globs, const std::string& name);
 
   const ModelChoice& choice_;
+  GlobOptionNames names_;
   std::set<std::string> matched_globs_;
 };
 

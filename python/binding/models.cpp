@@ -31,7 +31,7 @@ Reasons reasons_to_skip(const Reasons& known, bool has_config, const std::vector
                         const std::vector<std::string>& skip) {
   const ModelChoice choice{.only = only, .skip = skip};
   const auto has_tensor = [&](const std::string& name) { return known.contains(name); };
-  LayerFilter filter(choice);
+  LayerFilter filter(choice, {.only = "`only`", .skip = "`skip`"});
   Reasons reasons;
   for (const auto& [tensor, known_reason] : known) {
     const std::string_view usual = usual_reason(tensor, has_config, has_tensor);

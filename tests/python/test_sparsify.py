@@ -85,9 +85,11 @@ def test_it_selects_what_the_command_does(name, tmp_path):
 
 def test_globs_choose_layers():
     model = tiny_model("llama")
-    with pytest.warns(UserWarning, match="'absent' matches no layer"):
+    with pytest.warns(UserWarning, match="`skip` 'absent' matches no layer"):
         report = nmgen.sparsify_(model, prune="2:4", only=["*.up_proj", "lm_head"], skip=["*.1.*", "absent"])
     assert set(report.converted) == sparse_names(model) == {"model.layers.0.mlp.up_proj", "lm_head"}
+    assert report.skipped["model.layers.0.mlp.down_proj"] == "not named by `only`"
+    assert report.skipped["model.layers.1.mlp.up_proj"] == "named by `skip`"
 
 
 def test_tied_weights_stay_and_a_shared_layer_converts_everywhere():
@@ -104,7 +106,7 @@ def test_tied_weights_stay_and_a_shared_layer_converts_everywhere():
     [
         ({"only": "1"}, "every selected layer is dense"),
         ({"skip": "*"}, "no layer is selected"),
-        ({"only": "absent"}, "matches no layer"),
+        ({"only": "absent"}, "`only` 'absent' matches no layer"),
         ({"pattern": "2:4"}, r"1\.weight.*row 0"),
         ({"prune": 0.5}, "prune is 0.5"),
         ({"calibration": [torch.ones(K)]}, "add a pattern"),
