@@ -20,10 +20,11 @@ bool names_layer(const std::string& glob, const std::string& layer);
 
 constexpr std::string_view glob_advice = "a glob matches the whole name, as '*.q_proj' does";
 
-/// What messages call the two lists of globs.
+/// What messages call the options that take globs.
 struct GlobOptionNames {
   std::string_view only = "--only";
   std::string_view skip = "--skip";
+  std::string_view prune = "--prune";
 };
 
 /// Applies `--only` and `--skip`.

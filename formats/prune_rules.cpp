@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "formats/errors.hpp"
-#include "formats/layer_filter.hpp"
 
 namespace nmgen {
 
@@ -14,7 +13,8 @@ PruneRule PruneRule::parse(std::string_view text) {
   return {Pattern::parse(text.substr(equals + 1)), std::string(text.substr(0, equals))};
 }
 
-std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers) {
+std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
+                                    GlobOptionNames names) {
   std::stable_partition(rules.begin(), rules.end(), [](const PruneRule& rule) { return rule.is_default(); });
   std::vector<Pattern> patterns(layers.size());
   std::vector<const PruneRule*> deciders(layers.size());
@@ -25,12 +25,13 @@ std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vec
       deciders[i] = &rule;
     }
     if (!rule.is_default() && std::ranges::count(deciders, &rule) == 0) {
-      fail("--prune '{}' matches no selected layer; {}", rule.glob, glob_advice);
+      fail("{} '{}' matches no selected layer; {}", names.prune, rule.glob, glob_advice);
     }
   }
   for (const PruneRule& rule : rules) {
     if (rule.is_default() || std::ranges::count(deciders, &rule) > 0) continue;
-    warn(fmt::format("--prune '{}' decides no layer, since the last glob that matches a layer wins", rule.glob));
+    warn(
+        fmt::format("{} '{}' decides no layer, since the last glob that matches a layer wins", names.prune, rule.glob));
   }
   return patterns;
 }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/layer_filter.hpp"
 #include "nmgen/types.hpp"
 
 namespace nmgen {
@@ -21,6 +22,7 @@ struct PruneRule {
 
 /// For each layer, the pattern of the last rule that matches it, or else `dense`. A default yields to every other rule,
 /// wherever it stands. Throws if another matches no layer, and warns if later ones take all of its layers.
-std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers);
+std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
+                                    GlobOptionNames names = {});
 
 }  // namespace nmgen

@@ -23,6 +23,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr GlobOptionNames argument_names{.only = "`only`", .skip = "`skip`", .prune = "`prune`"};
+
 /// By a matrix's name. An empty reason selects it.
 using Reasons = std::map<std::string, std::string>;
 
@@ -31,7 +33,7 @@ Reasons reasons_to_skip(const Reasons& known, bool has_config, const std::vector
                         const std::vector<std::string>& skip) {
   const ModelChoice choice{.only = only, .skip = skip};
   const auto has_tensor = [&](const std::string& name) { return known.contains(name); };
-  LayerFilter filter(choice, {.only = "`only`", .skip = "`skip`"});
+  LayerFilter filter(choice, argument_names);
   Reasons reasons;
   for (const auto& [tensor, known_reason] : known) {
     const std::string_view usual = usual_reason(tensor, has_config, has_tensor);
@@ -48,7 +50,7 @@ std::map<std::string, std::string> patterns_by_layer(const std::vector<std::pair
   rules.reserve(given.size());
   for (const auto& [glob, pattern] : given) rules.push_back({Pattern::parse(pattern), glob});
   std::map<std::string, std::string> patterns;
-  for (size_t i = 0; const Pattern& pattern : prune_patterns(rules, layers)) {
+  for (size_t i = 0; const Pattern& pattern : prune_patterns(rules, layers, argument_names)) {
     if (!pattern.is_dense()) patterns[layers[i]] = pattern.text();
     ++i;
   }

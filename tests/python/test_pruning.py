@@ -54,7 +54,7 @@ def test_the_last_glob_decides_and_a_star_serves_the_rest():
     assert patterns["0.self_attn.q_proj"] == "2:8"
     assert patterns["1.self_attn.q_proj"] == "2:4/4x4"
     assert "0.self_attn.o_proj" not in patterns
-    with pytest.raises(nmgen.Error, match="'q_proj' matches no selected layer"):
+    with pytest.raises(nmgen.Error, match="`prune` 'q_proj' matches no selected layer"):
         nmgen.sparsify_(tiny_model("llama"), prune={"*": "2:4", "q_proj": "2:8"})
 
 
