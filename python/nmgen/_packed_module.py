@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _compute, _operators, _state
+from . import _state
 from ._core import PackedWeight, WeightInfo
 from ._kind import Kind
 from ._packing import dtype_name, host_bytes, pack
+from ._product import product
 
 
 class PackedModule(nn.Module):
@@ -20,26 +21,8 @@ class PackedModule(nn.Module):
 
     def _product(self, input: Tensor, scales: Tensor | None, biases: Sequence[Tensor], kind: Kind) -> Tensor:
         """`biases` are the consecutive parts of the bias, and `kind` is the module's own or its bare one."""
-        if scales is not None:
-            return self._multiply(input.detach(), scales.detach(), biases, kind)
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := input.device.type):
-            # The weight exists in one dtype, so the product is formed in that.
-            x = input.to(kind.dtype) if input.is_floating_point() else input
-            return self._multiply(x, None, biases, kind).to(torch.get_autocast_dtype(device))
-        return self._multiply(input, None, biases, kind)
-
-    def _multiply(self, x: Tensor, x_scales: Tensor | None, biases: Sequence[Tensor], kind: Kind) -> Tensor:
         packed: Tensor = self._buffers["_packed"]  # type: ignore[assignment]  # nn.Module's own look-up is slow.
-        bias = biases[0] if biases else None
-        if torch.is_grad_enabled() and (x.requires_grad or any(part.requires_grad for part in biases)):
-            # The activation's gradient needs its input, which a fused kernel never stores.
-            bias = _compute.in_layout_order(torch.cat(list(biases)), kind) if len(biases) > 1 else bias
-            return _compute.epilogue(_operators.linear(x, packed, bias, kind.bare.key, x_scales), kind)
-        if torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._get_tracing_state():
-            if len(biases) > 1:
-                return _operators.fused_linear(x, packed, biases, kind.key, x_scales)  # type: ignore[no-any-return]
-            return _operators.linear(x, packed, bias, kind.key, x_scales)  # type: ignore[no-any-return]
-        return _compute.linear(x, packed, _compute.joined(biases) if len(biases) > 1 else bias, kind, x_scales)
+        return product(input, scales, packed, biases, kind)
 
     def _portable(self) -> PackedWeight:
         return PackedWeight.of_layout(host_bytes(self._packed), self._kind.info, self._kind.gated)
