@@ -26,6 +26,7 @@ class Backward {
     gradients_ = {shaped_like(inputs.q, features),        shaped_like(inputs.k, features),
                   shaped_like(inputs.v, features),        shaped_like(inputs.bias, inputs.heads),
                   shaped_like(inputs.edge_key, features), shaped_like(inputs.edge_value, features)};
+    gradients_.bias.dtype = inputs.bias_dtype();
     weights_.resize(graph.edges() * inputs.heads);
   }
 

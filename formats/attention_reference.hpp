@@ -22,6 +22,9 @@ struct AttentionInputs {
   std::vector<float> edge_key;
   std::vector<float> edge_value;
   std::vector<float> dropout_factors;  ///< [edges, heads], in fp32: zero, or 1 / (1 - p).
+  bool fp32_bias = false;
+
+  DType bias_dtype() const { return fp32_bias ? DType::fp32 : dtype; }
 };
 
 struct ExpectedAttention {

@@ -32,7 +32,6 @@ class OperandChecks {
     return data;
   }
 
-  int element() const { return element_; }
   int alignment() const { return alignment_; }
 
  private:
@@ -54,7 +53,7 @@ AttentionLaunch bind_forward(const AttentionOptions& options, DeviceGraph& graph
   require_declared(call.edge_key != nullptr, options.edge_key, "edge_key");
   require_declared(call.edge_value != nullptr, options.edge_value, "edge_value");
   require_declared(call.dropout > 0, options.dropout, "dropout");
-  if (options.bias && graph.edges() > 0) require_present(call.bias, checks.element(), "bias");
+  if (options.bias && graph.edges() > 0) require_present(call.bias, size_of(bias_dtype(options)), "bias");
   if (options.dropout) require_present(call.seed, sizeof(uint64_t), "seed");
   require_aligned(call.statistics, alignof(kernels::SoftmaxTotals), "statistics");
   if (call.out != nullptr && (call.out == call.q || call.out == call.k || call.out == call.v)) {
@@ -82,7 +81,7 @@ AttentionLaunch bind_backward(const AttentionOptions& options, DeviceGraph& grap
   require_declared(gradients.bias != nullptr, options.bias, "bias");
   require_declared(gradients.edge_key != nullptr, options.edge_key, "edge_key");
   require_declared(gradients.edge_value != nullptr, options.edge_value, "edge_value");
-  require_aligned(gradients.bias, checks.element(), "the gradient of bias");
+  require_aligned(gradients.bias, size_of(bias_dtype(options)), "the gradient of bias");
   require_aligned(gradients.edge_key, checks.alignment(), "the gradient of edge_key");
   require_aligned(gradients.edge_value, checks.alignment(), "the gradient of edge_value");
 

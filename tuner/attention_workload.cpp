@@ -44,17 +44,17 @@ AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionO
   require_host_memory(graph, options);
   const int64_t width = int64_t{options.heads} * options.head_dim;
   const int64_t edge_heads = graph.edges() * options.heads;
-  AttentionInputs inputs{
-      .heads = options.heads,
-      .head_dim = options.head_dim,
-      .dtype = options.dtype,
-      .scale = spread / std::sqrt(static_cast<float>(options.head_dim)),
-      .q = random_rounded(graph.rows * width, options.dtype, 1),
-      .k = random_rounded(graph.columns * width, options.dtype, 2),
-      .v = random_rounded(graph.columns * width, options.dtype, 3),
-      .bias = random_rounded(options.bias ? edge_heads : 0, options.dtype, 4),
-      .edge_key = random_rounded(options.edge_key ? graph.edges() * width : 0, options.dtype, 5),
-      .edge_value = random_rounded(options.edge_value ? graph.edges() * width : 0, options.dtype, 6)};
+  AttentionInputs inputs{.heads = options.heads,
+                         .head_dim = options.head_dim,
+                         .dtype = options.dtype,
+                         .scale = spread / std::sqrt(static_cast<float>(options.head_dim)),
+                         .q = random_rounded(graph.rows * width, options.dtype, 1),
+                         .k = random_rounded(graph.columns * width, options.dtype, 2),
+                         .v = random_rounded(graph.columns * width, options.dtype, 3),
+                         .bias = random_rounded(options.bias ? edge_heads : 0, bias_dtype(options), 4),
+                         .edge_key = random_rounded(options.edge_key ? graph.edges() * width : 0, options.dtype, 5),
+                         .edge_value = random_rounded(options.edge_value ? graph.edges() * width : 0, options.dtype, 6),
+                         .fp32_bias = options.fp32_bias};
   const auto dropout = kernels::Dropout::with_chance(dropout_chance, nullptr);
   for (int64_t i = 0; options.dropout && i < edge_heads; ++i)
     inputs.dropout_factors.push_back(dropout.factor(dropout_seed, i));
@@ -71,7 +71,7 @@ AttentionWorkload::AttentionWorkload(Device& device, DeviceGraph& graph, const H
            .k = values(inputs.k),
            .v = values(inputs.v),
            .statistics = static_cast<float*>(operand(std::as_bytes(std::span(statistics_)))),
-           .bias = values(inputs.bias),
+           .bias = operand(from_floats(inputs.bias, inputs.bias_dtype())),
            .edge_key = values(inputs.edge_key),
            .edge_value = values(inputs.edge_value),
            .scale = inputs.scale,

@@ -35,6 +35,10 @@ void require_valid_options(const AttentionOptions& options) {
 
 int feature_vector(const AttentionOptions& options) { return std::gcd(options.head_dim, 16 / size_of(options.dtype)); }
 
+DType bias_dtype(const AttentionOptions& options) {
+  return options.bias && options.fp32_bias ? DType::fp32 : options.dtype;
+}
+
 bool can_use_windows(const AttentionOptions& options, Pass pass) {
   const bool is_plain = !options.bias && !options.edge_key && !options.edge_value && !options.dropout;
   return pass == Pass::forward && is_plain && options.dtype != DType::fp32 && options.head_dim % 8 == 0;
@@ -56,7 +60,8 @@ std::string AttentionProblem::key() const {
 }
 
 std::string AttentionProblem::variant() const {
-  return fmt::format("{:d}{:d}{:d}{:d}", options.bias, options.edge_key, options.edge_value, options.dropout);
+  return fmt::format("{:d}{:d}{:d}{:d} {}", options.bias, options.edge_key, options.edge_value, options.dropout,
+                     name_of(bias_dtype(options)));
 }
 
 std::vector<Candidate> AttentionProblem::candidates(const Target& target) const {

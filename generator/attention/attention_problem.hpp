@@ -47,6 +47,8 @@ void require_valid_options(const AttentionOptions& options);
 /// The most adjacent features that one load can take, however many heads come before.
 int feature_vector(const AttentionOptions& options);
 
+DType bias_dtype(const AttentionOptions& options);
+
 /// Whether the tensor cores could serve, given a suitable graph. Only then does a graph's reuse matter.
 bool can_use_windows(const AttentionOptions& options, Pass pass);
 

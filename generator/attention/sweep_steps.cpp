@@ -86,6 +86,7 @@ Instantiation instantiate(const Sweep& sweep, const SweepShape& shape, const Att
   if (sweep.index.over == Over::rows) {
     code.members.push_back(fmt::format("static constexpr bool bias = {}, edge_key = {}, edge_value = {}, dropout = {};",
                                        options.bias, options.edge_key, options.edge_value, options.dropout));
+    code.members.push_back(fmt::format("using Bias = {};", name_of(bias_dtype(options))));
   }
   return code;
 }

@@ -31,6 +31,8 @@ struct AttentionOptions {
 
   /// The tuning database. If empty it is $NMGEN_DB, or else a file in the user's cache folder.
   std::filesystem::path database = {};
+
+  bool fp32_bias = false;  ///< The bias and its gradient are fp32, whatever the dtype.
 };
 
 /// The operands of one call, all on the device and of the options' dtype. Each head's d values must start at a multiple

@@ -9,9 +9,9 @@ namespace kernels {
 template <class Config, class Floats = typename Team<Config>::Floats>
 void store_edge_gradients(const AttentionOperands& operands, const Team<Config>& team, int edge, float score_gradient,
                           const Floats& query, float weight, const Floats& gradient) {
-  using T = typename Config::Value;
+  using Bias = typename Config::Bias;
   if (Config::bias && operands.bias_gradient != nullptr && team.lane == 0) {
-    static_cast<T*>(operands.bias_gradient)[team.place(edge)] = round_to<T>(score_gradient);
+    static_cast<Bias*>(operands.bias_gradient)[team.place(edge)] = round_to<Bias>(score_gradient);
   }
   const bool is_shared = Config::edge_value && operands.edge_key_gradient == operands.edge_value_gradient;
   if (Config::edge_key && operands.edge_key_gradient != nullptr) {

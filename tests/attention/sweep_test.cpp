@@ -41,6 +41,8 @@ AttentionOptions any_options(Random& random) {
           extra(),
           extra(),
           extra(),
+          extra(),
+          {},
           extra()};
 }
 

@@ -29,7 +29,7 @@ class Incoming {
     if constexpr (Config::edge_key) key.of_edge = team.load(operands.edge_key, edge.id);
     if constexpr (Config::edge_value) value.of_edge = team.load(operands.edge_value, edge.id);
     if (Config::bias && edge.exists())
-      bias_ = static_cast<const typename Config::Value*>(operands.bias)[team.place(edge.id)];
+      bias_ = static_cast<const typename Config::Bias*>(operands.bias)[team.place(edge.id)];
   }
 
   /// `query` is scaled already.
@@ -43,7 +43,7 @@ class Incoming {
   Operand<Config::edge_value> value = {};
 
  private:
-  typename Config::Value bias_ = {};
+  typename Config::Bias bias_ = {};
 };
 
 /// What dropout multiplies each edge's probability by, for one head.
