@@ -189,8 +189,7 @@ class SparseLinear(PackedModule, nn.Linear):
 
     def _reserve(self, kind: Kind, device: torch.device) -> None:
         self._kind = kind
-        packed = torch.empty(kind.layout_bytes, dtype=torch.uint8, device=device)
-        self.register_buffer("_packed", packed, persistent=False)
+        self._hold(torch.empty(kind.layout_bytes, dtype=torch.uint8, device=device))
 
     @classmethod
     def _holding(
@@ -231,6 +230,21 @@ class SparseLinear(PackedModule, nn.Linear):
     def _permutation(self) -> list[int]:
         return self._portable().permutation if self.permuted and not self._packed.is_meta else []
 
+    def _load_weight(self, entries: dict[str, Tensor], name: str, assigns: bool, bias: Tensor | None) -> None:
+        is_dense = _state.is_dense(entries, name)
+        values = entries[name if is_dense else f"{name}.values"]
+        if values.is_meta and self._packed.is_meta:
+            return
+        if is_dense and self._was_transposed:
+            entries = {name: values.t()}
+        weight = _state.read_weight(entries, self._kind, name, self._permutation() if is_dense else ())
+        if not assigns:
+            self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
+        elif bias is not None:  # The portable form is on the CPU, so the bias says better where the layer belongs.
+            self._store(weight, bias.device)
+        else:
+            self._store(weight, (values if self._packed.is_meta else self._packed).device)
+
     # What follows overrides nn.Module.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -239,8 +253,10 @@ class SparseLinear(PackedModule, nn.Linear):
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(self._weight_entries(prefix + "weight"))
+        destination.update(self._weight_entries(prefix + "weight", self._was_transposed))
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix + "bias" in destination:  # Those of fused layers lie side by side.
+            destination[prefix + "bias"] = _state.with_own_storage(destination[prefix + "bias"])
 
     def _load_from_state_dict(
         self,
@@ -253,18 +269,17 @@ class SparseLinear(PackedModule, nn.Linear):
         error_msgs: list[str],
     ) -> None:
         name = prefix + "weight"
-        if self._was_transposed and name in state_dict:
-            state_dict = state_dict | {name: state_dict[name].t()}
-        keys = _state.keys_of_weight(state_dict, self._kind, name)
+        keys = _state.keys_of_weight(state_dict, name)
+        entries = {key: value for key, value in state_dict.items() if key == name or key.startswith(f"{name}.")}
         if missing := [key for key in keys if key not in state_dict]:
             missing_keys.extend(missing)
-        else:
-            weight = _state.read_weight(state_dict, self._kind, name, self._permutation() if name in keys else ())
-            if local_metadata.get("assign_to_params_buffers"):
-                # The portable form is always on the CPU, so the bias says better where the layer belongs.
-                beside = state_dict.get(prefix + "bias", state_dict[keys[0]] if self._packed.is_meta else self._packed)
-                self._store(weight, beside.device)
-            else:
-                self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
+            # Trainer and accelerate load one shard at a time, and a shard may end among a weight's entries.
+            entries = vars(self).pop("_early_entries", {}) | entries
+        if all(key in entries for key in _state.keys_of_weight(entries, name)):
+            vars(self).pop("_early_entries", None)
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            self._load_weight(entries, name, assigns, state_dict.get(prefix + "bias"))
+        elif entries:
+            self._early_entries = entries
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

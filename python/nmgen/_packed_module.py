@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import _state
 from ._core import PackedWeight, WeightInfo
+from ._fixed_bytes import fixed, plain
 from ._kind import Kind
 from ._packing import dtype_name, host_bytes, pack
 from ._product import product
@@ -16,19 +17,28 @@ from ._product import product
 class PackedModule(nn.Module):
     """The weight follows the module through `to`, copies and pickles. It is no part of the state dict."""
 
-    _packed: Tensor  # The only copy of the weight: bytes in the kernels' layout, on whichever device.
     _kind: Kind
+
+    @property
+    def _packed(self) -> Tensor:
+        """The only copy of the weight: bytes in the kernels' layout, on whichever device."""
+        if "_packed" not in self._buffers:
+            raise AttributeError("_packed")
+        return plain(self._buffers["_packed"])  # type: ignore[arg-type]
 
     def _product(self, input: Tensor, scales: Tensor | None, biases: Sequence[Tensor], kind: Kind) -> Tensor:
         """`biases` are the consecutive parts of the bias, and `kind` is the module's own or its bare one."""
-        packed: Tensor = self._buffers["_packed"]  # type: ignore[assignment]  # nn.Module's own look-up is slow.
-        return product(input, scales, packed, biases, kind)
+        return product(input, scales, self._packed, biases, kind)
+
+    def _hold(self, packed: Tensor) -> None:
+        self.register_buffer("_packed", fixed(packed), persistent=False)
 
     def _portable(self) -> PackedWeight:
         return PackedWeight.of_layout(host_bytes(self._packed), self._kind.info, self._kind.gated)
 
-    def _weight_entries(self, name: str) -> dict[str, Tensor]:
-        return _state.weight_entries(None if self._packed.is_meta else self._portable(), self._kind.info, name)
+    def _weight_entries(self, name: str, transposed: bool = False) -> dict[str, Tensor]:
+        weight = None if self._packed.is_meta else self._portable()
+        return _state.weight_entries(weight, self._kind.info, name, transposed)
 
     def _store(self, weight: PackedWeight, device: torch.device) -> None:
         kind = self._kind.holding(weight.info)
@@ -36,7 +46,8 @@ class PackedModule(nn.Module):
         if kind is self._kind and device == self._packed.device and not self._packed.is_inference():
             self._packed.copy_(layout)  # A CUDA graph may hold its address.
         else:
-            self._packed, self._kind = layout.to(device), kind
+            self._hold(layout.to(device))
+            self._kind = kind
         self._finish_writing()
 
     def _store_zeros(self) -> None:
@@ -62,7 +73,7 @@ class PackedModule(nn.Module):
     def __setstate__(self, state: Any) -> None:
         attributes, entries = state
         super().__setstate__(attributes)
-        self._packed = self._packed.new_empty(self._kind.layout_bytes)
+        self._hold(self._packed.new_empty(self._kind.layout_bytes))
         if not self._packed.is_meta:
             self._store(_state.read_weight(entries, self._kind, "weight"), self._packed.device)
 
@@ -74,13 +85,17 @@ class PackedModule(nn.Module):
             dtype = dtype_name(target.dtype)
             if self._packed.is_meta:
                 self._kind = kind.holding(WeightInfo(kind.n, kind.k, dtype, kind.pattern, kind.quant, kind.permuted))
-                self._packed = self._packed.new_empty(self._kind.layout_bytes)
+                self._hold(self._packed.new_empty(self._kind.layout_bytes))
             else:
                 self._store(self._portable().converted(dtype, "the weight"), target.device)
         if not self._packed.is_meta:
-            self._packed = self._packed.to(target.device)
+            self._hold(self._packed.to(target.device))
         before = self._packed
-        super()._apply(fn, recurse)
+        self._buffers["_packed"] = before
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._hold(self._packed if self._packed.dtype is torch.uint8 else before)  # `type` casts bytes too.
         # After to_empty the positions must still be valid, since a fusion is loaded one member at a time.
         if self._packed is not before and not self._packed.is_meta:
             if before.is_meta:

@@ -68,6 +68,7 @@ def _unwrapped(name: str) -> str:
 def _take_weight(state: dict[str, Tensor], name: str, layer: SparseLinear) -> dict[str, Tensor]:
     """Removes the layer's weight from `state`, and returns its tensors in the packed format."""
     info = layer._kind.info
+    del state[f"{name}.weight"]
     for key in texts_of(info):
         del state[f"{name}.weight.{key}"]  # The file's metadata has it.
     return {part.name: state.pop(f"{name}.weight.{part.name}").view(part.dtype) for part in parts_of(info)}

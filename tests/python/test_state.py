@@ -2,14 +2,17 @@
 
 import copy
 import io
+import struct
+import zlib
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 import nmgen
 from nmgen import SparseLinear
-from support import K, N, assert_near, exact, layer_pair, pruned_linear, tiny_model
+from support import K, N, assert_near, exact, layer_pair, logits, model_pair, pruned_linear, tiny_model
 
 
 def test_the_weight_describes_itself_without_memory(device):
@@ -92,6 +95,7 @@ def test_the_state_dict_holds_the_portable_form(device):
     dense = nn.Linear(6, 1, bias=False, device=device)
     dense.weight.data[0] = torch.tensor([0, 1, 0, 2, 3, 0])
     state = SparseLinear.from_linear(dense, pattern="2:4").state_dict()
+    assert state.pop("weight").tolist() == list(struct.pack("<II?I", 1, 6, False, zlib.crc32(b"\x4d")))
     assert {key: value.tolist() for key, value in state.items()} == {
         "weight.values": [[1, 2, 3, 0]],
         "weight.positions": [[0x4D]],
@@ -136,6 +140,7 @@ def test_a_layer_on_the_meta_device_is_filled_by_assignment():
     ("change", "message"),
     [
         (lambda state: state["weight.positions"].zero_(), "weight.*row 0"),
+        (lambda state: state["weight.positions"].fill_(0x4D), "integer entries of weight have changed"),
         (lambda state: state.pop("weight.positions"), "Missing key"),
         (lambda state: state.update(layer_pair(n=K, k=N)[1].state_dict()), "takes"),
         (lambda state: state.update(weight=torch.ones(N, K)), "row 0"),
@@ -149,3 +154,108 @@ def test_a_bad_state_dict_leaves_the_weight(change, message):
     with pytest.raises(RuntimeError, match=message):
         sparse.load_state_dict(state)
     assert torch.equal(sparse.weight, dense.weight)
+
+
+def test_a_dense_layer_refuses_a_sparse_state_dict_even_when_lenient():
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        nn.Linear(K, N).load_state_dict(layer_pair()[1].state_dict(), strict=False)
+
+
+def test_a_state_dict_loads_without_its_label():
+    (dense, source), layer = layer_pair(), SparseLinear(K, N)
+    layer.load_state_dict({key: value for key, value in source.state_dict().items() if key != "weight"})
+    assert torch.equal(layer.weight, dense.weight)
+
+
+@pytest.mark.parametrize("options", [{"permute": True}, {"quant": "w4a16,zero-points"}])
+def test_a_state_dict_loads_in_two_shards_wherever_they_part(options):
+    source = SparseLinear.from_linear(nn.Linear(K, N, dtype=torch.float16), prune="2:4", **options)
+    entries = list(source.state_dict().items())
+    for end, step in ((end, step) for end in range(len(entries)) for step in (1, -1)):
+        layer = SparseLinear(K, N, dtype=torch.float16)
+        for shard in (entries[:end], entries[end:])[::step]:
+            layer.load_state_dict(dict(shard), strict=False)
+        assert torch.equal(layer.weight, source.weight)
+
+
+def test_a_layer_goes_to_the_meta_device_and_back(device):
+    dense, layer = layer_pair(device)
+    state = layer.state_dict()
+    layer.to("meta").load_state_dict(layer.state_dict())
+    assert layer(torch.empty(8, K, device="meta")).shape == (8, N)
+    layer.to_empty(device=device).load_state_dict(state)
+    assert torch.equal(layer.weight, dense.weight)
+
+
+def test_type_converts_the_weight_and_not_its_bytes():
+    dense, layer = layer_pair()
+    assert torch.equal(layer.type(torch.float16).weight, dense.weight.half())
+
+
+AVERAGES = {
+    "swa": {},
+    "swa_multi": {"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()},
+    "ema": {"avg_fn": swa_utils.get_ema_avg_fn(0.9)},
+    "ema_multi": {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.999)},
+}
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+@pytest.mark.parametrize("average", AVERAGES)
+@torch.no_grad()
+def test_an_average_follows_the_bias_and_keeps_the_weight(device, average, use_buffers):
+    x, results = torch.randn(8, K, device=device), []
+    for start, layer in zip(layer_pair(device), layer_pair(device), strict=True):
+        averaged = swa_utils.AveragedModel(start, use_buffers=use_buffers, **AVERAGES[average])
+        for step in range(4):
+            layer.bias.fill_(step)
+            averaged.update_parameters(layer)
+        results.append(averaged(x))
+    assert_near(*results)
+
+
+def test_sparse_weights_that_differ_are_not_averaged():
+    (dense, first), (_, second) = layer_pair(), layer_pair()
+    averaged = swa_utils.AveragedModel(first, use_buffers=True, **AVERAGES["ema_multi"])
+    averaged.update_parameters(first)
+    with pytest.raises(nmgen.Error, match="cannot be averaged"):
+        averaged.update_parameters(second)
+    assert torch.equal(averaged.module.weight, dense.weight)
+
+
+@torch.no_grad()
+def test_averages_over_the_state_dict_or_the_buffers_give_the_dense_models():
+    results = []
+    for model in model_pair(tiny_model("bert")):
+        averaged, shadow = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+        for name, parameter in model.named_parameters():
+            parameter.add_(0.1 * name.endswith("bias"))
+        for mean, new in zip(averaged.state_dict().values(), model.state_dict().values(), strict=True):
+            mean.copy_(0.9 * mean + 0.1 * new)
+        for (name, mean), new in zip(averaged.named_buffers(), model.buffers(), strict=True):
+            if "_ids" not in name:
+                mean.data.copy_(0.9 * mean + 0.1 * new)
+        model.load_state_dict({key: 0.9 * shadow[key] + 0.1 * new for key, new in model.state_dict().items()})
+        results.append(torch.stack([logits(averaged), logits(model)]))
+    assert_near(*results)
+
+
+def train_on_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
+    gradients = []
+    for which in (0, 1):
+        torch.manual_seed(rank)
+        layer = layer_pair()[which]
+        model = nn.parallel.DistributedDataParallel(layer)
+        assert not model.will_sync_module_buffers()
+        x = torch.randn(8, K, requires_grad=True)
+        (model(x).square().sum() + model(x).sum()).backward()
+        gradients.append(torch.cat([x.grad.flatten(), layer.bias.grad]))
+    assert_near(*gradients)
+    with pytest.raises(nmgen.Error, match="ranks' sparse layers differ"):
+        nn.parallel.DistributedDataParallel(layer_pair(keep=2 - rank)[1])
+
+
+def test_distributed_ranks_take_the_first_ones_weight_and_never_send_it_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
