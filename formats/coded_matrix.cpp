@@ -214,11 +214,13 @@ SharedBytes CodedMatrix::non_zeros(int64_t first, int64_t end) const {
   return SharedBytes::own(non_zeros(read_rows(first, end)));
 }
 
-void CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
+PruneLoss CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
   const WeightInfo info{rows.end - rows.first, info_.k, DType::fp32, pattern};
   std::vector<std::byte> values(info.dense_bytes());
   decode(rows, DType::fp32, values.data());
-  values = unpack_weight(pack_rows({values, info, stored_.name, rows.first}, largest_grains));
+  const PackedWeight kept = pack_rows({values, info, stored_.name, rows.first}, largest_grains);
+  const PruneLoss loss = PruneLoss::between(values, kept.values.bytes, DType::fp32);
+  values = unpack_weight(kept);
   for_each_code(rows, [&](int64_t index, int /*code*/, const Scaling& scaling) {
     if (load<float>(values.data(), index) != 0) return;
     if (scaling.zero_point > scaling.allowed_codes(info_.quant).highest) {
@@ -227,6 +229,7 @@ void CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
     }
     rows.codes[index] = static_cast<int8_t>(scaling.zero_point);
   });
+  return loss;
 }
 
 void CodedMatrix::add_codes(const Rows& rows, PackedWeight& weight) const {
@@ -284,9 +287,9 @@ void CodedMatrix::add_scales(const Rows& rows, PackedWeight& weight) const {
 }
 
 PackedWeight CodedMatrix::pack(int64_t first, int64_t end, const WeightInfo& target, const Pattern& prune_to,
-                               std::optional<float> input_scale) const {
+                               std::optional<float> input_scale, PruneLoss& loss) const {
   Rows rows = read_rows(first, end);
-  if (!prune_to.is_dense()) prune(rows, prune_to);
+  if (!prune_to.is_dense()) loss = prune(rows, prune_to);
   PackedWeight weight{.info = target, .group_ids = group_ids_};
   weight.info.n = end - first;
   add_codes(rows, weight);

@@ -11,6 +11,7 @@
 #include "formats/codes.hpp"
 #include "formats/model_choice.hpp"
 #include "formats/model_tensor.hpp"
+#include "formats/prune_loss.hpp"
 
 namespace nmgen {
 
@@ -47,9 +48,9 @@ class CodedMatrix {
   SharedBytes non_zeros(int64_t first, int64_t end) const;
 
   /// The rows as a weight of their own, with the pattern and quant of `target`, which they must fit after any pruning.
-  /// `input_scale` replaces the stored one.
+  /// `input_scale` replaces the stored one. Pruning sets `loss`.
   PackedWeight pack(int64_t first, int64_t end, const WeightInfo& target, const Pattern& prune_to,
-                    std::optional<float> input_scale) const;
+                    std::optional<float> input_scale, PruneLoss& loss) const;
 
  private:
   /// Codes of consecutive rows.
@@ -65,7 +66,7 @@ class CodedMatrix {
   void for_each_code(const Rows& rows, Work work) const;
   void decode(const Rows& rows, DType dtype, std::byte* out) const;
   std::vector<std::byte> non_zeros(const Rows& rows) const;
-  void prune(Rows& rows, const Pattern& pattern) const;
+  PruneLoss prune(Rows& rows, const Pattern& pattern) const;
   void add_codes(const Rows& rows, PackedWeight& weight) const;
   void add_scales(const Rows& rows, PackedWeight& weight) const;
 

@@ -46,6 +46,8 @@ class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path);
 
+  const std::filesystem::path& path() const { return path_; }
+
   void write(int64_t offset, std::span<const std::byte> bytes) const;
 
   /// Call it after the last write. A network folder may report a full disk or a quota only now.

@@ -41,19 +41,23 @@ class Slabs {
   int64_t count() const { return ceil_div(layer_.info.n, rows_); }
   int64_t first_row(int64_t index) const { return std::min(layer_.info.n, index * rows_); }
 
-  Quantised finish(int64_t index) const {
+  /// Sets `losses` to what the slab lost.
+  PackedWeight finish(int64_t index, LayerLosses& losses) const {
     const int64_t first = first_row(index);
     if (const CodedMatrix* codes = layer_.codes()) {
-      return {codes->pack(first, first_row(index + 1), layer_.info, pruning_.pattern, input_scale_)};
+      return codes->pack(first, first_row(index + 1), layer_.info, pruning_.pattern, input_scale_, losses.pruning);
     }
-    return quantise(pack(index), layer_.info.quant, {layer_.weight->name, input_scale_, first, whole_range_});
+    Quantised slab = quantise(pack(index, losses.pruning), layer_.info.quant,
+                              {layer_.weight->name, input_scale_, first, whole_range_});
+    losses.quantising = slab.loss;
+    return std::move(slab.weight);
   }
 
  private:
   static constexpr int64_t slab_weights = 1 << 18;
 
   /// In the layer's dtype, and not yet quantised.
-  PackedWeight pack(int64_t index) const {
+  PackedWeight pack(int64_t index, PruneLoss& loss) const {
     const int64_t first = first_row(index);
     const int64_t end = first_row(index + 1);
     SharedBytes values = source_.read(first, end);
@@ -63,6 +67,7 @@ class Slabs {
     const WeightInfo info{end - first, layer_.info.k, layer_.source_dtype(), layer_.info.pattern};
     const DenseRows rows{values.bytes, info, layer_.weight->name, first};
     const PackedWeight packed = with_permutation(prune_and_pack(rows, pruning_.pattern), pruning_.permutation);
+    if (!pruning_.pattern.is_dense()) loss = PruneLoss::between(values.bytes, packed.values.bytes, info.dtype);
     return convert_weight(packed, layer_.info.dtype, rows.name, first);
   }
 
@@ -70,7 +75,8 @@ class Slabs {
   ValueRange find_whole_range() const {
     std::vector<ValueRange> ranges(count());
     parallel_for(count(), [&](int64_t index) {
-      ranges[index] = value_range(pack(index), layer_.weight->name, first_row(index));
+      PruneLoss unused;
+      ranges[index] = value_range(pack(index, unused), layer_.weight->name, first_row(index));
     });
     ValueRange whole;
     for (const ValueRange& range : ranges) whole.include(range);
@@ -85,25 +91,27 @@ class Slabs {
   ValueRange whole_range_;
 };
 
-/// Calls `write(part, offset, bytes)` from several threads, until every part is covered. Returns the loss.
+/// Calls `write(part, offset, bytes)` from several threads, until every part is covered.
 template <class Write>
-double pack_in_slabs(const SourceLayer& layer, const LayerPruning& pruning, std::optional<float> input_scale,
-                     Write write) {
+LayerLosses pack_in_slabs(const SourceLayer& layer, const LayerPruning& pruning, std::optional<float> input_scale,
+                          Write write) {
   const std::vector<WeightPart> parts = parts_of(layer.info);
   const Slabs slabs(layer, pruning, input_scale);
-  std::vector<QuantLoss> losses(slabs.count());
+  std::vector<LayerLosses> losses(slabs.count());
   parallel_for(slabs.count(), [&](int64_t index) {
-    const Quantised slab = slabs.finish(index);
-    losses[index] = slab.loss;
+    const PackedWeight slab = slabs.finish(index, losses[index]);
     for (const WeightPart& part : parts) {
       if (part.rows_covered == 0 && index > 0) continue;
-      write(part, part.offset_of(slabs.first_row(index)), (slab.weight.*part.bytes).bytes);
+      write(part, part.offset_of(slabs.first_row(index)), (slab.*part.bytes).bytes);
     }
   });
   layer.weight->release();
-  QuantLoss total;
-  for (const QuantLoss& loss : losses) total.add(loss);
-  return total.relative();
+  LayerLosses total;
+  for (const auto& [pruned, quantised] : losses) {
+    total.pruning.add(pruned);
+    total.quantising.add(quantised);
+  }
+  return total;
 }
 
 }  // namespace
@@ -112,8 +120,8 @@ LayerRecord record_of(const SourceLayer& layer) {
   return {layer.weight->name, layer.info, layer.bias == nullptr ? "" : layer.bias->name, layer.transposed};
 }
 
-double write_layer(const SourceLayer& layer, const LayerPruning& pruning, std::optional<float> input_scale,
-                   const SafetensorsWriter& writer) {
+LayerLosses write_layer(const SourceLayer& layer, const LayerPruning& pruning, std::optional<float> input_scale,
+                        const SafetensorsWriter& writer) {
   return pack_in_slabs(layer, pruning, input_scale,
                        [&](const WeightPart& part, int64_t offset, std::span<const std::byte> bytes) {
                          writer.write(layer.weight->name + '.' + part.name, offset, bytes);

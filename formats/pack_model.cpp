@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/checksums.hpp"
 #include "formats/conversion.hpp"
 #include "formats/errors.hpp"
 #include "formats/layer_pruning.hpp"
@@ -43,7 +44,7 @@ SafetensorsWriter start_shard(CheckpointWriter& output, const SourceModel& model
           {tensor->name, converts ? tensor_type(changes.biases.at(tensor)) : tensor->type, tensor->shape});
     }
   }
-  return output.add_shard(shard, std::move(tensors), to_metadata(header));
+  return output.add_shard(shard, tensors, with_blank_checksums(to_metadata(header), tensors));
 }
 
 /// Throws if there are none.
@@ -98,7 +99,7 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   skip_dense_layers(source, selection);
   const Changes changes = changes_for(selection.layers, options.model.dtype);
 
-  std::map<const ModelTensor*, double> losses;
+  std::map<const ModelTensor*, LayerLosses> losses;
   int64_t done = 0;
   for (const SafetensorsFile& shard : source.shards()) {
     const SafetensorsWriter writer = start_shard(output, model, shard, changes);
@@ -113,12 +114,15 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
       }
       if (progress) progress("Packing", ++done, std::ssize(model.tensors()));
     }
+    fill_checksums(writer);
     writer.finish();
   }
   PackReport report{survey_of(selection), output.commit(options.model.dtype)};
   for (const SourceLayer& layer : selection.layers) {
     const bool was_rounded = !layer.info.quant.is_none() && layer.codes() == nullptr;
-    if (was_rounded) report.losses.push_back({layer.name, losses.at(layer.weight)});
+    if (was_rounded) report.losses.push_back({layer.name, losses.at(layer.weight).quantising.relative()});
+    if (!pruning.at(layer.name).pattern.is_dense())
+      report.pruned.push_back({layer.name, losses.at(layer.weight).pruning});
     if (const auto& kept = pruning.at(layer.name).kept) report.kept.push_back({layer.name, *kept});
   }
   return report;

@@ -8,6 +8,7 @@
 #include "formats/checkpoint_writer.hpp"
 #include "formats/model_layers.hpp"
 #include "formats/permutation_search.hpp"
+#include "formats/prune_loss.hpp"
 #include "formats/prune_rules.hpp"
 
 namespace nmgen {
@@ -25,6 +26,11 @@ struct LayerLoss {
   double loss = 0;  ///< What quantising changed, as a fraction of the pruned weight in the Frobenius norm.
 };
 
+struct PrunedLayer {
+  std::string name;
+  PruneLoss loss;
+};
+
 struct LayerKept {
   std::string name;
   KeptMagnitude kept;
@@ -33,6 +39,7 @@ struct LayerKept {
 struct PackReport {
   ModelSurvey survey;  ///< Its layers are those that were packed.
   WriteSummary summary;
+  std::vector<PrunedLayer> pruned;
   std::vector<LayerLoss> losses;  ///< Of the layers that were quantised here.
   std::vector<LayerKept> kept;    ///< Of the layers whose permutation was searched for.
 };

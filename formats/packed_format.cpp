@@ -13,8 +13,6 @@ namespace nmgen {
 namespace {
 
 constexpr const char* version_key = "nmgen.version";
-constexpr const char* layers_key = "nmgen.layers";
-constexpr const char* source_key = "nmgen.source_metadata";
 
 constexpr std::array<std::string_view, 8> layer_fields = {"n",     "k",    "dtype",      "pattern",
                                                           "quant", "bias", "transposed", "permuted"};
@@ -94,20 +92,20 @@ Metadata to_metadata(const PackedHeader& header) {
   for (const LayerRecord& record : header.layers) layers[record.tensor] = to_json(record);
   return {{"format", "nmgen"},
           {version_key, std::to_string(packed_format_version)},
-          {layers_key, layers.dump()},
-          {source_key, Json(header.source_metadata).dump()}};
+          {packed_layers_key, layers.dump()},
+          {packed_source_key, Json(header.source_metadata).dump()}};
 }
 
 PackedHeader read_packed_header(const SafetensorsFile& file) {
   const std::string path = file.path.string();
-  if (!file.metadata.contains(version_key)) fail("{} is not a packed model; make one with `nmgen pack`", path);
+  if (!is_packed(file)) fail("{} is not a packed model; make one with `nmgen pack`", path);
   if (const std::string& version = file.metadata.at(version_key); version != std::to_string(packed_format_version)) {
     fail("{} has version {} of the packed format, and this nmgen reads version {}; upgrade nmgen", path, version,
          packed_format_version);
   }
   return with_context(path, [&] {
-    PackedHeader header{.source_metadata = text_map(json_entry(file.metadata, source_key), source_key)};
-    const Json layers = json_entry(file.metadata, layers_key);
+    PackedHeader header{.source_metadata = text_map(json_entry(file.metadata, packed_source_key), packed_source_key)};
+    const Json layers = json_entry(file.metadata, packed_layers_key);
     for (const auto& item : layers.items()) header.layers.push_back(to_record(item.key(), item.value()));
     return header;
   });
@@ -125,9 +123,10 @@ std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const 
   return tensors;
 }
 
+bool is_packed(const SafetensorsFile& file) { return file.metadata.contains(version_key); }
+
 bool is_packed(const Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.shards(),
-                             [](const SafetensorsFile& shard) { return shard.metadata.contains(version_key); });
+  return std::ranges::any_of(checkpoint.shards(), [](const SafetensorsFile& shard) { return is_packed(shard); });
 }
 
 PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord& record) {

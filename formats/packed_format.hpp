@@ -11,6 +11,9 @@ namespace nmgen {
 
 constexpr int packed_format_version = 1;
 
+constexpr const char* packed_layers_key = "nmgen.layers";
+constexpr const char* packed_source_key = "nmgen.source_metadata";
+
 /// What a packed file says of one layer.
 struct LayerRecord {
   std::string tensor;  ///< The name of the dense weight that it replaces.
@@ -37,6 +40,7 @@ PackedHeader read_packed_header(const SafetensorsFile& file);
 /// The shard's tensors that belong to no packed weight.
 std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const PackedHeader& header);
 
+bool is_packed(const SafetensorsFile& file);
 bool is_packed(const Checkpoint& checkpoint);
 
 /// The layer's weight in the mapped files, whose contents are yet to be checked. Throws unless its tensors, the bias

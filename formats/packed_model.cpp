@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/checksums.hpp"
 #include "formats/conversion.hpp"
 #include "formats/errors.hpp"
 #include "formats/layer_names.hpp"
@@ -15,14 +16,17 @@ struct PackedReader::State {
   struct Layer {
     PackedWeight weight;
     const Tensor* bias;
+    std::vector<const Tensor*> tensors;  ///< The bias too.
   };
 
-  explicit State(const std::filesystem::path& path) : checkpoint(path) {
+  explicit State(const std::filesystem::path& path) : checkpoint(path), checksums(checkpoint) {
     for (const SafetensorsFile& shard : checkpoint.shards()) {
       for (const LayerRecord& record : read_packed_header(shard).layers) {
         const std::string name = layer_name_of(record.tensor);
         Layer layer{find_packed_weight(checkpoint, record),
                     record.bias.empty() ? nullptr : checkpoint.find(record.bias)};
+        for (const WeightPart& part : record.parts()) layer.tensors.push_back(checkpoint.find(part.name));
+        if (layer.bias != nullptr) layer.tensors.push_back(layer.bias);
         if (!layers.emplace(name, std::move(layer)).second) fail("{} has two layers named {}", path.string(), name);
       }
     }
@@ -37,6 +41,7 @@ struct PackedReader::State {
   }
 
   Checkpoint checkpoint;
+  Checksums checksums;
   std::map<std::string, Layer, std::less<>> layers;
 };
 
@@ -52,7 +57,8 @@ std::vector<std::string> PackedReader::layer_names() const {
 WeightInfo PackedReader::info(std::string_view name) const { return state_->at(name).weight.info; }
 
 PackedLayer PackedReader::layer(std::string_view name) const {
-  const auto& [weight, bias] = state_->at(name);
+  const auto& [weight, bias, tensors] = state_->at(name);
+  for (const Tensor* tensor : tensors) state_->checksums.verify(*tensor);
   check_weight(weight, fmt::format("{}: layer {}", state_->checkpoint.path().string(), name));
   return {weight, bias == nullptr ? SharedBytes{} : convert_tensor(*bias, bias->shared(), weight.info.dtype)};
 }

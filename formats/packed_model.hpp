@@ -26,7 +26,7 @@ class PackedReader {
 
   WeightInfo info(std::string_view name) const;
 
-  /// Its positions, scales and codes are checked, so that a damaged file cannot reach a kernel.
+  /// Its checksums, positions, scales and codes are checked, so that a damaged file cannot reach a kernel.
   PackedLayer layer(std::string_view name) const;
 
  private:

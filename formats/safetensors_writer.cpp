@@ -11,6 +11,11 @@
 #include "formats/safetensors_reader.hpp"
 
 namespace nmgen {
+namespace {
+
+std::string metadata_entry(const Metadata& metadata) { return R"("__metadata__":)" + Json(metadata).dump(); }
+
+}  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorInfo> tensors,
                                      const Metadata& metadata)
@@ -18,7 +23,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
   // Order and spelling follow the safetensors library, so that a file of its making comes back with the same bytes.
   std::ranges::sort(tensors, stored_before);
   std::vector<std::string> entries;
-  if (!metadata.empty()) entries.push_back(R"("__metadata__":)" + Json(metadata).dump());
+  if (!metadata.empty()) metadata_bytes_ = entries.emplace_back(metadata_entry(metadata)).size();
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     const Extent extent{offset, offset + tensor.size_in_bytes()};
@@ -37,6 +42,12 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
   file_.write(0, std::as_bytes(std::span(&length, 1)));
   file_.write(8, std::as_bytes(std::span(header)));
   data_start_ = 8 + length;
+}
+
+void SafetensorsWriter::replace_metadata(const Metadata& metadata) const {
+  const std::string entry = metadata_entry(metadata);
+  if (entry.size() != metadata_bytes_) fail("the new metadata of {} does not fit its header", path().string());
+  file_.write(8 + 1, std::as_bytes(std::span(entry)));  // After the length and the brace.
 }
 
 void SafetensorsWriter::write(const std::string& name, int64_t offset, std::span<const std::byte> bytes) const {

@@ -16,6 +16,11 @@ class SafetensorsWriter {
  public:
   SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorInfo> tensors, const Metadata& metadata);
 
+  const std::filesystem::path& path() const { return file_.path(); }
+
+  /// `metadata` must be as long as the first.
+  void replace_metadata(const Metadata& metadata) const;
+
   /// Writes part of a tensor, `offset` bytes from its start.
   void write(const std::string& name, int64_t offset, std::span<const std::byte> bytes) const;
 
@@ -32,6 +37,7 @@ class SafetensorsWriter {
   };
 
   OutputFile file_;
+  size_t metadata_bytes_ = 0;
   int64_t data_start_ = 0;
   std::map<std::string, Extent> extents_;
 };

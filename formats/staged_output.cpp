@@ -31,6 +31,20 @@ void remove_abandoned_staging(const fs::path& destination) {
   }
 }
 
+bool is_database(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored) && MappedFile(path).text().starts_with("SQLite format 3");
+}
+
+/// SQLite keeps a database's latest changes in files that are named after it.
+void refuse_database(const fs::path& path) {
+  const std::string& name = path.native();
+  for (const std::string_view suffix : {"", "-journal", "-wal", "-shm"}) {
+    if (!name.ends_with(suffix) || !is_database(name.substr(0, name.size() - suffix.size()))) continue;
+    fail("the output {} is {}a database; choose another name", name, suffix.empty() ? "" : "part of ");
+  }
+}
+
 void check_replaceable(const fs::path& path, StagedOutput::Kind kind, std::span<const fs::path> inputs) {
   for (const fs::path& input : inputs) {
     if (fs::equivalent(path, input)) fail("the output {} is an input; choose another name", path.string());
@@ -54,6 +68,7 @@ StagedOutput::StagedOutput(const fs::path& destination, Kind kind, std::span<con
   if (!destination_.has_filename()) destination_ = destination_.parent_path();
   fs::create_directories(destination_.parent_path());
   if (fs::exists(destination_)) check_replaceable(destination_, kind, inputs);
+  refuse_database(destination_);
   remove_abandoned_staging(destination_);
 
   std::string staging = fmt::format("{}{}XXXXXX", destination_.string(), staging_infix);
@@ -79,6 +94,7 @@ StagedOutput::~StagedOutput() {
 }
 
 void StagedOutput::commit() const {
+  refuse_database(destination_);  // A tuner may have made one in the meantime.
   std::error_code error;
   fs::rename(path(), destination_, error);  // This refuses a folder that has been filled in the meantime.
   if (error) fail("cannot write {}: {}", destination_.string(), error.message());

@@ -14,7 +14,7 @@ class StagedOutput {
  public:
   enum class Kind { file, folder };
 
-  /// Throws if `destination` is one of `inputs`, a folder with something in it, or of the other kind.
+  /// Throws if `destination` is one of `inputs`, a database, a folder with something in it, or of the other kind.
   StagedOutput(const std::filesystem::path& destination, Kind kind, std::span<const std::filesystem::path> inputs);
   ~StagedOutput();
   StagedOutput(const StagedOutput&) = delete;

@@ -1,3 +1,4 @@
+#include "formats/checksums.hpp"
 #include "formats/errors.hpp"
 #include "formats/layer_names.hpp"
 #include "formats/pack_model.hpp"
@@ -19,6 +20,7 @@ void write_layer(const Checkpoint& source, const LayerRecord& record, const Safe
 }
 
 WriteSummary write_unpacked(const Checkpoint& source, const std::filesystem::path& output, const Progress& progress) {
+  const Checksums checksums(source);
   CheckpointWriter checkpoint(source, output, {});
   int64_t done = 0;
   const auto advance = [&](int64_t tensors) {
@@ -26,6 +28,7 @@ WriteSummary write_unpacked(const Checkpoint& source, const std::filesystem::pat
   };
   for (const SafetensorsFile& shard : source.shards()) {
     const PackedHeader header = read_packed_header(shard);
+    checksums.verify(shard);
     const std::vector<const Tensor*> copied = ordinary_tensors(shard, header);
     std::vector<TensorInfo> tensors;
     tensors.reserve(header.layers.size() + copied.size());

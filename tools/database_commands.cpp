@@ -72,6 +72,12 @@ std::filesystem::path checked_database_path(const std::filesystem::path& chosen)
   return path;
 }
 
+void refuse_to_replace_results(const std::filesystem::path& output) {
+  if (std::filesystem::is_regular_file(output) && is_contents_text(MappedFile(output).text())) {
+    fail("the output {} holds exported tuning results; choose another name", output.string());
+  }
+}
+
 void run_database_list(const DatabaseListOptions& options) {
   const std::filesystem::path path = required_database_path(options.database);
   const bool never_used = options.database.empty() && !std::filesystem::exists(path);

@@ -16,6 +16,9 @@ struct DatabaseListOptions {
   bool json = false;
 };
 
+/// Throws if `output` is the text of `db export`. A database itself is safe from every `StagedOutput`.
+void refuse_to_replace_results(const std::filesystem::path& output);
+
 void run_database_list(const DatabaseListOptions& options);
 
 struct DatabaseMergeOptions {

@@ -1,5 +1,9 @@
 #include "tools/pack.hpp"
 
+#include <algorithm>
+
+#include "formats/errors.hpp"
+#include "tools/database_commands.hpp"
 #include "tools/interruption.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/quantities.hpp"
@@ -15,9 +19,38 @@ void print_summary(std::string_view action, const std::filesystem::path& output,
              size_text(summary.output_bytes));
 }
 
+std::string percent(double fraction) { return fmt::format("{:.2f}%", 100 * fraction); }
+
+void print_pruned(const std::vector<PrunedLayer>& layers) {
+  Table table({{"pruned"}, {"weights removed", Table::Align::right}, {"error", Table::Align::right}});
+  const auto add_row = [&](const std::string& name, const PruneLoss& loss) {
+    table.add_row({name, percent(loss.share_removed()), percent(loss.error())});
+  };
+  PruneLoss total;
+  for (const auto& [name, loss] : layers) {
+    add_row(name, loss);
+    total.add(loss);
+  }
+  add_row("total", total);
+  fmt::print(
+      "{}\nWeights removed are a share of those that were not zero. Error is the change that pruning made to a "
+      "weight,\n"
+      "relative to it in the Frobenius norm.\n\n",
+      table.text());
+}
+
+void print_large_pruning(const std::vector<PrunedLayer>& layers) {
+  const int64_t count = std::ranges::count_if(layers, &PruneLoss::is_large, &PrunedLayer::loss);
+  if (count == 0) return;
+  fmt::print(
+      "Pruning changed {} by {:.0f}% or more. The model's answers will change, and may be far worse: measure its\n"
+      "accuracy before you use it.\n",
+      counted(count, "layer"), 100 * PruneLoss::large_error);
+}
+
 void print_losses(const std::vector<LayerLoss>& losses) {
   Table table({{"quantised"}, {"loss", Table::Align::right}});
-  for (const auto& [name, loss] : losses) table.add_row({name, fmt::format("{:.2f}%", 100 * loss)});
+  for (const auto& [name, loss] : losses) table.add_row({name, percent(loss)});
   fmt::print("{}\nLoss is the change that rounding made to a weight, relative to it in the Frobenius norm.\n",
              table.text());
 }
@@ -25,7 +58,7 @@ void print_losses(const std::vector<LayerLoss>& losses) {
 void print_kept(const std::vector<LayerKept>& layers) {
   Table table({{"magnitude kept"}, {"unpermuted", Table::Align::right}, {"permuted", Table::Align::right}});
   for (const auto& [name, kept] : layers) {
-    table.add_row({name, fmt::format("{:.2f}%", 100 * kept.unpermuted), fmt::format("{:.2f}%", 100 * kept.permuted)});
+    table.add_row({name, percent(kept.unpermuted), percent(kept.permuted)});
   }
   fmt::print("{}\n", table.text());
 }
@@ -40,17 +73,21 @@ auto interruptibly(Work work) {
 }  // namespace
 
 void run_pack(const PackOptions& options) {
+  refuse_to_replace_results(options.output);
   const PackReport report = interruptibly([&](const Progress& progress) { return pack_model(options, progress); });
   int64_t layers = 0;
   for (const LayerKind& kind : report.survey.layers) layers += kind.count;
   fmt::print("{}\n", survey_text(report.survey));
   if (!report.kept.empty()) print_kept(report.kept);
+  if (!report.pruned.empty()) print_pruned(report.pruned);
   if (!report.losses.empty()) print_losses(report.losses);
   print_summary((options.prune.empty() ? "Packed " : "Pruned and packed ") + counted(layers, "layer"), options.output,
                 report.summary);
+  print_large_pruning(report.pruned);
 }
 
 void run_unpack(const UnpackOptions& options) {
+  refuse_to_replace_results(options.output);
   const WriteSummary summary =
       interruptibly([&](const Progress& progress) { return unpack_model(options.packed, options.output, progress); });
   print_summary("Unpacked", options.output, summary);

@@ -159,6 +159,8 @@ void run_report(const ReportOptions& options) {
   const Layers layers(Database(path, Database::Access::read).contents());
   if (layers.by_heading.empty()) fail("{} has nothing to report: run `nmgen tune` or `nmgen bench`", path.string());
 
+  refuse_to_replace_results(options.output);
+
   std::string links;
   std::string sections;
   for (int index = 0; const auto& [heading, layer] : layers.by_heading) {

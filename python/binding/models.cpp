@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "formats/activation.hpp"
+#include "formats/checksums.hpp"
 #include "formats/fused_layers.hpp"
 #include "formats/layer_names.hpp"
 #include "formats/layer_selection.hpp"
@@ -69,22 +70,29 @@ auto fused(const std::map<std::string, WeightInfo>& infos, const ConfigTexts& co
   return kernels;
 }
 
-/// The layers in each shard, checked against their tensors' types and shapes.
+/// The layers in each shard, checked against their tensors' types and shapes. Every tensor's checksum is verified.
 std::map<fs::path, std::vector<LayerRecord>> read_records(const fs::path& path) {
   const Checkpoint checkpoint(path);
+  const Checksums checksums(checkpoint);
   std::map<fs::path, std::vector<LayerRecord>> records;
   for (const SafetensorsFile& shard : checkpoint.shards()) {
     records[shard.path] = read_packed_header(shard).layers;
     for (const LayerRecord& record : records[shard.path]) find_packed_weight(checkpoint, record);
+    checksums.verify(shard);
   }
   return records;
 }
 
 Metadata packed_metadata(const std::vector<LayerRecord>& layers) { return to_metadata({layers, {{"format", "pt"}}}); }
 
+/// The packed files that `write` leaves there gain checksums.
 void write_folder(const fs::path& destination, const std::function<void(fs::path)>& write) {
   const StagedOutput output(destination, StagedOutput::Kind::folder, {});
   write(output.path());
+  const std::vector<fs::path> files(fs::recursive_directory_iterator(output.path()), {});
+  for (const fs::path& file : files) {
+    if (file.extension() == ".safetensors") add_checksums(file);
+  }
   output.commit();
 }
 
@@ -100,7 +108,7 @@ void bind_models(nb::module_& module) {
   module.def("prune_patterns", patterns_by_layer);
   module.def("up_projection_of", up_projection_of);
   module.def("fuse_layers", fused, nb::arg(), nb::arg(), nb::arg().none());
-  module.def("read_records", read_records);
+  module.def("read_records", read_records, WithoutGil());
   module.def("packed_metadata", packed_metadata);
   module.def("write_folder", write_folder);
   module.attr("PACKED_FILE_PREFIX") = std::string(packed_file_prefix);

@@ -12,6 +12,7 @@
 #include "formats/errors.hpp"
 #include "formats/pattern_detection.hpp"
 #include "formats/permutation_search.hpp"
+#include "formats/prune_loss.hpp"
 #include "formats/quantise.hpp"
 #include "formats/slicing.hpp"
 #include "formats/stacking.hpp"
@@ -69,6 +70,13 @@ PackedWeight pack(const BytesIn& dense, const WeightInfo& info, std::string_view
 
 PackedWeight prune(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
   return prune_weight(span_of(dense, info.dense_bytes(), name), info, name);
+}
+
+/// `pruned` came from `dense`, and is neither converted nor quantised yet.
+PruneLoss prune_loss(const BytesIn& dense, const PackedWeight& pruned) {
+  const WeightInfo& info = pruned.info;
+  if (!info.quant.is_none()) fail("the loss of pruning is measured before the weight is quantised");
+  return PruneLoss::between(span_of(dense, info.dense_bytes(), "the weight"), pruned.values.bytes, info.dtype);
 }
 
 /// The permutation, and what pruning keeps of each matrix without it and with it.
@@ -206,6 +214,14 @@ void bind_weights(nb::module_& module) {
       .def("converted", converted, WithoutGil())
       .def("sliced", sliced, WithoutGil())
       .def("unstacked", unstack_weight, WithoutGil());
+
+  nb::class_<PruneLoss>(module, "PruneLoss")
+      .def(nb::init<>())
+      .def_static("between", prune_loss, WithoutGil())
+      .def("add", &PruneLoss::add)
+      .def_prop_ro("share_removed", &PruneLoss::share_removed)
+      .def_prop_ro("error", &PruneLoss::error)
+      .def_prop_ro("is_large", &PruneLoss::is_large);
 
   module.def("detect_pattern", detect, WithoutGil());
   module.def("search_permutation", search, WithoutGil());

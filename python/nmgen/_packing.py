@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._core import Error, PackedWeight, WeightInfo, detect_pattern
+from ._core import Error, PackedWeight, PruneLoss, WeightInfo, detect_pattern
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -81,6 +81,11 @@ def pack(
     if pattern is None:
         pattern = detect_pattern(dense, info_of(matrix, "dense", for_quant))
     return PackedWeight.pack(dense, info_of(matrix, pattern), name)
+
+
+def prune_loss(matrix: Tensor, pruned: PackedWeight) -> PruneLoss:
+    """What was removed from `matrix`, in any way, to leave `pruned`, which is not quantised yet."""
+    return PruneLoss.between(host_bytes(matrix), pruned)
 
 
 def unpack(weight: PackedWeight) -> Tensor:

@@ -1,6 +1,7 @@
 // Packing and unpacking whole models.
 #include "formats/packed_model.hpp"
 
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -211,4 +212,49 @@ TEST_CASE_METHOD(Files, "a file written from the format's description is read, a
   CHECK_THROWS_WITH(read(R"("n": 1, "k": 1e30)"), contains("'k'"));
   CHECK_THROWS_WITH(read(sizes, 0xfd), contains("layer fc is damaged"));
   CHECK_THROWS_WITH(unpack_model(packed, unpacked), contains("layer fc is damaged"));
+}
+
+TEST_CASE_METHOD(Files, "no change to one byte of a packed file gives another model") {
+  put_checkpoint(source, {weight_tensor("h.0.fc.weight", 2, 8), float_tensor("h.0.fc.bias", {2}, {1, 2}),
+                          float_tensor("h.1.fc.bias", {2}, {3, 4}), weight_tensor("embed.weight", 2, 4, "dense")});
+  pack_model({{source}, packed});
+  const std::string sound = file_contents(packed);
+  const auto layer = [&] {
+    const PackedLayer found = PackedReader(packed).layer("h.0.fc");
+    return std::pair(unpack_weight(found.weight), copy_of(found.bias.bytes));
+  };
+  const auto whole = [&] {
+    unpack_model(packed, unpacked);
+    return file_contents(unpacked);
+  };
+  const auto is_same_or_refused = [](const auto& read, const auto& expected) {
+    try {
+      return read() == expected;
+    } catch (const Error&) {
+      return true;
+    }
+  };
+  const auto expected = layer();
+  for (size_t place = 0; place < sound.size(); ++place) {
+    INFO(place);
+    std::string damaged = sound;
+    damaged[place] ^= 1;
+    put_file(packed, damaged);
+    REQUIRE(is_same_or_refused(layer, expected));
+    REQUIRE(is_same_or_refused(whole, file_contents(source)));
+  }
+  CHECK_THROWS_WITH(whole(), contains("packed is damaged: tensor h.0.fc.weight.positions does not match its checksum"));
+}
+
+TEST_CASE_METHOD(Files, "pruning's loss is that of the source's values, whatever is done to them afterwards") {
+  Floats values;
+  for (int group = 0; group < 600 * 256; ++group) values.insert(values.end(), {-0.0F, 4, -1, 8});
+  put_checkpoint(source, {float_tensor("fc.weight", {600, 1024}, values), weight_tensor("fits.weight", 8, 64)});
+  const std::string quant = GENERATE("none", "w4a16", "w8a16-int8,tensor");
+  const PackReport report = pack_model({{.path = source, .dtype = DType::fp16, .quant = quant}, packed, {{{2, 4}}}});
+  REQUIRE(report.pruned.size() == 2);
+  CHECK(report.pruned[0].loss.share_removed() == 1.0 / 3);
+  CHECK(std::abs(report.pruned[0].loss.error() - 1.0 / 9) < 1e-12);
+  CHECK(report.pruned[1].loss.share_removed() == 0);
+  CHECK(report.pruned[1].loss.error() == 0);
 }

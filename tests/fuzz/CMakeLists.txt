@@ -10,6 +10,8 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 add_compile_options(-gline-tables-only -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all
   -fsanitize-coverage-ignorelist=${PROJECT_SOURCE_DIR}/ignored.txt)
@@ -22,7 +24,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/formats/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(attention_|reference|compare)[^/]*$") # No parser reaches the references.
 add_library(formats STATIC ${sources})
 target_include_directories(formats PUBLIC ${root} ${root}/include)
-target_link_libraries(formats PUBLIC Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB)
+target_link_libraries(formats PUBLIC Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB
+  PkgConfig::xxhash)
 target_precompile_headers(formats PRIVATE <algorithm> <filesystem> <functional> <span> <fmt/ranges.h>
   <nlohmann/json.hpp>)
 

@@ -3,6 +3,7 @@
 #include "cache/contents_text.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "tests/cache/stored_database.hpp"
+#include "tests/support/checkpoints.hpp"
 #include "tests/support/nmgen_command.hpp"
 #include "tests/support/trials.hpp"
 
@@ -54,6 +55,28 @@ TEST_CASE_METHOD(DatabaseCommands, "databases and their text merge in any order 
     CHECK(output_of({"db", "export", "--db", merged}) == to_text(expected.contents()));
     CHECK((Database(merged, Access::read).cubins() == expected.cubins()));
   } while (std::ranges::next_permutation(sources).found);
+}
+
+TEST_CASE_METHOD(DatabaseCommands, "no command's output replaces a database, its journal or its export") {
+  const std::string other = make("other.db", {{real(0, 1)}});
+  const std::string database = make("tuning", {{real(1, 2)}});
+  const std::string text = folder / "results";
+  output_of({"db", "export", "--db", database, "-o", text});
+  fs::create_symlink(database, folder / "link");
+  put_checkpoint(folder / "plain", {weight_tensor("fc.weight", 8, 8)});
+  output_of({"pack", folder / "plain", "-o", folder / "packed"});
+  const std::string before = file_contents(database) + file_contents(text);
+
+  using Words = std::vector<std::string>;
+  for (const std::string& output : Words{database, database + "-journal", folder / "link", text}) {
+    for (Words command : {Words{"pack", folder / "plain"}, Words{"unpack", folder / "packed"},
+                          Words{"report", "--db", other}, Words{"db", "export", "--db", other}}) {
+      if (output == text && command[0] == "db") continue;
+      command.insert(command.end(), {"-o", output});
+      CHECK_THAT(error_of(1, command), contains(output));
+    }
+  }
+  CHECK((file_contents(database) + file_contents(text) == before));
 }
 
 TEST_CASE_METHOD(DatabaseCommands, "a merge with one bad source changes nothing") {

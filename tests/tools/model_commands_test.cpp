@@ -126,6 +126,19 @@ TEST_CASE_METHOD(SmallModel, "pack permutes the layers that gain by it, and give
   CHECK_THAT(error_of(2, {"pack", model, "-o", packed, "--permute"}), contains("--prune"));
 }
 
+TEST_CASE_METHOD(SmallModel, "pack says what pruning removed, and warns only where that is much") {
+  put_checkpoint(model, {float_tensor("heavy.weight", {1, 8}, {0, 4, -1, 8, 0, 4, -1, 8}),
+                         float_tensor("light.weight", {1, 8}, {0, 40, -1, 80, 0, 0, 0, 0})});
+  const std::string report = output_of({"pack", model, "-o", packed, "--prune", "2:4"});
+  CHECK_THAT(report, contains(R"(pruned  weights removed   error
+heavy            33.33%  11.11%
+light            33.33%   1.12%
+total            33.33%   1.92%
+)"));
+  CHECK_THAT(report, contains("Pruning changed 1 layer by 5% or more. The model's answers will change"));
+  CHECK_THAT(output_of({"pack", model, "-o", packed, "--prune", "light=2:4"}), !contains("answers"));
+}
+
 TEST_CASE_METHOD(SmallModel, "pack quantises sparse and dense layers, and gives each one's loss") {
   const std::string report = output_of({"pack", model, "-o", packed, "--quant", "w4a16,zero-points,group=64"});
   CHECK_THAT(report, contains("Packed 3 layers") && contains("2:4 w4a16,group=64,zero-points"));
