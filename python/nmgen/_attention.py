@@ -29,13 +29,13 @@ def sparse_attention(
 
         out[i] = Σ dropout(softmax(scale · q[i] · (k[j] + edge_key[e]) + bias[e])) · (v[j] + edge_value[e])
 
-    A row with no edge gives zeros. All tensors have one dtype, and are on the graph's device.
+    A row with no edge gives zeros. All tensors are on the graph's device, and all but the bias have one dtype.
 
     Args:
         q: [rows, heads, d], with d from 1 to 256. The result has this shape too.
         k, v: [columns, heads, d].
         graph: The edges to follow.
-        bias: [edges, heads].
+        bias: [edges, heads], in the dtype of q or, beside 16 bits, in float32. Autocast never rounds it.
         scale: By default 1 / √d.
         edge_key, edge_value: [edges, heads, d].
         dropout: The chance that an edge is dropped from a head. Pass 0 when not training.
@@ -74,7 +74,10 @@ def attend(
     tensors: list[Any] = [q, k, v, bias, edge_key, edge_value]
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := q.device.type):
         dtype = torch.get_autocast_dtype(device)
-        tensors = [_autocast(tensor, dtype) for tensor in tensors[:5]]
+        tensors = [_autocast(tensor, dtype) for tensor in (q, k, v)]
+        # Only the differences within a row's bias count, and rounding would lose them.
+        tensors.append(bias if bias is None or bias.dtype is dtype else _autocast(bias, torch.float32))
+        tensors.append(_autocast(edge_key, dtype))
         tensors.append(tensors[4] if edge_value is edge_key else _autocast(edge_value, dtype))
     # Drawn on the device, so that each replay of a CUDA graph drops other edges.
     seed = torch.randint(SEEDS, (1,), device=q.device) if dropout else None
@@ -82,6 +85,8 @@ def attend(
 
     for_backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     if isinstance(graph, Tensor):
+        # What torch.jit.trace records must serve with and without gradients.
+        for_backward = for_backward or torch.jit.is_tracing()  # type: ignore[attr-defined]
         return _attention_operators.attention(graph, *arguments, for_backward)[0]  # type: ignore[no-any-return]
     if for_backward:
         return SparseAttention.apply(graph, *arguments)  # type: ignore[no-any-return]

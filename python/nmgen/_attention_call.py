@@ -38,6 +38,11 @@ def wanted_gradients(needed: tuple[bool, ...], summed: bool) -> Wanted:
     return Wanted(needed[3], needed[4], needed[5] and not summed, summed and needed[4])
 
 
+def has_fp32_bias(operands: Operands) -> bool:
+    """Whether the bias is float32 in an attention of 16 bits."""
+    return operands.bias is not None and operands.bias.dtype is torch.float32 and operands.q.itemsize == 2
+
+
 def check_operands(operands: Operands, edges: Edges) -> None:
     q, k, v, bias, edge_key, edge_value, *_ = operands
     dtype, device, shape = q.dtype, edges.device, q.shape
@@ -58,7 +63,7 @@ def check_operands(operands: Operands, edges: Edges) -> None:
             continue
         if operand.shape != wanted:
             raise Error(f"{name} is {list(operand.shape)}, but must be [{meaning}], which is {list(wanted)}")
-        if operand.dtype is not dtype:
+        if operand.dtype is not dtype and not (name == "bias" and has_fp32_bias(operands)):
             raise Error(f"{name} is {operand.dtype}, but q is {dtype}")
         if operand.device != device:
             raise Error(f"{name} is on {operand.device}, but the graph is on {device}")

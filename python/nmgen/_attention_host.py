@@ -12,7 +12,7 @@ from ._edges import HostEdges
 def forward(operands: Operands, edges: HostEdges) -> Tensor:
     terms = EdgeTerms(operands, edges)
     messages = (terms.weights * terms.kept)[..., None] * terms.values
-    return _sum_at(edges.targets, messages, edges.rows).to(operands.q.dtype)
+    return sum_at(edges.targets, messages, edges.rows).to(operands.q.dtype)
 
 
 def backward(operands: Operands, edges: HostEdges, out_gradient: Tensor, wanted: Wanted) -> list[Tensor | None]:
@@ -20,19 +20,22 @@ def backward(operands: Operands, edges: HostEdges, out_gradient: Tensor, wanted:
     of_messages = out_gradient.to(terms.values.dtype)[edges.targets]
     of_values = (terms.weights * terms.kept)[..., None] * of_messages
     of_weights = (of_messages * terms.values).sum(-1) * terms.kept
-    row_means = _sum_at(edges.targets, terms.weights * of_weights, edges.rows)
+    row_means = sum_at(edges.targets, terms.weights * of_weights, edges.rows)
     of_scores = terms.weights * (of_weights - row_means[edges.targets])
     of_products = terms.scale * of_scores[..., None]
     of_keys = of_products * terms.queries
     gradients = [
-        _sum_at(edges.targets, of_products * terms.keys, edges.rows),
-        _sum_at(edges.sources, of_keys, edges.columns),
-        _sum_at(edges.sources, of_values, edges.columns),
+        sum_at(edges.targets, of_products * terms.keys, edges.rows),
+        sum_at(edges.sources, of_keys, edges.columns),
+        sum_at(edges.sources, of_values, edges.columns),
         of_scores if wanted.bias else None,
         (of_keys + of_values if wanted.summed else of_keys) if wanted.edge_key else None,
         of_values if wanted.edge_value else None,
     ]
-    return [None if gradient is None else gradient.to(operands.q.dtype).contiguous() for gradient in gradients]
+    return [
+        None if gradient is None or operand is None else gradient.to(operand.dtype).contiguous()
+        for gradient, operand in zip(gradients, operands[:6], strict=True)
+    ]
 
 
 class EdgeTerms:
@@ -42,26 +45,29 @@ class EdgeTerms:
         q, k, v, bias, edge_key, edge_value, seed, scale, dropout = operands
         dtype = torch.promote_types(q.dtype, torch.float32)
         self.scale = 1 / math.sqrt(q.shape[2]) if scale is None else scale
-        self.queries = q.to(dtype)[edges.targets]
-        self.keys = _plus(k.to(dtype)[edges.sources], edge_key)
-        self.values = _plus(v.to(dtype)[edges.sources], edge_value)
-        self.weights = _softmax(_plus(self.scale * (self.queries * self.keys).sum(-1), bias), edges)
+        self.queries = q.to(dtype).index_select(0, edges.targets)
+        self.keys = _plus(k.to(dtype).index_select(0, edges.sources), edge_key)
+        self.values = _plus(v.to(dtype).index_select(0, edges.sources), edge_value)
+        self.weights = softmax(_plus(self.scale * (self.queries * self.keys).sum(-1), bias), edges.targets, edges.rows)
         self.kept: Tensor | float = 1.0
         if seed is not None:
             draws = torch.rand(self.weights.shape, generator=torch.Generator().manual_seed(int(seed)), device="cpu")
             self.kept = (draws >= dropout).to(dtype) / (1 - dropout) if dropout < 1 else 0.0
 
 
-def _softmax(scores: Tensor, edges: HostEdges) -> Tensor:
-    # Both floors serve a row whose every bias is -inf, which gives zeros.
-    peaks = scores.new_full((edges.rows, scores.shape[1]), torch.finfo(scores.dtype).min)
-    peaks.scatter_reduce_(0, edges.targets[:, None].expand_as(scores), scores, "amax")
-    powers = (scores - peaks[edges.targets]).exp()
-    return powers / _sum_at(edges.targets, powers, edges.rows).clamp(min=1)[edges.targets]
+def softmax(scores: Tensor, targets: Tensor, rows: int) -> Tensor:
+    """Of [edges, heads], over each row's edges. Autograd and TorchScript can follow it, on any device."""
+    peaks = scores.new_full((rows, scores.shape[1]), -math.inf)
+    peaks.scatter_reduce_(0, targets[:, None].expand_as(scores), scores.detach(), "amax")
+    # The fill and the clamp serve a row whose every bias is -inf, which gives zeros.
+    powers = (scores - peaks.masked_fill_(peaks.isneginf(), 0).index_select(0, targets)).exp()
+    return powers / sum_at(targets, powers, rows).clamp(min=1).index_select(0, targets)
 
 
-def _sum_at(nodes: Tensor, terms: Tensor, count: int) -> Tensor:
-    return terms.new_zeros(count, *terms.shape[1:]).index_add_(0, nodes, terms)
+def sum_at(nodes: Tensor, terms: Tensor, count: int) -> Tensor:
+    shape = list(terms.shape)
+    shape[0] = count
+    return terms.new_zeros(shape).index_add_(0, nodes, terms)
 
 
 def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """Results and gradients of sparse_attention."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -7,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import nmgen
 from attention_support import (
     EDGE_OPERANDS,
+    GRADIENT_SLACK,
     HEADS,
     Case,
     D,
@@ -17,7 +20,7 @@ from attention_support import (
     hub_edges,
     random_edges,
 )
-from support import assert_near
+from support import NORM_LIMITS, assert_near
 
 
 @pytest.mark.parametrize(
@@ -147,6 +150,65 @@ def test_autocast_gives_its_dtype_and_gradients_in_the_operands_own(device):
     assert_all_near(found, case.expected(), limit=4e-2)
 
 
+@pytest.mark.parametrize("uses_autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_float32_bias_and_its_gradient_are_never_rounded(device, dtype, uses_autocast):
+    case = Case(device, dtype=dtype, extras=["bias"])
+    case.operands["bias"] = (1000 + torch.randn(400, HEADS, device=device)).requires_grad_()
+    found = case.run(torch.autocast(device, dtype, uses_autocast)(nmgen.sparse_attention))
+    assert (found["out"].dtype, found["bias"].dtype) == (dtype, torch.float32)
+    assert_all_near(found, case.expected(), GRADIENT_SLACK * NORM_LIMITS[dtype])
+    assert not torch.equal(found["bias"], found["bias"].to(dtype).float())
+
+
+def test_autocast_does_not_round_a_bias_of_the_other_16_bits(device):
+    case = Case(device, dtype=torch.bfloat16, extras=["bias"])
+    case.operands["bias"] = (1000 + torch.randn(400, HEADS, device=device)).half().requires_grad_()
+    found = case.run(torch.autocast(device, torch.bfloat16)(nmgen.sparse_attention))
+    assert_all_near(found, case.expected(), GRADIENT_SLACK * NORM_LIMITS[torch.bfloat16])
+
+
+def assert_poison_stays_on_its_edges(case, name, place, poison):
+    """One value of head 0 is poisoned. The rows that meet it may change, with the gradients along their edges."""
+    sources, targets = case.edge_index
+    tensor = case.out_gradient if name == "out_gradient" else case.operands[name].detach()
+    clean, saved = case.run(), tensor[place].clone()
+    tensor[place].view(-1)[0] = poison
+    found = case.run()
+    tensor[place] = saved
+
+    ends = {"q": targets, "out_gradient": targets, "k": sources, "v": sources}
+    rows = targets[ends[name] == place] if name in ends else targets[place, None]
+    edges = torch.isin(targets, rows)
+    reached = {"out": rows, "q": rows, "k": sources[edges], "v": sources[edges]}
+    if math.isnan(poison) and name != "out_gradient":
+        assert found["out"][rows, 0].isnan().any(-1).all(), f"a NaN in {name} was lost"
+    for result in (found, clean):
+        for part, values in result.items():
+            values[reached.get(part, edges), 0] = 0
+    assert_all_near(found, clean)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf], ids=str)
+@pytest.mark.parametrize("make_edges", [lambda: random_edges(100, 100), hub_edges], ids=["short rows", "hubs"])
+def test_a_nan_or_infinity_reaches_only_the_rows_with_an_edge_to_it(device, make_edges, poison):
+    case = Case(device, make_edges(), (101, 100), extras=EDGE_OPERANDS)
+    # Row 4 and column 100 have no edge. The first of each kind is where a kernel's idle lanes are likeliest to read.
+    for name in (*case.operands, "out_gradient"):
+        for place in (0, 100 if name in ("k", "v") else 4):
+            assert_poison_stays_on_its_edges(case, name, place, poison)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_nan_or_infinity_does_not_spread_through_a_window(device, dtype):
+    tokens = torch.arange(3000 if device == "cuda" else 130)  # On a GPU, enough for the tensor cores.
+    edge_index = ((tokens[:, None] - tokens).abs() <= len(tokens) // 30).nonzero().t()
+    case = Case(device, edge_index, (len(tokens), len(tokens)), d=64, dtype=dtype)
+    for name in (*case.operands, "out_gradient"):
+        for place, poison in [(0, math.nan), (120, math.inf), (len(tokens) - 1, -math.inf)]:
+            assert_poison_stays_on_its_edges(case, name, place, poison)
+
+
 def test_the_cpu_takes_float64():
     case = Case("cpu", random_edges(4, 5, 12), (4, 5), d=2, dtype=torch.float64, extras=EDGE_OPERANDS)
 
@@ -199,6 +261,7 @@ def test_a_second_derivative_is_refused():
         ({"k": torch.zeros(50, HEADS, D, device="meta")}, "k is on meta"),
         ({"v": torch.zeros(50, HEADS, D, dtype=torch.float16)}, "v is torch.float16"),
         ({"bias": torch.zeros(400)}, r"bias is \[400\].*edges, heads"),
+        ({"bias": torch.zeros(400, HEADS, dtype=torch.bfloat16)}, "bias is torch.bfloat16"),
         ({"edge_value": torch.zeros(399, HEADS, D)}, "edge_value is"),
         ({"dropout": 1.5}, "dropout is 1.5"),
         ({"graph": torch.zeros(2, 400)}, "from_edge_index"),

@@ -34,6 +34,13 @@ def test_one_compiled_function_serves_every_graph(device, compile_):
             assert_all_near(case.run(compiled), case.expected())
 
 
+def test_compiled_autocast_keeps_a_float32_bias(device, compile_):
+    case = Case(device, dtype=torch.bfloat16, extras=["bias"])
+    case.operands["bias"] = (1000 + torch.randn(400, HEADS, device=device)).requires_grad_()
+    autocast = torch.autocast(device, torch.bfloat16)
+    assert_same_bits(case.run(autocast(compile_(nmgen.sparse_attention))), case.run())
+
+
 def test_compiled_dropout_follows_manual_seed(compile_):
     case = Case("cpu")
     compiled = compile_(nmgen.sparse_attention)

@@ -47,6 +47,17 @@ def test_a_graph_keeps_its_own_copy_of_the_ids(device):
     assert_all_near(case.run(), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_csr_keeps_its_own_copy_too(device, dtype):
+    edge_index = random_edges()
+    case = Case(device, edge_index[:, edge_index[1].argsort()].to(dtype))
+    expected, parts = case.expected(), csr_of(case.edge_index, 50)
+    case.graph = nmgen.Graph.from_csr(*parts)
+    for ids in parts:
+        ids.data.zero_()
+    assert_all_near(case.run(), expected)
+
+
 def test_a_graph_made_in_inference_mode_can_train(device):
     case = Case(device)
     with torch.inference_mode():
