@@ -80,9 +80,7 @@ Edges = HostEdges | GpuEdges
 
 
 def from_edge_index(edge_index: Tensor, rows: int, columns: int) -> Edges:
-    _check_ids("edge_index", edge_index)
-    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
-        raise Error(f"edge_index is {list(edge_index.shape)}, but must be [2, edges]: sources, then targets")
+    check_edge_index(edge_index)
     if edge_index.is_cpu:
         return HostEdges(edge_index, rows, columns)
     sources, targets = edge_index.unbind()
@@ -114,6 +112,12 @@ def from_csr(row_offsets: Tensor, column_ids: Tensor, columns: int) -> Edges:
 def plain_ids(ids: Tensor) -> Tensor:
     """PyTorch Geometric's EdgeIndex and Index have no memory of their own, and wrap a tensor that does."""
     return ids.as_tensor() if hasattr(ids, "as_tensor") else ids
+
+
+def check_edge_index(edge_index: Tensor) -> None:
+    _check_ids("edge_index", edge_index)
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        raise Error(f"edge_index is {list(edge_index.shape)}, but must be [2, edges]: sources, then targets")
 
 
 def _check_ids(name: str, ids: Tensor) -> None:

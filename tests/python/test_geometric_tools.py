@@ -1,0 +1,203 @@
+"""TransformerConv under PyTorch Geometric's tools and TorchScript, beside that package's own layer."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+from torch_geometric import explain
+from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
+
+import nmgen
+from attention_support import HEADS, D, random_edges
+from nmgen import _transformer_conv
+
+NODES, EDGES, WIDTH = 50, 400, HEADS * D
+EDGE_TYPES = [("a", "cites", "b"), ("b", "reads", "a"), ("a", "knows", "a")]
+METADATA = (["a", "b"], EDGE_TYPES)
+REGRESSION = {"mode": "regression", "task_level": "node", "return_type": "raw"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+
+
+class Net(nn.Module):
+    def __init__(self, conv, in_channels=WIDTH, **options):
+        super().__init__()
+        self.first, self.second = (conv(in_channels, D, HEADS, **options) for _ in range(2))
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.second(self.first(x, edge_index).tanh(), edge_index)
+
+
+def ours_and_theirs(device, make):
+    """`make(a TransformerConv class)` for both classes, with the same weights."""
+    ours, theirs = make(nmgen.TransformerConv), make(pyg.TransformerConv)
+    ours.load_state_dict(theirs.state_dict())
+    return ours.to(device), theirs.to(device)
+
+
+def assert_all_near(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture
+def graph(device):
+    return torch.randn(NODES, WIDTH, device=device), random_edges().to(device)
+
+
+@pytest.fixture
+def typed_graph(device):
+    nodes = {"a": NODES, "b": 30}
+    edges = {kind: random_edges(nodes[kind[0]], nodes[kind[2]]).to(device) for kind in EDGE_TYPES}
+    return {kind: torch.randn(count, WIDTH, device=device) for kind, count in nodes.items()}, edges
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    calls, attend = [], _transformer_conv.attend
+    monkeypatch.setattr(_transformer_conv, "attend", lambda *arguments: calls.append(None) or attend(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("algorithm", [lambda: explain.GNNExplainer(epochs=3), explain.AttentionExplainer])
+def test_explainers_find_the_same_edges_and_leave_the_layers_fused(device, graph, algorithm, fused_calls):
+    ours, theirs = ours_and_theirs(device, Net)
+    masks = []
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        explainer = explain.Explainer(model, algorithm(), "model", REGRESSION, edge_mask_type="object")
+        masks.append(explainer(*graph, index=3).edge_mask)
+    assert masks[1].any()
+    assert_all_near(*masks)
+    fused_calls.clear()
+    assert_all_near(ours(*graph), theirs(*graph))
+    assert len(fused_calls) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"aggr": "mean", "flow": "target_to_source"}], ids=str)
+def test_an_edge_mask_and_its_gradient_match_in_a_subclass_and_a_copy_too(device, graph, options):
+    class Subclass(nmgen.TransformerConv):
+        pass
+
+    ours, theirs = ours_and_theirs(device, lambda conv: Net(conv, **options))
+    subclassed = Net(Subclass, **options).to(device)
+    subclassed.load_state_dict(ours.state_dict())
+    mask = nn.Parameter(torch.rand(EDGES, device=device))
+    results = []
+    for model in (theirs, ours, subclassed):
+        set_masks(model, mask, graph[1], apply_sigmoid=False)
+        results.append((out := model(*graph), torch.autograd.grad(out.sum(), mask)))
+    assert_all_near(results[1:], 2 * results[:1])
+    assert_all_near(copy.deepcopy(ours)(*graph), results[0][0])
+    with pytest.raises(nmgen.Error, match="TorchScript would skip"):
+        torch.jit.script(ours)
+    for model in (ours, theirs):
+        clear_masks(model)
+    assert_all_near(ours(*graph), theirs(*graph))
+
+
+def doubled(name):
+    return lambda module, inputs: (*inputs[:-1], inputs[-1] | {name: 2 * inputs[-1][name]})
+
+
+HOOKS = {
+    "propagate_forward_pre": doubled("query"),
+    "propagate_forward": lambda module, inputs, out: out + inputs[-1]["query"],
+    "message_forward_pre": doubled("key_j"),
+    "message_forward": lambda module, inputs, out: out * module._alpha[..., None],
+    "aggregate_forward_pre": lambda module, inputs: inputs[0] | {"index": inputs[0]["index"].flip(0)},
+    "aggregate_forward": lambda module, inputs, out: out.sin(),
+}
+
+
+@pytest.mark.parametrize("step", HOOKS)
+def test_a_hook_sees_and_changes_its_step_until_it_is_removed(device, graph, step, fused_calls):
+    ours, theirs = ours_and_theirs(device, Net)
+    handles = [getattr(model.first, f"register_{step}_hook")(HOOKS[step]) for model in (ours, theirs)]
+    assert_all_near(ours(*graph), theirs(*graph))
+    assert len(fused_calls) == 1
+    for handle in handles:
+        handle.remove()
+    assert_all_near(ours(*graph), theirs(*graph))
+    assert len(fused_calls) == 3
+
+
+def test_an_overridden_step_is_called(device, graph):
+    def update(self, inputs):
+        return inputs.sin()
+
+    ours, theirs = ours_and_theirs(device, lambda conv: Net(type("Updating", (conv,), {"update": update})))
+    assert_all_near(ours(*graph), theirs(*graph))
+    ours, theirs = ours_and_theirs(device, Net)
+    for model in (ours, theirs):
+        model.first.update = lambda inputs: inputs.sin()
+        model.second.aggr_module = pyg.MaxAggregation()
+    assert_all_near(copy.deepcopy(ours)(*graph), theirs(*graph))
+
+
+@pytest.mark.parametrize("in_channels", [WIDTH, (-1, -1)], ids=str)
+def test_to_hetero_stays_fused(device, typed_graph, in_channels, fused_calls):
+    ours, theirs = (
+        pyg.to_hetero(Net(conv, in_channels), METADATA).to(device)
+        for conv in (nmgen.TransformerConv, pyg.TransformerConv)
+    )
+    found = ours(*typed_graph)
+    theirs.load_state_dict(ours.state_dict())
+    assert_all_near(found, theirs(*typed_graph))
+    assert len(fused_calls) == 2 * len(EDGE_TYPES)
+
+
+def test_to_hetero_with_bases_weighs_each_message_by_its_edge_type(device, typed_graph):
+    class Weighing(pyg.TransformerConv):
+        """That tool refuses the package's own layer, whose messages have a dimension for the heads."""
+
+        def explain_message(self, inputs, dim_size):
+            return inputs * self.edge_type_weight[0, self._edge_type, None, None]
+
+    ours, theirs = (
+        pyg.to_hetero_with_bases(Net(conv), METADATA, num_bases=2).to(device)
+        for conv in (nmgen.TransformerConv, Weighing)
+    )
+    theirs.load_state_dict(ours.state_dict())
+    for conv in (*theirs.first.convs, *theirs.second.convs):
+        conv._message_forward_hooks.clear()
+        conv.explain = True
+        conv.propagate = pyg.MessagePassing.propagate.__get__(conv)
+    assert_all_near(ours(*typed_graph), theirs(*typed_graph))
+
+
+def test_hetero_conv_and_sequential(device, graph, typed_graph):
+    ours, theirs = ours_and_theirs(device, lambda conv: pyg.HeteroConv({t: conv(WIDTH, D, HEADS) for t in EDGE_TYPES}))
+    assert_all_near(ours(*typed_graph), theirs(*typed_graph))
+    ours, theirs = ours_and_theirs(
+        device, lambda conv: pyg.Sequential("x, edges", [(conv(WIDTH, D, HEADS), "x, edges -> x"), nn.Tanh()])
+    )
+    assert_all_near(ours(*graph), theirs(*graph))
+    assert repr(ours) == repr(theirs)
+
+
+class WithWeights(nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.conv = conv((WIDTH, WIDTH), D, HEADS, False, True, edge_dim=3, aggr="max", flow="target_to_source")
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> tuple[Tensor, Tensor]:
+        out, (_, weights) = self.conv((x, 2 * x), edge_index, edge_attr, return_attention_weights=True)
+        return out, weights
+
+
+def test_a_scripted_model_matches_and_needs_only_pytorch(device, graph):
+    for make, arguments in [(Net, graph), (WithWeights, (*graph, torch.randn(EDGES, 3, device=device)))]:
+        ours, theirs = ours_and_theirs(device, make)
+        torch.jit.save(torch.jit.script(ours), saved := io.BytesIO())
+        loaded = torch.jit.load(io.BytesIO(saved.getvalue()))
+        assert_all_near(loaded(*arguments), theirs(*arguments))
+        assert "nmgen::" not in str(loaded.inlined_graph)
+
+
+def test_a_traced_model_follows_a_new_graph(device, graph):
+    ours, theirs = ours_and_theirs(device, Net)
+    other = graph[0], random_edges(edges=300).to(device)
+    assert_all_near(torch.jit.trace(ours, graph)(*other), theirs(*other))
