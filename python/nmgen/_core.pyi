@@ -126,7 +126,16 @@ class AttentionCall:
 
 class AttentionKernels:
     def __init__(
-        self, heads: int, d: int, dtype: str, bias: bool, edge_key: bool, edge_value: bool, dropout: bool, /
+        self,
+        heads: int,
+        d: int,
+        dtype: str,
+        bias: bool,
+        edge_key: bool,
+        edge_value: bool,
+        dropout: bool,
+        fp32_bias: bool,
+        /,
     ) -> None: ...
     def prepare(self, graph: DeviceGraph, is_backward: bool, stream: int, /) -> int: ...
     def run(self, graph: DeviceGraph, call: AttentionCall, /) -> None: ...
