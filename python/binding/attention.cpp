@@ -68,14 +68,15 @@ void construct_call(AttentionCall* place, AddressAndStride q, AddressAndStride k
 }
 
 void construct_kernels(Attention* place, int heads, int d, std::string_view dtype, bool bias, bool edge_key,
-                       bool edge_value, bool dropout) {
+                       bool edge_value, bool dropout, bool fp32_bias) {
   new (place) Attention({.heads = heads,
                          .head_dim = d,
                          .dtype = parse_dtype(dtype),
                          .bias = bias,
                          .edge_key = edge_key,
                          .edge_value = edge_value,
-                         .dropout = dropout});
+                         .dropout = dropout,
+                         .fp32_bias = fp32_bias});
 }
 
 Pass pass_of(bool is_backward) { return is_backward ? Pass::backward : Pass::forward; }

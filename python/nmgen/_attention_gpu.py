@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._attention_call import Operands, Wanted
+from ._attention_call import Operands, Wanted, has_fp32_bias
 from ._core import AttentionCall, AttentionKernels
 from ._edges import GpuEdges
 from ._packing import dtype_name
@@ -18,9 +18,9 @@ STRIDE_LIMIT = 2**31
 
 @functools.cache
 def kernels_for(
-    heads: int, d: int, dtype: torch.dtype, bias: bool, edge_key: bool, edge_value: bool, dropout: bool
+    heads: int, d: int, dtype: torch.dtype, bias: bool, edge_key: bool, edge_value: bool, dropout: bool, fp32_bias: bool
 ) -> AttentionKernels:
-    return AttentionKernels(heads, d, dtype_name(dtype), bias, edge_key, edge_value, dropout)
+    return AttentionKernels(heads, d, dtype_name(dtype), bias, edge_key, edge_value, dropout, fp32_bias)
 
 
 def forward(operands: Operands, edges: GpuEdges, statistics: Tensor | None) -> Tensor:
@@ -33,13 +33,13 @@ def forward(operands: Operands, edges: GpuEdges, statistics: Tensor | None) -> T
 def backward(
     operands: Operands, edges: GpuEdges, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
 ) -> list[Tensor | None]:
-    q = operands.q
+    q, bias = operands.q, operands.bias
     rows, heads, d = q.shape
     gradients = [
         q.new_empty(rows, heads, d),
         q.new_empty(edges.columns, heads, d),
         q.new_empty(edges.columns, heads, d),
-        q.new_empty(edges.count, heads) if wanted.bias else None,
+        bias.new_empty(edges.count, heads) if wanted.bias and bias is not None else None,
         q.new_empty(edges.count, heads, d) if wanted.edge_key else None,
         q.new_empty(edges.count, heads, d) if wanted.edge_value else None,
     ]
@@ -60,7 +60,7 @@ class Launch:
         q, k, v, bias, edge_key, edge_value, seed, scale, dropout = operands
         _, heads, d = q.shape
         options = (bias is not None, edge_key is not None, edge_value is not None, seed is not None)
-        self.kernels = kernels_for(heads, d, q.dtype, *options)
+        self.kernels = kernels_for(heads, d, q.dtype, *options, has_fp32_bias(operands))
         self._alignment = math.gcd(WIDEST_LOAD, d * q.itemsize)
         self._held: list[Tensor] = []
 

@@ -86,7 +86,7 @@ class Graph:
         edges = self._edges
         if not isinstance(edges, _edges.GpuEdges):
             raise Error(f"only a Graph on a GPU has plans, and this one is on {self.device}")
-        kernels = kernels_for(heads, head_dim, dtype, False, False, False, False)
+        kernels = kernels_for(heads, head_dim, dtype, False, False, False, False, False)
         kernels.prepare(edges.graph, backward, edges.memory.use_current_stream())
         return Plan(*kernels.plan(edges.graph, backward))
 
