@@ -1,11 +1,16 @@
 #include "formats/checkpoint.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <set>
+
+#include <unistd.h>
 
 #include "formats/errors.hpp"
 #include "formats/json.hpp"
 #include "formats/limits.hpp"
+#include "formats/model_config.hpp"
+#include "formats/quant_config.hpp"
 
 namespace nmgen {
 namespace {
@@ -14,10 +19,32 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view index_suffix = ".safetensors.index.json";
 
+/// How many shards a name such as `model-00001-of-00004.safetensors` speaks of.
+int64_t shard_count_in(std::string_view name) {
+  constexpr std::string_view infix = "-of-";
+  int64_t count = 1;
+  if (const size_t place = name.rfind(infix); place != std::string_view::npos) {
+    std::from_chars(name.data() + place + infix.size(), name.data() + name.size(), count);
+  }
+  return count;
+}
+
 /// The one file, or the index of shards, that holds a folder's weights. transformers' own names come first.
 fs::path find_weights(const fs::path& folder) {
   std::set<std::string> names;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
+  std::erase_if(names, [](const fs::path& name) { return name.native().starts_with('.'); });
+  const bool has_adapter =
+      std::erase_if(names, [](const fs::path& name) { return name.stem() == adapter_file_stem; }) > 0;
+  if (const std::string named = names.contains("config.json") ? config_weights_name(folder / "config.json") : "";
+      !named.empty()) {
+    for (const std::string& name : {named, std::string(packed_file_prefix) + named}) {
+      if (names.contains(name)) return folder / name;
+    }
+    if (std::ranges::none_of(names, [](const std::string& name) { return name.starts_with(packed_file_prefix); })) {
+      fail("{} lacks {}, which its config names as 'transformers_weights'", folder.string(), named);
+    }
+  }
   for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
     if (names.contains(usual)) return folder / usual;
   }
@@ -25,6 +52,10 @@ fs::path find_weights(const fs::path& folder) {
     std::vector<std::string> found;
     std::ranges::copy_if(names, std::back_inserter(found),
                          [&](const std::string& name) { return name.ends_with(suffix); });
+    if (found.size() == 1 && shard_count_in(found[0]) > 1) {
+      fail("{} has only {}, without the other shards and model{}; download the model again", folder.string(), found[0],
+           index_suffix);
+    }
     if (found.size() == 1) return folder / found[0];
     if (found.size() > 1) {
       fail("{} has both {} and {}, and no model{} to say which belong to the model; restore it, or name one file",
@@ -34,6 +65,8 @@ fs::path find_weights(const fs::path& folder) {
   if (const auto pickle = std::ranges::find_if(names, is_pickle_name); pickle != names.end()) {
     refuse_pickle(folder / *pickle);
   }
+  if (has_adapter)
+    fail("{} has only {}; name the folder of the model that it adapts", folder.string(), adapter_file_stem);
   fail("{} has no .safetensors file{}", folder.string(),
        names.contains("config.json") ? "; for the layers' shapes alone, name its config.json" : "");
 }
@@ -99,8 +132,9 @@ const Tensor* Checkpoint::find(const std::string& name) const {
 }
 
 std::vector<fs::path> Checkpoint::files() const {
-  std::vector<fs::path> paths = {index_path_, config_path_};
-  std::erase(paths, fs::path());
+  std::vector<fs::path> paths = {index_path_, folder() / "config.json"};
+  for (const char* name : quant_config_files) paths.push_back(folder() / name);
+  std::erase_if(paths, [](const fs::path& path) { return access(path.c_str(), F_OK) != 0; });
   for (const SafetensorsFile& shard : shards_) paths.push_back(shard.path);
   return paths;
 }

@@ -13,6 +13,9 @@ namespace nmgen {
 /// In a packed folder the weight files' names start with this, so that `from_pretrained` finds none.
 constexpr std::string_view packed_file_prefix = "nmgen-";
 
+/// PEFT's weights, which are never the model's own.
+constexpr std::string_view adapter_file_stem = "adapter_model";
+
 /// The tensors of a safetensors file, or of a model's folder, sharded or not, packed or not.
 class Checkpoint {
  public:
@@ -22,6 +25,9 @@ class Checkpoint {
 
   const std::filesystem::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
+
+  /// The one that holds the weights.
+  std::filesystem::path folder() const { return shards_.front().path.parent_path(); }
 
   /// The list of shards and the `config.json`. Each is empty where there is none.
   const std::filesystem::path& index_path() const { return index_path_; }
@@ -35,7 +41,7 @@ class Checkpoint {
   /// Null where there is none.
   const Tensor* find(const std::string& name) const;
 
-  /// Every file that the above come from.
+  /// Every file that says what the tensors are.
   std::vector<std::filesystem::path> files() const;
 
  private:

@@ -11,13 +11,23 @@ namespace fs = std::filesystem;
 CheckpointWriter::CheckpointWriter(const Checkpoint& source, const fs::path& destination, Form form)
     : source_(source),
       form_(form),
-      companions_(companion_files(source, form.decodes)),
+      companions_(companion_files(source)),
       output_(destination, source.is_folder() ? StagedOutput::Kind::folder : StagedOutput::Kind::file, source.files()),
-      summary_{.files_left_out = companions_.left_out} {}
+      summary_{.files_left_out = companions_.left_out} {
+  std::error_code ignored;
+  if (form.is_packed && !source.is_folder() && destination.filename() == "model.safetensors" &&
+      fs::exists(destination.parent_path() / "config.json", ignored)) {
+    fail(
+        "transformers would take {} for ordinary weights, and fill the packed layers at random; name it "
+        "{}model.safetensors",
+        destination.string(), packed_file_prefix);
+  }
+}
 
 std::string CheckpointWriter::renamed(const fs::path& weight_file) const {
   std::string name = weight_file.filename();
-  if (form_.decodes && !source_.config_path().empty() && !config_model_type(source_.config_path()).empty()) {
+  const fs::path& config = source_.config_path();
+  if (form_.decodes && !config.empty() && !config_model_type(config).empty() && config_weights_name(config).empty()) {
     // transformers would not find AutoGPTQ's `gptq_model-4bit-128g.safetensors`.
     if (source_.index_path().empty()) name = "model.safetensors";
     if (weight_file == source_.index_path()) name = "model.safetensors.index.json";
@@ -57,6 +67,24 @@ void CheckpointWriter::write_index() const {
   write_json(place_for(renamed(source_.index_path())), index);
 }
 
+void CheckpointWriter::restrict_modes() const {
+  for (const SafetensorsFile& shard : source_.shards()) {
+    const fs::path copy = place_for(renamed(shard.path));
+    for (const SafetensorsFile& other : source_.shards()) {
+      // A decoded weight may have parts in any shard.
+      if (form_.decodes || &other == &shard) restrict_like(copy, other.path);
+    }
+  }
+  if (!source_.is_folder()) return;
+  if (!source_.index_path().empty()) restrict_like(place_for(renamed(source_.index_path())), source_.index_path());
+  for (const fs::path& file : companions_.kept) {
+    for (fs::path path = file; !path.empty(); path = path.parent_path()) {
+      restrict_like(output_.path() / path, source_.path() / path);
+    }
+  }
+  restrict_like(output_.path(), source_.path());
+}
+
 WriteSummary CheckpointWriter::commit(std::optional<DType> dtype) try {
   if (!source_.index_path().empty()) write_index();
   for (const fs::path& file : companions_.kept) {
@@ -66,6 +94,7 @@ WriteSummary CheckpointWriter::commit(std::optional<DType> dtype) try {
       fs::copy_file(source_.path() / file, place_for(file));
     }
   }
+  restrict_modes();
   output_.commit();
   return summary_;
 } catch (const fs::filesystem_error& error) {

@@ -17,16 +17,16 @@ namespace nmgen {
 struct WriteSummary {
   int64_t input_bytes = 0;  ///< Of tensors.
   int64_t output_bytes = 0;
-  std::vector<std::filesystem::path> files_left_out;
+  std::vector<LeftOutFile> files_left_out;
 };
 
 /// Writes a checkpoint in the image of another: a file for a file, and for a folder a folder with the same shards and
-/// companion files. Nothing appears at the destination before `commit`.
+/// companion files, none more readable than its source. Nothing appears at the destination before `commit`.
 class CheckpointWriter {
  public:
   struct Form {
     bool is_packed = false;
-    bool decodes = false;  ///< The source is in another library's form, whose files and names must not carry over.
+    bool decodes = false;  ///< The source is in another library's form, whose names must not carry over.
   };
 
   CheckpointWriter(const Checkpoint& source, const std::filesystem::path& destination, Form form);
@@ -41,6 +41,7 @@ class CheckpointWriter {
   std::string renamed(const std::filesystem::path& weight_file) const;
   std::filesystem::path place_for(const std::filesystem::path& file) const;
   void write_index() const;
+  void restrict_modes() const;
 
   const Checkpoint& source_;
   Form form_;

@@ -1,20 +1,27 @@
+// Which files of a model's folder go into a copy of it. A copy is made to be shared, so a file goes only if it is
+// known to be the model's: by its name, or because one of the model's files names it.
 #pragma once
 
 #include <filesystem>
+#include <string_view>
 #include <vector>
 
 #include "formats/checkpoint.hpp"
 
 namespace nmgen {
 
-/// What a model's folder holds beside the checkpoint's shards and index, as sorted paths relative to it. Hidden
-/// folders, such as `.git`, are in neither list.
-struct CompanionFiles {
-  std::vector<std::filesystem::path> kept;      ///< The config, the tokenizer, and the like.
-  std::vector<std::filesystem::path> left_out;  ///< The same weights in other formats, and links that lead to no file.
+struct LeftOutFile {
+  std::filesystem::path path;  ///< Perhaps a whole folder.
+  std::string_view reason;
 };
 
-/// For a copy that `decodes` the weights, the files that say how they are quantised are left out too.
-CompanionFiles companion_files(const Checkpoint& checkpoint, bool decodes);
+/// What a model's folder holds beside the checkpoint's shards and index, as sorted paths relative to it.
+struct CompanionFiles {
+  std::vector<std::filesystem::path> kept;
+  std::vector<LeftOutFile> left_out;
+};
+
+/// Throws if the copy would be another model, because its config or its adapter cannot go.
+CompanionFiles companion_files(const Checkpoint& checkpoint);
 
 }  // namespace nmgen

@@ -73,6 +73,21 @@ void write_file(const std::filesystem::path& path, std::string_view text) {
   file.finish();
 }
 
+void restrict_like(const std::filesystem::path& copy, const std::filesystem::path& source) {
+  struct stat own {};
+  struct stat other {};
+  if (stat(copy.c_str(), &own) != 0) fail_with_errno("read", copy);
+  if (stat(source.c_str(), &other) != 0) fail_with_errno("read", source);
+  const mode_t kept = S_ISDIR(own.st_mode) ? S_IRWXU | S_ISGID : S_IRUSR;
+  mode_t mode = own.st_mode & ((other.st_mode & ACCESSPERMS) | kept);
+  // What only the source's group may read stays with that group, or else with the owner alone.
+  const bool is_for_group = (mode & S_IRGRP) != 0 && (other.st_mode & S_IROTH) == 0;
+  if (is_for_group && own.st_gid != other.st_gid && chown(copy.c_str(), own.st_uid, other.st_gid) != 0)
+    mode &= ~S_IRWXG;
+  // Some file systems have one mode for all files, and refuse any change.
+  if (mode != (own.st_mode & ALLPERMS) && chmod(copy.c_str(), mode) != 0) fail_with_errno("set the mode of", copy);
+}
+
 void fail_on(const std::filesystem::filesystem_error& error) {
   const std::string target = error.path2().empty() ? "" : " to " + error.path2().string();
   fail("{}{}: {}", error.path1().string(), target, error.code().message());

@@ -61,6 +61,9 @@ class OutputFile {
 /// Makes a new file.
 void write_file(const std::filesystem::path& path, std::string_view text);
 
+/// Takes from `copy`, a file or a folder, whatever would let in someone whom `source` keeps out.
+void restrict_like(const std::filesystem::path& copy, const std::filesystem::path& source);
+
 /// Says what the standard library could not do, as an `Error`.
 [[noreturn]] void fail_on(const std::filesystem::filesystem_error& error);
 

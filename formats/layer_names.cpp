@@ -15,6 +15,12 @@ bool any_among(std::span<const std::string_view> parts, Words words) {
 
 bool mentions(std::string_view part, std::string_view word) { return part.find(word) != std::string_view::npos; }
 
+/// A router may have layers inside it, as `gate.wg` is. Moshi's `gating` is an MLP.
+bool is_router(std::string_view part) {
+  return mentions(part, "router") || mentions(part, "routing") || part.ends_with("expert_gate") ||
+         is_one_of(part, {"gate", "moe_gate", "gate_network", "gating_network"});
+}
+
 }  // namespace
 
 std::string layer_name_of(std::string_view tensor) {
@@ -54,7 +60,7 @@ std::string_view special_role(std::string_view name) {
   const std::string_view last = parts.back();
 
   if (any_among(parts, {"pooler"})) return "a pooler";
-  if (any_among(parts, {"router"}) || is_one_of(last, {"gate", "shared_expert_gate"})) return "a router";
+  if (std::ranges::any_of(parts, is_router)) return "a router";
   if (lower == "output" || any_among(before_blocks, {"lm_head", "head", "cls", "classifier", "pre_classifier", "score",
                                                      "qa_outputs", "embed_out", "output_layer", "vocab_projector"})) {
     return "an output head";
@@ -67,11 +73,6 @@ std::string_view special_role(std::string_view name) {
     return "not a linear layer";
   }
   return {};
-}
-
-bool is_conv1d(std::string_view model_type, std::string_view name) {
-  return is_one_of(model_type, {"gpt2", "openai-gpt", "imagegpt"}) &&
-         is_one_of(name_parts(name).back(), {"c_attn", "q_attn", "c_proj", "c_fc"});
 }
 
 }  // namespace nmgen

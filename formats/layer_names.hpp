@@ -24,9 +24,6 @@ bool is_inside_block(std::string_view name);
 /// The name that the up projection of a gated MLP would have, if this is its gate's. Otherwise it is empty.
 std::string up_projection_of(std::string_view gate);
 
-/// Whether it is one of transformers' Conv1D layers, which keep their weight as [k, n].
-bool is_conv1d(std::string_view model_type, std::string_view name);
-
 /// What the matrix is, as in "an embedding". Empty for an ordinary linear layer.
 std::string_view special_role(std::string_view name);
 

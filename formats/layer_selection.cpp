@@ -14,7 +14,7 @@ namespace {
 SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor) {
   SourceLayer layer{layer_name_of(tensor.name), &tensor};
   layer.bias = model.find(layer.name + ".bias");
-  layer.transposed = is_conv1d(model.model_type(), layer.name);
+  layer.transposed = model.is_conv1d(layer.name);
   layer.info.n = tensor.shape[layer.transposed ? 1 : 0];
   layer.info.k = tensor.shape[layer.transposed ? 0 : 1];
   return layer;
@@ -114,6 +114,9 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
   std::ranges::sort(selection.layers, natural_less, &SourceLayer::name);
   std::ranges::sort(selection.skipped, natural_less, &SkippedMatrix::name);
   if (!choice.pattern) detect_patterns(selection.layers, progress);
+  for (const SourceLayer& layer : selection.layers) {
+    if (!stays_as_it_is(layer.info)) model.require_no_other_parts(layer.name);
+  }
   return selection;
 }
 

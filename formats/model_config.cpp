@@ -22,6 +22,25 @@ std::string model_type_of(const Json& config, const std::filesystem::path& path)
   return field(config, "model_type").is_null() ? "" : lower_case(text_field(config, "model_type", path.string()));
 }
 
+void add_model_types(const Json& config, const std::string& key, std::multimap<std::string, std::string>& types) {
+  if (const Json& type = field(config, "model_type"); type.is_string())
+    types.emplace(key, lower_case(type.get<std::string>()));
+  if (!config.is_structured()) return;
+  for (const auto& part : config.items()) add_model_types(part.value(), part.key(), types);
+}
+
+/// In the config and in each one inside it.
+void update_config(Json& config, std::optional<DType> dtype) {
+  if (!config.is_structured()) return;
+  if (config.is_object()) {
+    for (const char* key : quant_config_keys) config.erase(key);
+    for (const char* key : dtype_keys) {
+      if (dtype && config.contains(key)) config[key] = torch_name(*dtype);
+    }
+  }
+  for (Json& part : config) update_config(part, dtype);
+}
+
 }  // namespace
 
 std::optional<DType> config_dtype(const std::filesystem::path& path) {
@@ -41,6 +60,18 @@ std::optional<DType> config_dtype(const std::filesystem::path& path) {
 
 std::string config_model_type(const std::filesystem::path& path) { return model_type_of(read_json_object(path), path); }
 
+std::string config_weights_name(const std::filesystem::path& path) {
+  constexpr const char* key = "transformers_weights";
+  const Json config = read_json_object(path);
+  return field(config, key).is_null() ? "" : text_field(config, key, path.string());
+}
+
+std::multimap<std::string, std::string> config_model_types(const std::filesystem::path& path) {
+  std::multimap<std::string, std::string> types;
+  add_model_types(read_json_object(path), "", types);
+  return types;
+}
+
 ConfigTexts config_texts(const std::filesystem::path& path) {
   const Json config = read_json_object(path);
   ConfigTexts texts = {{"model_type", model_type_of(config, path)}};
@@ -55,16 +86,8 @@ ConfigTexts config_texts(const std::filesystem::path& path) {
 void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype) {
   const Json original = read_json_object(from);
   Json config = original;
-  const auto update = [&](Json& object) {
-    if (!object.is_object()) return;
-    for (const char* key : quant_config_keys) object.erase(key);
-    for (const char* key : dtype_keys) {
-      if (dtype && object.contains(key)) object[key] = torch_name(*dtype);
-    }
-  };
   if (dtype && !config.contains("dtype")) config["torch_dtype"] = nullptr;
-  update(config);
-  for (Json& part : config) update(part);  // Such as `text_config`.
+  update_config(config, dtype);
   if (config == original) {
     std::filesystem::copy_file(from, to);
   } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,12 @@ std::optional<DType> config_dtype(const std::filesystem::path& path);
 
 /// In lower case. Empty where the config names none.
 std::string config_model_type(const std::filesystem::path& path);
+
+/// The file that transformers reads in place of `model.safetensors`. Empty where the config names none.
+std::string config_weights_name(const std::filesystem::path& path);
+
+/// The `model_type` of the config, under "", and of each config inside it, under its key.
+std::multimap<std::string, std::string> config_model_types(const std::filesystem::path& path);
 
 /// With those of any `text_config`.
 ConfigTexts config_texts(const std::filesystem::path& path);

@@ -47,6 +47,16 @@ SafetensorsWriter start_shard(CheckpointWriter& output, const SourceModel& model
   return output.add_shard(shard, tensors, with_blank_checksums(to_metadata(header), tensors));
 }
 
+/// A loader casts the other parameters to the config's dtype too. Masks may well become infinite.
+void require_fp16_range(const SourceModel& model, const Changes& changes) {
+  for (const auto& [name, tensor] : model.tensors()) {
+    const bool is_cast = tensor.dtype().value_or(DType::fp16) != DType::fp16 && !changes.weights.contains(&tensor);
+    if (!is_cast || name.find("mask") != std::string::npos) continue;
+    convert_tensor(tensor, tensor.read(), DType::fp16);
+    tensor.release();
+  }
+}
+
 /// Throws if there are none.
 LayerSelection selected_layers(const SourceModel& model, const PackOptions& options, const Progress& progress) {
   ModelChoice choice = options.model;
@@ -97,7 +107,9 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   LayerSelection selection = selected_layers(model, options, progress);
   const ModelPruning pruning = plan_pruning(selection.layers, options, progress);
   skip_dense_layers(source, selection);
+  for (const SourceLayer& layer : selection.layers) model.require_no_other_parts(layer.name);
   const Changes changes = changes_for(selection.layers, options.model.dtype);
+  if (options.model.dtype == DType::fp16 && source.is_folder()) require_fp16_range(model, changes);
 
   std::map<const ModelTensor*, LayerLosses> losses;
   int64_t done = 0;

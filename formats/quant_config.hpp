@@ -3,6 +3,7 @@
 
 #include <array>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,8 +14,9 @@ namespace nmgen {
 /// Where a `config.json` has it. The second is compressed-tensors' earlier name.
 inline constexpr std::array quant_config_keys = {"quantization_config", "compression_config"};
 
-/// Where AutoGPTQ and AutoAWQ keep it, beside the `config.json`.
-inline constexpr std::array quant_config_files = {"quantize_config.json", "quant_config.json"};
+/// Where AutoGPTQ, AutoAWQ, ModelOpt and others keep it, beside the `config.json`.
+inline constexpr std::array quant_config_files = {"quantize_config.json", "quant_config.json", "hf_quant_config.json",
+                                                  "quantization_config.json"};
 
 /// How some of a model's layers are quantised.
 struct QuantScheme {
@@ -33,14 +35,21 @@ enum class ZeroPointOffset {
 
 struct QuantConfig {
   std::filesystem::path path;
-  std::vector<QuantScheme> schemes;  ///< None where nothing is quantised.
-  ZeroPointOffset gptq_offset = ZeroPointOffset::one;
+  std::vector<QuantScheme> schemes;            ///< None where nothing is quantised.
+  std::optional<ZeroPointOffset> gptq_offset;  ///< Nothing unless it describes GPTQ.
+  bool scales_divide = false;
+  bool quantises_outputs = false;  ///< Or the cache of keys and values.
+  std::string unread_setting;      ///< One outside a description that is named as if it were about quantisation.
 
-  /// Reads a `config.json` or one of `quant_config_files`. Throws, naming it, at a method that we cannot read.
+  /// Reads a `config.json`, with the configs inside it, or one of `quant_config_files`. Throws, naming it, at a method
+  /// or a setting that we do not know.
   static QuantConfig read(const std::filesystem::path& path);
 
-  /// The same, from whichever of those files in `folder` describes a quantised model.
+  /// The same, from all of those files in `folder`. Throws if they give the same tensors different meanings.
   static QuantConfig find(const std::filesystem::path& folder);
+
+  /// Whether there are schemes for these codes, and all of them have the option.
+  bool always_has(bool Quant::*option, Number weights) const;
 
   /// The quant of every layer, for when there are no tensors to look at. Throws if the layers differ.
   Quant only_quant(DType dtype) const;

@@ -16,7 +16,8 @@ SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtyp
     join_masks(tensors_);
     join_bitmasks(tensors_);
   });
-  join_quantised(tensors_, checkpoint, model_type_, dtype);
+  conv1d_layers_ = Conv1dLayers(tensors_, checkpoint.config_path());
+  join_quantised(tensors_, checkpoint, conv1d_layers_, dtype);
   for (const auto& [name, tensor] : tensors_) {
     by_first_part_[tensor.parts.front()] = &tensor;
     is_encoded_ |= !tensor.form.empty();
@@ -26,6 +27,10 @@ SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtyp
 const ModelTensor* SourceModel::find(const std::string& name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? nullptr : &found->second;
+}
+
+void SourceModel::require_no_other_parts(const std::string& layer) const {
+  with_context(checkpoint_.path().string(), [&] { refuse_other_parts(tensors_, layer); });
 }
 
 std::vector<const ModelTensor*> SourceModel::tensors_of(const SafetensorsFile& shard) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/checkpoint.hpp"
+#include "formats/conv1d_layers.hpp"
 #include "formats/model_tensor.hpp"
 
 namespace nmgen {
@@ -29,6 +30,11 @@ class SourceModel {
   /// Null where there is none.
   const ModelTensor* find(const std::string& name) const;
 
+  bool is_conv1d(std::string_view layer) const { return conv1d_layers_.contains(layer); }
+
+  /// Throws if the layer has a tensor that converting it would pass over.
+  void require_no_other_parts(const std::string& layer) const;
+
   /// Whether any tensor is not stored as it is.
   bool is_encoded() const { return is_encoded_; }
 
@@ -41,6 +47,7 @@ class SourceModel {
   std::string model_type_;
   std::map<std::string, ModelTensor> tensors_;
   std::map<const Tensor*, const ModelTensor*> by_first_part_;
+  Conv1dLayers conv1d_layers_;
   bool is_encoded_ = false;
 };
 

@@ -14,7 +14,8 @@ namespace nmgen {
 namespace {
 
 void print_summary(std::string_view action, const std::filesystem::path& output, const WriteSummary& summary) {
-  for (const std::filesystem::path& file : summary.files_left_out) fmt::print("Not copied: {}\n", file.string());
+  for (const auto& [path, reason] : summary.files_left_out)
+    warn(fmt::format("not copied: {} ({})", path.string(), reason));
   fmt::print("{} into {}: {} of tensors became {}.\n", action, output.string(), size_text(summary.input_bytes),
              size_text(summary.output_bytes));
 }

@@ -33,9 +33,7 @@ const Tensor& Parts::take(std::string_view suffix) {
   return *tensor.parts.front();
 }
 
-const Tensor* Parts::take_if_present(std::string_view suffix) {
-  return tensors_.contains(prefix_ + std::string(suffix)) ? &take(suffix) : nullptr;
-}
+const Tensor* Parts::take_if_present(std::string_view suffix) { return has(suffix) ? &take(suffix) : nullptr; }
 
 void Parts::join(ModelTensor tensor, std::string_view form) {
   tensor.parts = taken_;

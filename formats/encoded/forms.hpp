@@ -15,6 +15,7 @@
 namespace nmgen {
 
 class Checkpoint;
+class Conv1dLayers;
 
 using ModelTensors = std::map<std::string, ModelTensor>;
 
@@ -31,6 +32,8 @@ class Parts {
   /// One that is stored as it is. The first throws where the second gives null.
   const Tensor& take(std::string_view suffix);
   const Tensor* take_if_present(std::string_view suffix);
+
+  bool has(std::string_view suffix) const { return tensors_.contains(prefix_ + std::string(suffix)); }
 
   /// Puts a tensor in place of those that were taken.
   void join(ModelTensor tensor, std::string_view form);
@@ -106,7 +109,7 @@ void join_bitmasks(ModelTensors& tensors);
 
 /// Joins every quantised weight, as a tensor of `dtype` if one is given. Call it after the two above, whose results may
 /// be its parts. Throws, naming it, at a form that we cannot read.
-void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, std::string_view model_type,
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
                     std::optional<DType> dtype);
 
 // The quantised forms. Each takes the parts of one layer, whose name is their prefix.
@@ -115,6 +118,17 @@ StoredCodes read_awq(Parts& parts, const QuantConfig& config);
 StoredCodes read_scaled_bytes(Parts& parts, const QuantConfig& config);
 StoredCodes read_pack_quantized(Parts& parts, const QuantConfig& config);
 StoredCodes read_marlin_24(Parts& parts, const QuantConfig& config);
+
+// What is left over. Each throws, naming the tensor.
+
+/// A tensor that gives away a format which we do not read.
+void refuse_foreign_forms(const ModelTensors& tensors);
+
+/// A tensor of the layer that is neither its weight nor its bias.
+void refuse_other_parts(const ModelTensors& tensors, const std::string& layer);
+
+/// Codes, or scales, that belong to no weight which has been joined.
+void refuse_stray_parts(const ModelTensors& tensors);
 
 /// The start of each name that ends in `suffix`.
 std::vector<std::string> prefixes_of(const ModelTensors& tensors, std::string_view suffix);

@@ -1,6 +1,9 @@
 // GPTQ and AWQ. Both keep unsigned codes as [k, n], and scales and zero points as [groups, n]. GPTQ fills a word along
 // k, and AWQ along n.
+#include <algorithm>
+
 #include "formats/encoded/forms.hpp"
+#include "formats/errors.hpp"
 
 namespace nmgen {
 namespace {
@@ -40,6 +43,33 @@ class TransposedWords {
   std::vector<uint32_t> words_;
 };
 
+/// The version of a symmetric layer, whose zero points are all in the middle.
+std::optional<ZeroPointOffset> offset_if_symmetric(const Tensor& zeros, Number type) {
+  const auto are_all = [&](int byte) {
+    return std::ranges::count(zeros.bytes, static_cast<std::byte>(byte)) == std::ssize(zeros.bytes);
+  };
+  if (are_all(type == Number::int4 ? 0x88 : 0x80)) return ZeroPointOffset::none;
+  if (are_all(type == Number::int4 ? 0x77 : 0x7f)) return ZeroPointOffset::one;
+  return std::nullopt;
+}
+
+/// The wrong version moves every weight by a step, so it is never assumed.
+ZeroPointOffset offset_of(const Tensor& zeros, Number type, const QuantConfig& config) {
+  const std::optional<ZeroPointOffset> seen = offset_if_symmetric(zeros, type);
+  if (!config.gptq_offset) {
+    if (seen) return *seen;
+    fail(R"(no config says which version {} is of; put the model's config beside it, or a quantize_config.json of )"
+         R"({{"bits": {}, "sym": false, "checkpoint_format": "gptq"}}, with "gptq_v2" for version 2)",
+         zeros.name, type == Number::int4 ? 4 : 8);
+  }
+  const bool is_symmetric = std::ranges::none_of(config.schemes, &Quant::zero_points, &QuantScheme::quant);
+  if (is_symmetric && seen && (seen == ZeroPointOffset::none) != (config.gptq_offset == ZeroPointOffset::none)) {
+    fail("{} is of version {}, against the 'checkpoint_format' and 'sym' of {}; correct the config", zeros.name,
+         seen == ZeroPointOffset::none ? 2 : 1, config.path.string());
+  }
+  return *config.gptq_offset;
+}
+
 template <int bits>
 void add_gptq_readers(const Tensor& codes, const Tensor& zeros, ZeroPointOffset offset, StoredCodes& stored) {
   static constexpr int per_word = 32 / bits;
@@ -71,8 +101,11 @@ StoredCodes read_gptq(Parts& parts, const QuantConfig& config) {
   // A config may give single layers another width than its own, so the shapes decide.
   const Number type = packed_type(zeros, matrix_shape(zeros).k, n);
   StoredCodes stored{.shape = {n, words * (type == Number::int4 ? 8 : 4)}, .quant = {type}};
+  if (config.always_has(&Quant::group_ids, type) && !parts.has(".g_idx")) {
+    fail("{} has 'desc_act', but the tensor {}.g_idx is missing", config.path.string(), parts.prefix());
+  }
   read_tables(parts, scales, zeros, config, stored);
-  with_bits(type, [&](auto bits) { add_gptq_readers<bits>(codes, zeros, config.gptq_offset, stored); });
+  with_bits(type, [&](auto bits) { add_gptq_readers<bits>(codes, zeros, offset_of(zeros, type, config), stored); });
   return stored;
 }
 

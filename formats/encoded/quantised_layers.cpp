@@ -3,9 +3,9 @@
 #include <array>
 
 #include "formats/checkpoint.hpp"
+#include "formats/conv1d_layers.hpp"
 #include "formats/encoded/forms.hpp"
 #include "formats/errors.hpp"
-#include "formats/layer_names.hpp"
 #include "formats/model_config.hpp"
 
 namespace nmgen {
@@ -27,62 +27,8 @@ constexpr auto quantised_forms = std::to_array<QuantisedForm>({
     {".weight_shape", "pack-quantized", read_pack_quantized},
     {".weight_scale_inv", "block fp8", read_scaled_bytes},
     {".weight_scale", "int- or float-quantized", read_scaled_bytes},
+    {".scale_weight", "ComfyUI fp8", read_scaled_bytes},
 });
-
-struct ForeignForm {
-  std::string_view suffix;
-  std::string_view name;
-};
-
-/// These are looked for first, since they share tensors with forms that we read.
-constexpr auto foreign_forms = std::to_array<ForeignForm>({
-    {".weight_global_scale", "NVFP4"},
-    {".weight_scale_2", "NVFP4"},
-    {"_proj_blocks", "MXFP4"},
-    {".absmax", "bitsandbytes"},
-    {".SCB", "bitsandbytes"},
-    {".W_q", "HQQ"},
-    {".q_weight", "EXL2"},
-    {".trellis", "EXL3"},
-    {".codebooks", "AQLM"},
-    {".weight._data", "Quanto"},
-    {"._weight_qdata", "torchao"},
-    {".biases", "MLX"},
-    {".B_meta", "Sparse-Marlin"},
-    {".pre_quant_scale", "ModelOpt"},
-});
-
-/// What must not be left over once every weight has been joined.
-constexpr std::array stray_suffixes = {
-    ".weight_packed", ".weight_zero_point", ".weight_g_idx", ".qzeros",   ".g_idx",
-    ".scales",        ".compressed",        ".weight_mask",  "_mma_mask", "_scale_inv"};
-
-void refuse_foreign_forms(const ModelTensors& tensors) {
-  for (const auto& [name, tensor] : tensors) {
-    if (name.ends_with("weight.pattern")) {
-      fail(
-          "the tensor {} is from a sparse model's state dict, as save_pretrained writes it, which lacks the layers' "
-          "shapes; give it to the converted model's load_state_dict, and write that with nmgen.save",
-          name);
-    }
-    for (const auto& [suffix, form] : foreign_forms) {
-      if (!name.ends_with(suffix)) continue;
-      fail(
-          "the tensor {} belongs to the {} format, which nmgen cannot read; decode the model with the library that "
-          "wrote it",
-          name, form);
-    }
-  }
-}
-
-void refuse_stray_parts(const ModelTensors& tensors) {
-  for (const auto& [name, tensor] : tensors) {
-    for (const char* suffix : stray_suffixes) {
-      if (!name.ends_with(suffix)) continue;
-      fail("the tensor {} is part of a quantised, compressed or masked weight in a form that nmgen cannot read", name);
-    }
-  }
-}
 
 /// The two share their tensors' names. AWQ's codes are narrower than its scales.
 bool is_awq(const ModelTensors& tensors, const std::string& layer) {
@@ -92,14 +38,35 @@ bool is_awq(const ModelTensors& tensors, const std::string& layer) {
          matrix_shape(codes->second).k != matrix_shape(scales->second).k;
 }
 
-/// Sets how the layer's activations are quantised. Returns whether its checkpoint would quantise them at all.
-bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+void require_one_value(const Tensor& scale) {
+  if (!has_one_value(scale)) fail("tensor {} is {}, but must be one scale for all of x", scale.name, scale.describe());
+}
+
+/// Takes the scale and the zero point of x. Where nothing quantises x they mean something else, and are left to be
+/// refused. Returns whether x is symmetric.
+bool take_input_scaling(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+  const bool is_expected = config.schemes.empty()
+                               ? stored.quant.weights != Number::int4
+                               : std::ranges::any_of(config.schemes, &QuantScheme::quantises_activations);
+  if (!is_expected) return true;
   for (const char* suffix : {".input_scale", ".activation_scale", ".act_scale"}) {
-    const Tensor* scale = parts.take_if_present(suffix);
-    if (scale != nullptr && has_one_value(*scale)) stored.input_scale = float_reader(*scale)(0);
+    if (stored.input_scale || !parts.has(suffix)) continue;
+    const Tensor& scale = parts.take(suffix);
+    require_one_value(scale);
+    stored.input_scale = float_reader(scale)(0);
   }
   const Tensor* zero = parts.take_if_present(".input_zero_point");
-  const bool is_symmetric = zero == nullptr || is_all_zeros(*zero);
+  return zero == nullptr || is_all_zeros(*zero);
+}
+
+/// Sets how the layer's activations are quantised. Returns whether its checkpoint would quantise them at all.
+bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+  // ComfyUI rounds x with this only on some GPUs, and multiplies by it again.
+  if (const Tensor* scale = parts.take_if_present(".scale_input")) {
+    require_one_value(*scale);
+    return true;
+  }
+  const bool is_symmetric = take_input_scaling(parts, config, stored);
 
   // A scheme names its layers with Python's patterns and classes. Where those that fit agree, the names do not matter.
   Quant& quant = stored.quant;
@@ -120,18 +87,20 @@ bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stor
 
 class QuantisedLayers {
  public:
-  QuantisedLayers(ModelTensors& tensors, const Checkpoint& checkpoint, std::string_view model_type,
+  QuantisedLayers(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
                   std::optional<DType> dtype)
-      : tensors_(tensors), checkpoint_(checkpoint), model_type_(model_type), dtype_(dtype) {}
+      : tensors_(tensors), checkpoint_(checkpoint), conv1d_layers_(conv1d_layers), dtype_(dtype) {}
 
   void join_all() {
     const bool has_config = !checkpoint_.config_path().empty();
     const auto is_present = [&](const QuantisedForm& form) { return !prefixes_of(tensors_, form.suffix).empty(); };
     const bool is_quantised = std::ranges::any_of(quantised_forms, is_present);
     // Codes may mean something else without their config, so it counts whatever the weights' file is named.
-    if (has_config || is_quantised) config_ = QuantConfig::find(checkpoint_.shards().front().path.parent_path());
+    if (has_config || is_quantised) config_ = QuantConfig::find(checkpoint_.folder());
     with_context(checkpoint_.path().string(), [&] {
       refuse_foreign_forms(tensors_);
+      if (is_quantised) refuse_unread_settings();
+      drop_markers();
       for (const QuantisedForm& form : quantised_forms) {
         for (const std::string& layer : prefixes_of(tensors_, form.suffix)) {
           join(layer, form.read == read_gptq && is_awq(tensors_, layer) ? awq_form : form);
@@ -151,6 +120,35 @@ class QuantisedLayers {
   }
 
  private:
+  /// Beside plain weights they are for the model's own code, and carry over. Beside codes they may say what those mean.
+  void refuse_unread_settings() const {
+    std::string setting = config_.unread_setting;
+    for (const SafetensorsFile& shard : checkpoint_.shards()) {
+      for (const auto& [key, value] : shard.metadata) {
+        if (key.find("quantization") != std::string::npos) setting = fmt::format("'{}' in the weights' metadata", key);
+      }
+    }
+    if (!setting.empty())
+      fail("nmgen does not know what {} does to quantised weights; decode the model with the library that wrote it",
+           setting);
+  }
+
+  /// Removes what only tells a library to round activations, which stay in their dtype here.
+  void drop_markers() {
+    if (!prefixes_of(tensors_, ".scale_weight").empty()) {
+      for (const std::string& prefix : prefixes_of(tensors_, "scaled_fp8")) tensors_.erase(prefix + "scaled_fp8");
+    }
+    if (!config_.quantises_outputs) return;
+    for (const std::string& layer : prefixes_of(tensors_, ".output_scale")) {
+      if (!tensors_.contains(layer + ".weight") && !tensors_.contains(layer + ".weight_scale")) continue;
+      tensors_.erase(layer + ".output_scale");
+      tensors_.erase(layer + ".output_zero_point");
+    }
+    warn(fmt::format(
+        "{} quantises outputs of layers, or the cache of keys and values, which nmgen leaves in their dtype",
+        config_.path.string()));
+  }
+
   /// Libraries decode to the type of 16-bit scales. Scales of fp32 say nothing of the model's own type.
   DType dtype_for(DType scale_dtype) {
     if (dtype_) return *dtype_;
@@ -168,7 +166,7 @@ class QuantisedLayers {
       const DType dtype = dtype_for(stored.quant.scale_dtype);
       ModelTensor tensor{{layer + ".weight", tensor_type(dtype), {stored.shape.n, stored.shape.k}}};
       matrix_shape(tensor);
-      if (is_conv1d(model_type_, layer)) {
+      if (conv1d_layers_.contains(layer)) {
         if (form.suffix != awq_form.suffix) fail("it is a Conv1D, whose scales would run along its inputs");
         tensor.is_transposed = true;
         std::swap(tensor.shape[0], tensor.shape[1]);
@@ -181,12 +179,13 @@ class QuantisedLayers {
       if (quantises_activations && tensor.codes->info().quant.activations == Number::none) ++unquantised_activations_;
       parts.join(std::move(tensor), form.name);
       tensors_.at(layer + ".weight").release();
+      refuse_other_parts(tensors_, layer);
     });
   }
 
   ModelTensors& tensors_;
   const Checkpoint& checkpoint_;
-  std::string_view model_type_;
+  const Conv1dLayers& conv1d_layers_;
   std::optional<DType> dtype_;
   std::optional<DType> config_dtype_;
   QuantConfig config_;
@@ -195,9 +194,9 @@ class QuantisedLayers {
 
 }  // namespace
 
-void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, std::string_view model_type,
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
                     std::optional<DType> dtype) {
-  QuantisedLayers(tensors, checkpoint, model_type, dtype).join_all();
+  QuantisedLayers(tensors, checkpoint, conv1d_layers, dtype).join_all();
 }
 
 }  // namespace nmgen

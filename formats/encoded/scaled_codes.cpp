@@ -1,4 +1,5 @@
-// Codes as [n, k] with a `weight_scale`: compressed-tensors' int-, float- and pack-quantized, and transformers' fp8.
+// Codes as [n, k] with a `weight_scale`: compressed-tensors' int-, float- and pack-quantized, and the fp8 of
+// transformers, GPTQModel, ModelOpt and ComfyUI.
 #include <algorithm>
 
 #include "formats/encoded/forms.hpp"
@@ -54,17 +55,37 @@ void read_zero_points(const Tensor& zeros, const Tensor& scales, const Grid& gri
   }
 }
 
+/// In transformers a `weight_scale_inv` multiplies the codes, despite its name. In GPTQModel it divides them.
+const Tensor& take_scales(Parts& parts, const QuantConfig& config) {
+  if (!parts.has(".weight_scale_inv") && !config.scales_divide) {
+    return parts.take(parts.has(".weight_scale") || !parts.has(".scale_weight") ? ".weight_scale" : ".scale_weight");
+  }
+  const Tensor& scales = parts.take(".weight_scale_inv");
+  if (!config.schemes.empty()) return scales;
+  const auto read = float_reader(scales);
+  for (int64_t i = 0; i < std::ssize(scales.bytes) / size_of(*scales.dtype()); ++i) {
+    if (read(i) <= 1) continue;  // As a divisor it would make weights of hundreds.
+    fail("no config says whether {} multiplies the codes or divides them; put the model's config.json beside it",
+         scales.name);
+  }
+  return scales;
+}
+
 void read_tables(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
   stored.group_ids = take_group_ids(parts, ".weight_g_idx", stored.shape.k);
   if (std::ranges::count(stored.group_ids, -1) > 0) stored.group_ids.clear();  // They were never set.
-  // Despite its name, this one multiplies the codes too.
-  const Tensor* inverse = parts.take_if_present(".weight_scale_inv");
-  const Tensor& scales = inverse != nullptr ? *inverse : parts.take(".weight_scale");
+  const Tensor& scales = take_scales(parts, config);
   const auto read = float_reader(scales);
   const Grid grid = read_grid(scales, config, stored);
   stored.scale = [=](int64_t row, int64_t group) { return read(grid.index(row, group)); };
   stored.quant.scale_dtype = *scales.dtype();
-  if (const Tensor* zeros = parts.take_if_present(".weight_zero_point")) read_zero_points(*zeros, scales, grid, stored);
+  if (config.scales_divide) {
+    stored.scale = [divisor = stored.scale](int64_t row, int64_t group) { return 1 / divisor(row, group); };
+    stored.quant.scale_dtype = DType::fp32;
+  }
+  if (parts.has(".weight_zero_point") || config.always_has(&Quant::zero_points, stored.quant.weights)) {
+    read_zero_points(parts.take(".weight_zero_point"), scales, grid, stored);
+  }
 }
 
 /// Four-bit codes may be stored a byte each, which only the config reveals.

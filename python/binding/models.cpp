@@ -11,6 +11,8 @@
 
 #include "formats/activation.hpp"
 #include "formats/checksums.hpp"
+#include "formats/encoded/forms.hpp"
+#include "formats/errors.hpp"
 #include "formats/fused_layers.hpp"
 #include "formats/layer_names.hpp"
 #include "formats/layer_selection.hpp"
@@ -74,12 +76,16 @@ auto fused(const std::map<std::string, WeightInfo>& infos, const ConfigTexts& co
 std::map<fs::path, std::vector<LayerRecord>> read_records(const fs::path& path) {
   const Checkpoint checkpoint(path);
   const Checksums checksums(checkpoint);
+  ModelTensors others;
   std::map<fs::path, std::vector<LayerRecord>> records;
   for (const SafetensorsFile& shard : checkpoint.shards()) {
-    records[shard.path] = read_packed_header(shard).layers;
+    const PackedHeader header = read_packed_header(shard);
+    records[shard.path] = header.layers;
+    for (const Tensor* tensor : ordinary_tensors(shard, header)) others.emplace(tensor->name, ModelTensor{*tensor});
     for (const LayerRecord& record : records[shard.path]) find_packed_weight(checkpoint, record);
     checksums.verify(shard);
   }
+  with_context(path.string(), [&] { refuse_stray_parts(others); });
   return records;
 }
 

@@ -5,6 +5,7 @@
 #include "formats/packed_model.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/listed_model.hpp"
+#include "tests/support/recorded_warnings.hpp"
 
 using namespace nmgen;
 namespace fs = std::filesystem;
@@ -14,11 +15,13 @@ namespace {
 using Floats = std::vector<float>;
 
 /// Each row's codes are 0 to 7, over and over. Its scales are 0.5 and 2, and its stored zero points are 2 and 7.
-constexpr const char* gptq_layer = R"(
+constexpr const char* gptq_tensors = R"(
 fc.qweight I32 8 8 : 0x76543210
 fc.qzeros I32 2 1 : 0x22222222 0x77777777
 fc.scales F16 2 8 : 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000
 )";
+
+const std::string gptq_layer = gptq_tensors + std::string(R"(quantize_config.json {"bits": 4, "sym": false})") + '\n';
 
 struct ListedModel {
   TemporaryFolder folder;
@@ -51,8 +54,95 @@ std::string config(std::string_view quantization) {
 
 TEST_CASE_METHOD(ListedModel, "GPTQ's zero points are one more than is stored, except in version 2") {
   CHECK(first_values(gptq_layer, 4) == Floats{-1.5, -1, -0.5, 0});
-  CHECK(first_values(gptq_layer + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2")"), 4) ==
-        Floats{-1, -0.5, 0, 0.5});
+  CHECK(first_values(gptq_tensors + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2")"),
+                     4) == Floats{-1, -0.5, 0, 0.5});
+}
+
+TEST_CASE_METHOD(ListedModel, "GPTQ's version is stated once, or else shown by symmetric zero points") {
+  const auto symmetric = [](const std::string& zeros) {
+    return "fc.qweight I32 4 8 : 0x99999999\nfc.scales F16 1 8 : 0x3c00\nfc.qzeros I32 1 1 : " + zeros + '\n';
+  };
+  CHECK(first_values(symmetric("0x77777777"), 1) == Floats{1});
+  CHECK(first_values(symmetric("0x88888888"), 1) == Floats{1});
+  CHECK_THROWS_WITH(pack(gptq_tensors), contains("no config says which version fc.qzeros"));
+  CHECK_THROWS_WITH(pack(symmetric("0x88888888") + config(R"("bits": 4, "sym": true)")), contains("is of version 2"));
+
+  const std::string version_2 = R"("quantization_config": {"bits": 4, "checkpoint_format": "gptq_v2"})";
+  const std::string nested = R"(config.json {"thinker": {"llms": [{)" + version_2 + "}]}}";
+  CHECK(first_values(gptq_tensors + nested, 1) == Floats{-1});
+  CHECK_THAT(file_contents(packed / "config.json"), !contains("quantization"));
+  CHECK_THROWS_WITH(pack(gptq_layer + nested),
+                    contains("thinker.llms.0.quantization_config and") && contains("disagree"));
+}
+
+TEST_CASE_METHOD(ListedModel, "fp8 scales multiply or divide as their writer meant") {
+  const std::string codes = "fc.weight F8_E4M3 2 8 : 0x40\n";  // 2
+  const std::string fours = codes + "fc.weight_scale_inv F32 2 : 0x40800000\n";
+  CHECK(first_values(fours + config(R"("quant_method": "fp8")"), 1) == Floats{8});
+  CHECK(first_values(fours + config(R"("quant_method": "fp8", "weight_scale_semantics": "inverse")"), 1) ==
+        Floats{0.5});
+  CHECK_THROWS_WITH(pack(fours), contains("no config says whether fc.weight_scale_inv multiplies"));
+
+  CHECK(first_values(codes + "fc.scale_weight F32 : 0x40800000\nfc.scale_input F32\nscaled_fp8 F8_E4M3 2", 1) ==
+        Floats{8});
+  CHECK(Checkpoint(packed).find("scaled_fp8") == nullptr);
+
+  const std::string modelopt = config(R"("quant_algo": "FP8", "producer": {"name": "modelopt"})");
+  const PackedWeight weight = pack(
+      codes + "fc.weight_scale F32 : 0x40800000\nfc.input_scale F32 : 0x3f800000" + modelopt, {.dtype = DType::bf16});
+  CHECK(weight.info.quant.text(DType::bf16) == "w8a8-fp8,tensor,static");
+  CHECK(to_floats(unpack_weight(weight), DType::bf16) == Floats(16, 8));
+}
+
+TEST_CASE_METHOD(ListedModel, "a tensor or a setting that nothing accounts for is refused by name") {
+  const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
+  const std::string bytes = "fc.weight I8 2 8\nfc.weight_scale F32 2\n";
+  const auto group = [](const std::string& weights) {
+    return config(R"("config_groups": {"0": {"weights": {"num_bits": 8, )" + weights + "}}}");
+  };
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {gptq_layer + "fc.channel_scales F16 64", "fc.channel_scales belongs to the layer fc"},
+      {gptq_layer + "fc.lora_A.weight F16 2 64", "fc.lora_A.weight belongs"},
+      {gptq_layer + "fc.input_scale F16 1", "fc.input_scale belongs"},
+      {plain + "fc.smoothing F32 8", "fc.smoothing belongs"},
+      {bytes + "fc.act_scale F32 8", "fc.act_scale is F32 [8]"},
+      {bytes + "fc.output_scale F32 1", "fc.output_scale belongs"},
+      {bytes + group(R"("symmetric": false)"), "fc.weight_zero_point is missing"},
+      {gptq_tensors + config(R"("bits": 4, "group_size": 32, "desc_act": true)"), "fc.g_idx is missing"},
+      {plain + "other.weight F8_E4M3 2 8", "other.weight is F8_E4M3"},
+      {plain + "other.weight U32 2 8", "other.weight is U32"},
+      {plain + "experts.up I8 2 2 8", "experts.up is I8"},
+      {plain + "experts.w13_packed I32 2 2 8", "experts.w13_packed is I32"},
+      {plain + "experts.up BF16 2 2 8\nexperts.up_scale F32 2", "experts.up_scale is part"},
+      {bytes + group(R"("codebook": "nf8")"), "'codebook'"},
+      {bytes + config(R"("quant_method": "fp8", "fmt": "e5m2")"), "'fmt' is 'e5m2'"},
+      {bytes + config(R"("quant_method": "fp8", "weight_scale_semantics": "log")"), "'weight_scale_semantics'"},
+      {bytes + R"(config.json {"llm": {"quantization_bit": 4}})", "llm.quantization_bit"},
+      {bytes + "metadata _quantization_metadata {}", "_quantization_metadata"},
+      {gptq_tensors + config(R"("bits": 4, "interleaved": false)"), "'interleaved'"},
+      {gptq_tensors + config(R"("bits": 4, "pack_dtype": "int16")"), "'pack_dtype'"},
+      {gptq_tensors + config(R"("bits": 4, "format": "gptq_v2", "checkpoint_format": "gptq")"), "disagree"},
+      {gptq_tensors + config(R"("bits": 4, "dynamic": {"+:fc": {"rotation": "hadamard"}})"), "'rotation'"},
+      {plain + R"(config.json {"audio_config": {"quantization_config": {"quant_method": "hqq"}}})", "audio_config"},
+  };
+  for (const auto& [listing, cause] : cases) {
+    INFO(listing);
+    CHECK_THROWS_WITH(pack(listing), contains(cause));
+  }
+}
+
+TEST_CASE_METHOD(ListedModel, "what leaves the weights' meaning alone is no obstacle") {
+  const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
+  CHECK_NOTHROW(pack(plain + "attn.bias U8 1 1 4 4\nembeddings.position_ids I64 1 4\nfc._extra_state U8 9"));
+  CHECK_NOTHROW(pack(plain + "other.weight BF16 2 8 : 0x3f80\nother.gain F32 2"));  // That layer is not converted.
+  CHECK_NOTHROW(pack(plain + R"(config.json {"quantization_bit": 0})"));
+  CHECK_NOTHROW(pack(gptq_layer + R"(config.json {"num_quantizers": 8, "quantization_config": null})"));
+  CHECK_NOTHROW(pack(gptq_tensors + config(R"("bits": 4, "new": null, "dynamic": {"-:x": {}, "y": {"bits": 8}})")));
+
+  const RecordedWarnings warnings;
+  pack("fc.weight F8_E4M3 2 8\nfc.weight_scale F32 1\nfc.output_scale F32 1" +
+       config(R"("quant_method": "fp8", "kv_cache_scheme": "static")"));
+  CHECK_THAT(warnings.messages.at(0), contains("the cache of keys and values"));
 }
 
 TEST_CASE_METHOD(ListedModel, "a zero point of 0 borrows from its neighbour in GPTQModel's version 1") {

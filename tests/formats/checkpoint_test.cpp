@@ -87,3 +87,22 @@ TEST_CASE("a folder needs safetensors, and an index that stays inside it and tel
   CHECK_THROWS_WITH(open_with(R"("b": "1.safetensors")"), contains("lacks it"));
   CHECK_THROWS_WITH(open_with(R"("a": "1.safetensors", "b": "2.safetensors")"), contains("another shard"));
 }
+
+TEST_CASE("a folder's weights are those that transformers would read, and never a part of them") {
+  const TemporaryFolder folder;
+  const auto add = [&](const std::string& name) { put_checkpoint(folder / name, {weight_tensor(name, 4, 4)}); };
+  const auto chosen = [&] { return Checkpoint(folder.path()).tensors().begin()->first; };
+  add("adapter_model.safetensors");
+  CHECK_THROWS_WITH(chosen(), contains("only adapter_model"));
+  add("model-00001-of-00002.safetensors");
+  CHECK_THROWS_WITH(chosen(), contains("only model-00001-of-00002.safetensors, without the other shards"));
+  fs::rename(folder / "model-00001-of-00002.safetensors", folder / "model-00001-of-00001.safetensors");
+  add("._model-00001-of-00001.safetensors");
+  CHECK_NOTHROW(chosen());
+
+  add("model.safetensors");
+  put_file(folder / "config.json", R"({"transformers_weights": "tuned.safetensors"})");
+  CHECK_THROWS_WITH(chosen(), contains("lacks tuned.safetensors"));
+  add("tuned.safetensors");
+  CHECK(chosen() == "tuned.safetensors");
+}

@@ -49,6 +49,12 @@ TEST_CASE("names decide which matrices are layers, a config narrows them to the 
       {"cls.predictions.decoder", "an output head"},
       {"pooler.dense", "a pooler"},
       {"layers.0.block_sparse_moe.gate", "a router"},
+      {"layers.0.mlp.gate.wg", "a router"},
+      {"layers.0.mlp.gate.router_mlp.fc1", "a router"},
+      {"layers.0.mlp.router_gate", "a router"},
+      {"layers.0.mlp.shared_expert_gate", "a router"},
+      {"layers.0.altup.modality_router", "a router"},
+      {"layers.0.mlp.gating.fc1", ""},
       {"layers.0.self_attn.q_norm", "not a linear layer"},
       {"layers.0.mlp.gate_proj", ""},
       {"layers.0.output.dense", ""},
@@ -56,11 +62,11 @@ TEST_CASE("names decide which matrices are layers, a config narrows them to the 
       {"layers.1.up", ""},
       {"projection", ""},
   };
-  std::vector<TestTensor> tensors = {{{"layers.2.table.weight", "I8", {1, 1}}, {std::byte{1}}},
+  std::vector<TestTensor> tensors = {{{"layers.2.table.weight", "F64", {1, 1}}, std::vector<std::byte>(8)},
                                      weight_tensor("layers.2.odd.weight", 4, 8),
                                      float_tensor("layers.2.odd.bias", {8}, random_floats(8, 1))};
   for (const auto& [name, reason] : expected) tensors.push_back(weight_tensor(name + ".weight", 8, 16));
-  expected.insert({{"layers.2.table", "its type is I8"}, {"layers.2.odd", "its bias, F32 [8], does not fit"}});
+  expected.insert({{"layers.2.table", "its type is F64"}, {"layers.2.odd", "its bias, F32 [8], does not fit"}});
   put_checkpoint(folder / "model.safetensors", tensors);
   CHECK(reasons({folder.path()}) == expected);
 

@@ -7,6 +7,7 @@
 
 #include "formats/errors.hpp"
 #include "formats/pack_model.hpp"
+#include "formats/packed_format.hpp"
 #include "formats/transpose.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
@@ -88,14 +89,13 @@ TEST_CASE_METHOD(Files, "a sharded folder packs to a folder with its companions 
 )");
   const Names companions = {"config.json", "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"};
   for (const std::string& name : companions) put_file(source / name, "{ }");
-  put_file(folder / "blob", "words");
-  fs::create_symlink("../blob", source / "vocab.txt");
+  put_file(source / "vocab.txt", "words");
   Names original = files_below(source);
   for (const char* name : {"pytorch_model.bin", "tf_model.h5", "onnx/config.json", "original/0.pth", ".git/HEAD"}) {
     put_file(source / name, "dense");
   }
 
-  CHECK(pack_model({{source}, packed / ""}).summary.files_left_out.size() == 4);
+  CHECK(pack_model({{source}, packed / ""}).summary.files_left_out.size() == 5);
   Names expected = companions;
   expected.insert(
       {"vocab.txt", "nmgen-model-1.safetensors", "nmgen-model-2.safetensors", "nmgen-model.safetensors.index.json"});
@@ -120,6 +120,29 @@ TEST_CASE_METHOD(Files, "GPT-2's Conv1D is packed as [n, k], and comes back as [
   CHECK(same_contents(source / "model.safetensors", unpacked / "model.safetensors"));
 }
 
+TEST_CASE_METHOD(Files, "a square layer is a Conv1D if its block's biases say so, or else its own config") {
+  const auto is_transposed = [&](const std::string& config, const std::string& block,
+                                 std::vector<TestTensor> tensors = {}) {
+    tensors.push_back(weight_tensor(block + ".0.attn.c_proj.weight", 8, 8, "dense"));
+    put_file(source / "config.json", config);
+    put_checkpoint(source / "model.safetensors", tensors);
+    fs::remove_all(packed);
+    pack_model({{source}, packed, {{{2, 4}}}});
+    return read_packed_header(Checkpoint(packed).shards()[0]).layers.at(0).transposed;
+  };
+  const std::string pair = R"({"encoder": {"model_type": "gpt_bigcode"}, "decoder": {"model_type": "gpt2"}})";
+  CHECK(is_transposed(pair, "decoder.transformer.h"));
+  CHECK_FALSE(is_transposed(pair, "encoder.h"));
+  CHECK(is_transposed(R"({"thinker": {"text_config": {"model_type": "gpt2"}}})", "language_model.h"));
+
+  const auto with_bias = [](int64_t size) {
+    return std::vector{weight_tensor("h.0.mlp.c_fc.weight", 8, 32),
+                       float_tensor("h.0.mlp.c_fc.bias", {size}, Floats(size))};
+  };
+  CHECK(is_transposed(R"({"model_type": "its_own"})", "h", with_bias(32)));
+  CHECK_FALSE(is_transposed(R"({"model_type": "gpt2"})", "h", with_bias(8)));
+}
+
 TEST_CASE_METHOD(Files, "only pruning removes a weight, and a wider pattern may store the result") {
   const TestTensor dense = weight_tensor("fc.weight", 700, 1000, "dense");
   put_checkpoint(source, {dense});
@@ -133,15 +156,16 @@ TEST_CASE_METHOD(Files, "only pruning removes a weight, and a wider pattern may 
 }
 
 TEST_CASE_METHOD(Files, "a dtype converts the packed layers, their biases and the config, and nothing else") {
-  const auto pack_with = [&](float weight, float bias) {
+  const auto pack_with = [&](float weight, float bias, float norm = 1) {
     put_checkpoint(source / "model.safetensors",
                    {float_tensor("h.0.fc.weight", {1, 8}, {0.1F, -1e-30F, 0, 0, 0, 1, 0, weight}),
-                    float_tensor("h.0.fc.bias", {1}, {bias}), float_tensor("norm.weight", {1}, {1e9})});
+                    float_tensor("h.0.fc.bias", {1}, {bias}), float_tensor("norm.weight", {1}, {norm})});
     pack_model({{.path = source, .dtype = DType::fp16}, packed});
   };
   put_file(source / "config.json", R"({"model_type": "bert", "torch_dtype": "float32"})");
   CHECK_THROWS_WITH(pack_with(1e5, 1), contains("h.0.fc.weight: row 0, column 7 is 100000") && contains("fp16"));
   CHECK_THROWS_WITH(pack_with(1, -1e5), contains("h.0.fc.bias: element 0"));
+  CHECK_THROWS_WITH(pack_with(1, 1, 1e5), contains("norm.weight: element 0"));  // A loader would cast it.
   pack_with(3, 2);
   CHECK(copy_of(PackedReader(packed).layer("h.0.fc").weight.values.bytes) ==
         from_floats(Floats{0.1F, 0, 1, 3}, DType::fp16));
@@ -157,6 +181,7 @@ TEST_CASE_METHOD(Files, "a failure leaves the old output and nothing else, and n
   const fs::path file = source / "model.safetensors";
   put_checkpoint(file, {float_tensor("fc.weight", {600, 1000}, values)});
   put_file(packed, "old");
+  for (const fs::path& place : {source, folder.path()}) put_file(place / "config.json", "{}");
   fs::create_symlink(file, folder / "link");
   const Names before = files_below(folder.path());
 
@@ -168,6 +193,8 @@ TEST_CASE_METHOD(Files, "a failure leaves the old output and nothing else, and n
   CHECK_THROWS_WITH(pack_model({{folder / "link"}, file}), contains("is an input"));
   CHECK_THROWS_WITH(pack_model({{file}, source}), contains("name a file"));
   CHECK_THROWS_WITH(pack_model({{file}, unpacked / ""}), contains("names a folder"));
+  CHECK_THROWS_WITH(pack_model({{file}, source / "config.json"}), contains("is an input"));
+  CHECK_THROWS_WITH(pack_model({{file}, folder / "model.safetensors"}), contains("at random"));
   CHECK_THROWS_WITH(pack_model({{source}, source}), contains("not an empty folder"));
   CHECK_THROWS_WITH(pack_model({{source}, packed}), contains("not an empty folder"));
   CHECK_THROWS_WITH(unpack_model(file, unpacked), contains("not a packed model"));

@@ -1,6 +1,7 @@
 """Masked, compressed and quantised checkpoints, with the libraries that write them as the judges."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -185,6 +186,51 @@ def test_load_takes_a_folder_that_was_pruned_in_place(device: str, name: str, tm
     loaded = nmgen.load(tmp_path, device=device)
     assert sparse_names(loaded) == sparse_names(sparse)
     assert_near(logits(loaded), logits(dense))
+
+
+def test_a_gpt2_inside_another_model_keeps_its_orientation(tmp_path: Path) -> None:
+    import transformers
+
+    decoder = tiny_model("gpt2", add_cross_attention=True, initializer_range=0.2)
+    model = transformers.VisionEncoderDecoderModel(encoder=tiny_model("vit"), decoder=decoder)
+    dense, _ = model_pair(model.eval())
+    dense.save_pretrained(tmp_path)
+    loaded = nmgen.load(tmp_path)
+    assert "decoder.transformer.h.0.attn.c_proj" in sparse_names(loaded)
+    inputs = {"pixel_values": torch.randn(1, 3, 8, 8), "decoder_input_ids": torch.arange(8)[None]}
+    assert_near(loaded(**inputs).logits, dense(**inputs).logits)
+
+
+def test_the_settings_that_transformers_writes_are_all_known(tmp_path: Path) -> None:
+    import transformers
+
+    quantisations = {
+        "w4a16": transformers.GPTQConfig(4, dataset="c4", backend="marlin", model_seqlen=8, pad_token_id=0),
+        "w4a16,zero-points": transformers.AwqConfig(modules_to_not_convert=["gate"]),
+        "w8a8-fp8,block": transformers.FineGrainedFP8Config(modules_to_convert=["x"], scale_fmt="ue8m0"),
+    }
+    for quant, settings in quantisations.items():
+        transformers.LlamaConfig(num_hidden_layers=1, dtype=HALF, quantization_config=settings).save_pretrained(
+            tmp_path
+        )
+        assert kinds(tmp_path / "config.json") == {("2:4", quant)}
+
+
+def test_no_router_in_transformers_is_selected(tmp_path: Path) -> None:
+    """By the names that the source gives to the modules that choose experts, and to the layers inside them."""
+    import transformers
+
+    names = set()
+    for file in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        source = file.read_text()
+        names |= set(re.findall(r"self\.(\w+) = nn\.Linear\([^,\n]+, [\w.]*(?:num|n)_\w*experts\b[^*\n]*\)", source))
+        names |= {
+            f"{name}.inner" for name in re.findall(r"self\.(\w+) = \w+(?:Router|TopKGating|MoE\w*Gate)\(", source)
+        }
+    names -= {"classifier", "layer", "proj", "wg", "out_proj"}  # These are inside the others.
+    assert {"gate.inner", "router"} <= names
+    save_file({f"layers.0.mlp.{name}.weight": torch.ones(4, 8) for name in names}, tmp_path / "model.safetensors")
+    assert json.loads(run_command("inspect", "--json", tmp_path))["layers"] == []
 
 
 def test_load_reads_pickles_that_hold_only_tensors(tmp_path: Path) -> None:

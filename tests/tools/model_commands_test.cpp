@@ -84,6 +84,11 @@ TEST_CASE_METHOD(SmallModel, "pack and unpack give the checkpoint back") {
   CHECK((file_contents(folder / "back") == file_contents(model)));
 }
 
+TEST_CASE_METHOD(SmallModel, "pack names on stderr each file that it leaves out") {
+  put_file(folder / ".env", "");
+  CHECK(run_nmgen({"pack", folder.path(), "-o", folder / "out"}).err == "nmgen: warning: not copied: .env (hidden)\n");
+}
+
 TEST_CASE_METHOD(SmallModel, "pack prunes and converts the layers that the globs choose, and warns of an idle one") {
   const CommandResult result = run_nmgen(
       {"pack", "--skip", "*.0.*", "--skip", "typo", model, "-o", packed, "--prune", "1:8", "--dtype", "fp16"});
