@@ -1,26 +1,43 @@
 """A model's folder as its sparse or quantised layers and its other tensors, whichever form it is stored in."""
 
+import json
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from . import _state
 from ._core import Error, LayerRecord, PackedWeight, SourceReader, is_packed, read_records
-from ._packing import SAFETENSORS_DTYPES, join_parts, parts_of
+from ._packing import DTYPES, SAFETENSORS_DTYPES, join_parts, parts_of
+
+COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
 
 
-class PackedCheckpoint:
+class Checkpoint(ABC):
+    records: list[LayerRecord]
+
+    @abstractmethod
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        """In the record's dtype, unless the checkpoint has more bits for `wanted`."""
+
+    @abstractmethod
+    def ordinary_tensors(self) -> dict[str, Tensor]: ...
+
+
+class PackedCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self._shards = read_records(folder)
         self._shard_of = {record.tensor: shard for shard, records in self._shards.items() for record in records}
         self.records = [record for records in self._shards.values() for record in records]
 
-    def read(self, record: LayerRecord) -> PackedWeight:
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
         from safetensors import safe_open
 
         shard = self._shard_of[record.tensor]
@@ -40,15 +57,21 @@ class PackedCheckpoint:
         return tensors
 
 
-class SourceCheckpoint:
+class SourceCheckpoint(Checkpoint):
     """It has the layers that `nmgen pack` would write."""
 
     def __init__(self, folder: Path, dtype: str | None) -> None:
+        self._folder, self._rounds = folder, dtype is not None
         self._reader = SourceReader(folder, dtype)
         self.records = self._reader.records()
 
-    def read(self, record: LayerRecord) -> PackedWeight:
-        return self._reader.pack(record.tensor)
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        is_rounded = self._rounds and record.info.quant == "none" and DTYPES[record.info.dtype] != wanted
+        return (self._exact_reader if is_rounded else self._reader).pack(record.tensor)
+
+    @cached_property
+    def _exact_reader(self) -> SourceReader:
+        return SourceReader(self._folder, None)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
         from safetensors import safe_open
@@ -64,17 +87,72 @@ class SourceCheckpoint:
         return tensors
 
 
+class SavedState(Checkpoint):
+    """A converted model's state dict, as `save_pretrained`, Trainer and accelerate store it."""
+
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        self.state = {unwrapped(key): tensor for key, tensor in state.items()}
+        self.records = []
+        self._entries: set[str] = set()
+        for name, label in _state.labels_in(self.state).items():
+            self._entries.update(keys := _state.keys_of_weight(self.state, name))
+            if missing := [key for key in keys if key not in self.state]:
+                raise Error(f"the state dict lacks {missing[0]}")
+            info = _state.stored_info(self.state, name, label.n, label.k)
+            self.records.append(LayerRecord(name, info, "", label.transposed))
+
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        return _state.read_entries(self.state, record.tensor, record.info)
+
+    def ordinary_tensors(self) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in self.state.items() if key not in self._entries}
+
+    def outlines(self) -> dict[str, Tensor]:
+        """The dense model's state dict, on the meta device."""
+        ordinary = {key: torch.empty(tensor.shape, device="meta") for key, tensor in self.ordinary_tensors().items()}
+        return {record.tensor: outline_of(record) for record in self.records} | ordinary
+
+
+def outline_of(record: LayerRecord) -> Tensor:
+    """The dense tensor, on the meta device."""
+    info = record.info
+    return torch.empty((info.k, info.n) if record.transposed else (info.n, info.k), device="meta")
+
+
+def unwrapped(name: str) -> str:
+    return name.replace(f"{COMPILED_CHILD}.", "")
+
+
+def transformers_weights(folder: Path) -> list[Path]:
+    """The files that `from_pretrained` would read."""
+    if (file := folder / "model.safetensors").is_file():
+        return [file]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    return []
+
+
 @contextmanager
-def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[PackedCheckpoint | SourceCheckpoint]:
+def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
     """It has at least one layer. Those that are not packed yet take `dtype`, if one is given."""
     with _as_safetensors(folder) as path:
-        checkpoint = PackedCheckpoint(path) if is_packed(path) else SourceCheckpoint(path, dtype)
+        checkpoint = PackedCheckpoint(path) if is_packed(path) else _saved_state(path) or SourceCheckpoint(path, dtype)
         if not checkpoint.records:
             raise Error(
                 f"{folder} has no sparse or quantised layer; `nmgen inspect` says why, and `nmgen pack --prune 2:4` "
                 "prunes it"
             )
         yield checkpoint
+
+
+def _saved_state(folder: Path) -> SavedState | None:
+    from safetensors import safe_open
+
+    files = [safe_open(path, "pt") for path in transformers_weights(folder)]
+    if not any(name.endswith(".weight.pattern") for file in files for name in file.offset_keys()):
+        return None
+    saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})
+    return saved if saved.records else None
 
 
 def _tensor_names(record: LayerRecord) -> list[str]:
@@ -86,7 +164,7 @@ def _as_safetensors(folder: Path) -> Iterator[Path]:
     """The folder itself, or a temporary copy if its weights are pickles."""
     from safetensors.torch import save_file
 
-    pickles = [] if any(folder.glob("*.safetensors")) else _pickled_weights(folder)
+    pickles = [] if _weight_files(folder, "safetensors") else _pickled_weights(folder)
     if not pickles:
         yield folder
         return
@@ -99,6 +177,11 @@ def _as_safetensors(folder: Path) -> Iterator[Path]:
         yield Path(copy)
 
 
+def _weight_files(folder: Path, *suffixes: str) -> list[Path]:
+    files = (file for suffix in suffixes for file in folder.glob(f"[!.]*.{suffix}"))
+    return sorted(file for file in files if file.stem != "adapter_model")
+
+
 def _pickled_weights(folder: Path) -> list[Path]:
     """transformers' own names come first, as in a folder that also holds an optimiser's state."""
     if usual := sorted(folder.glob("pytorch_model.bin")) or sorted(folder.glob("pytorch_model-*-of-*.bin")):
@@ -106,7 +189,7 @@ def _pickled_weights(folder: Path) -> list[Path]:
         if expected.isdigit() and int(expected) != len(usual):
             raise Error(f"{folder} has {len(usual)} of its {int(expected)} shards; download it again")
         return usual
-    others = sorted(file for suffix in ("bin", "pt", "pth") for file in folder.glob(f"*.{suffix}"))
+    others = _weight_files(folder, "bin", "pt", "pth")
     if len(others) > 1:
         raise Error(f"{folder} has both {others[0].name} and {others[1].name}; name the weights pytorch_model.bin")
     return others

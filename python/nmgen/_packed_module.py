@@ -1,5 +1,6 @@
 """What holds a sparse weight on a device, and multiplies by it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +50,10 @@ class PackedModule(nn.Module):
             self._hold(layout.to(device))
             self._kind = kind
         self._finish_writing()
+        if "transformers.modeling_utils" in sys.modules:  # One of its models may come to hold this.
+            from ._saving import guard_save_pretrained
+
+            guard_save_pretrained()
 
     def _store_zeros(self) -> None:
         """Even zeros need valid positions."""

@@ -1,7 +1,11 @@
-"""Writes a model as a packed folder."""
+"""Writes a model as a packed folder, and sees that what `save_pretrained` writes of one loads as the same model."""
 
 import copy
+import functools
+import inspect
 import shutil
+import tempfile
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _architectures, _dense_layers, _state
+from ._checkpoints import COMPILED_CHILD, SavedState, transformers_weights, unwrapped
 from ._core import PACKED_FILE_PREFIX, Error, LayerRecord, packed_metadata, write_folder
 from ._linear import SparseLinear
 from ._packing import parts_of
-from ._state import texts_of
 
-COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+PACKED_WEIGHTS = f"{PACKED_FILE_PREFIX}model.safetensors"
+PACKED_FILES = f"{PACKED_FILE_PREFIX}*.safetensors*"
 
 
 def save(model: nn.Module, path: str | PathLike[str]) -> None:
@@ -23,104 +29,160 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     The folder appears whole or not at all. It must be new or empty.
     """
     import transformers
-    from safetensors.torch import save_file
 
     model = getattr(model, COMPILED_CHILD, model)
     if not isinstance(model, transformers.PreTrainedModel):
         raise Error(f"save takes a transformers model; for a {type(model).__name__}, save its state_dict()")
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {_unwrapped(name): module for name, module in modules if isinstance(module, SparseLinear)}
-    if not layers:
+    if not _is_converted(model):
         raise Error("the model has no SparseLinear; convert it with nmgen.sparsify_")
-    for name, layer in layers.items():
-        if layer.activation is not None:
+    write_folder(path, lambda folder: _write_packed(model, _loadable(model, model.state_dict()), folder))
+
+
+@functools.cache
+def guard_save_pretrained() -> None:
+    """Has the `save_pretrained` of a converted model write what `load` reads, or fail before it writes.
+
+    The class is changed, since a layer does not know the model that holds it, and a method on the model itself would
+    be a cycle that keeps it on the GPU until the next collection. Other models are saved as ever.
+    """
+    from transformers import PreTrainedModel
+
+    original = PreTrainedModel.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_converted(self) or getattr(self, "_hf_peft_config_loaded", False):  # That saves the adapter alone.
+            return original(self, *args, **kwargs)
+        call = inspect.signature(original).bind(self, *args, **kwargs)
+        call.apply_defaults()
+        options = call.arguments
+        state = self.state_dict() if options["state_dict"] is None else options["state_dict"]
+        if _state.labels_in(state):
+            state = _loadable(self, state)
+            folder = Path(options["save_directory"])
+            if any(folder.glob(PACKED_FILES)) and not transformers_weights(folder):
+                return _replace_packed(self, state, folder, options)
+            # Trainer resumes by the modules' names, and transformers would join or reorder a weight's entries.
+            options.update(state_dict=state, save_original_format=False)
+        return original(*call.args, **call.kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _is_converted(model: nn.Module) -> bool:
+    return any(isinstance(module, SparseLinear) for module in model.modules())
+
+
+def _loadable(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict as a new model of the same config needs it. It fails if that would be another model."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, SparseLinear) and layer.activation is not None:
             raise Error(f"{name} applies {layer.activation}, which a packed model cannot record; save the state_dict()")
+    try:
+        new = _architectures.outline(type(model), model.config)
+    except Exception as error:
+        raise Error(f"a {type(model).__name__} cannot be built from its config alone; save its state_dict()") from error
 
-    def write(folder: Path) -> None:
-        tensors, records = _contents(model, layers)
-        _save_configs(model, folder)
-        weights = folder / f"{PACKED_FILE_PREFIX}model.safetensors"
-        save_file(tensors, weights, packed_metadata(records))
-        shutil.copymode(folder / "config.json", weights)  # safetensors lets only the owner read it.
-
-    write_folder(path, write)
-
-
-def _contents(model: nn.Module, layers: dict[str, SparseLinear]) -> tuple[dict[str, Tensor], list[LayerRecord]]:
-    state = {_unwrapped(key): tensor for key, tensor in model.state_dict().items()}
-    parts = {name: _take_weight(state, name, layer) for name, layer in layers.items()}
-    outlines = {f"{name}.weight": _outline(layer) for name, layer in layers.items()}
-    _require_places(model, [*outlines, *state])
-    tensors, names = _as_in_checkpoint(model, _without_tied_copies(state), outlines)
-
-    records = []
-    for name, layer in layers.items():
-        weight = names[f"{name}.weight"]
-        records.append(LayerRecord(weight, layer._kind.info, names.get(f"{name}.bias", ""), layer._was_transposed))
-        tensors |= {f"{weight}.{key}": part for key, part in parts[name].items()}
-    return tensors, records
+    state, places = dict(given), new.state_dict()
+    for key, label in _state.labels_in(given).items():
+        if (plain_key := unwrapped(key)) in places:
+            label = label._replace(transposed=_dense_layers.is_conv1d(new.get_submodule(plain_key.rpartition(".")[0])))
+            # A compiled block's label needs its plain key too, where a dense model will meet it.
+            state[key], state[plain_key] = label.entry(), label.entry()
+    _require_places(new, SavedState(state).outlines())
+    return _without_tied_copies(state, new.all_tied_weights_keys)
 
 
-def _unwrapped(name: str) -> str:
-    return name.replace(f".{COMPILED_CHILD}", "")
-
-
-def _take_weight(state: dict[str, Tensor], name: str, layer: SparseLinear) -> dict[str, Tensor]:
-    """Removes the layer's weight from `state`, and returns its tensors in the packed format."""
-    info = layer._kind.info
-    del state[f"{name}.weight"]
-    for key in texts_of(info):
-        del state[f"{name}.weight.{key}"]  # The file's metadata has it.
-    return {part.name: state.pop(f"{name}.weight.{part.name}").view(part.dtype) for part in parts_of(info)}
-
-
-def _outline(layer: SparseLinear) -> Tensor:
-    outline = torch.empty(layer.out_features, layer.in_features, device="meta")
-    return outline.t() if layer._was_transposed else outline
-
-
-def _require_places(model: Any, keys: list[str]) -> None:
-    """`load` builds the model from its config, and would drop whatever has been added since."""
-    with torch.device("meta"):
-        places = type(model)(copy.deepcopy(model.config)).state_dict()
-    for key in keys:
+def _require_places(new: Any, outlines: Mapping[str, Tensor]) -> None:
+    places, name = new.state_dict(), type(new).__name__
+    for key, outline in outlines.items():
         if key not in places:
             raise Error(
-                f"a new {type(model).__name__} has no {key}, so the folder would not load; take out adapters and other "
-                "wrappers and save them apart, or save the state_dict()"
+                f"a new {name} has no {key}, so the folder would not load; take out adapters and other wrappers and "
+                "save them apart, or save the state_dict()"
             )
+        if outline.shape != places[key].shape:
+            raise Error(
+                f"{key} is {list(outline.shape)}, but {list(places[key].shape)} in a new {name}, so the folder would "
+                "not load; update the model's config, or save the state_dict()"
+            )
+    tied = {target for target, source in new.all_tied_weights_keys.items() if source in outlines}
+    missing = places.keys() - outlines.keys() - tied
+    if missing and missing != _architectures.optional_pooler(new):
+        raise Error(
+            f"the model lacks {min(missing)}, which a new {name} has, so the folder would not load; update the model's "
+            "config, or save the state_dict()"
+        )
 
 
-def _as_in_checkpoint(
-    model: nn.Module, tensors: dict[str, Tensor], sparse_outlines: dict[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors as `save_pretrained` would store them, and the new name of each one or outline that stays whole.
+def _without_tied_copies(state: Mapping[str, Tensor], sources: Mapping[str, str]) -> dict[str, Tensor]:
+    """Leaves out what transformers ties again. Whatever else shares memory, as a head tied by hand does, is copied."""
+
+    def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+    by_plain_key = {unwrapped(key): tensor for key, tensor in state.items()}
+    kept, storages = {}, set()
+    for key, tensor in state.items():
+        source = by_plain_key.get(sources.get(unwrapped(key), ""))
+        if source is None or _state.label_in(state, key) or memory_of(source) != memory_of(tensor):
+            storage = (tensor.device, tensor.untyped_storage().data_ptr())
+            kept[key] = tensor.clone() if storage in storages else tensor
+            storages.add(storage)
+    return kept
+
+
+def _write_packed(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    saved = SavedState(state)
+    tensors, names = _as_in_checkpoint(model, saved)
+    records = []
+    for record in saved.records:
+        name, bias = names[record.tensor], names.get(f"{record.tensor.removesuffix('weight')}bias", "")
+        records.append(LayerRecord(name, record.info, bias, record.transposed))
+        for part in parts_of(record.info):
+            tensors[f"{name}.{part.name}"] = saved.state[f"{record.tensor}.{part.name}"].view(part.dtype)
+    _save_configs(model, folder)
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / PACKED_WEIGHTS, packed_metadata(records))
+    shutil.copymode(folder / "config.json", folder / PACKED_WEIGHTS)  # safetensors lets only the owner read it.
+
+
+def _replace_packed(model: Any, state: Mapping[str, Tensor], folder: Path, options: Mapping[str, Any]) -> None:
+    """The folder stays a packed one. Weights under transformers' own name would hide those that it has."""
+    if options["variant"] or options["push_to_hub"]:
+        raise Error(f"{folder} is a packed model, which takes no variant or push_to_hub; name another folder")
+    if not options["is_main_process"] or (torch.distributed.is_initialized() and torch.distributed.get_rank() > 0):
+        return
+    old = sorted(folder.glob(PACKED_FILES))
+    with tempfile.TemporaryDirectory(prefix=".nmgen-", dir=folder) as staging:
+        write_folder(new := Path(staging, "model"), lambda written: _write_packed(model, state, written))
+        for file in list(new.iterdir()):
+            if (earlier := old[0] if file.name == PACKED_WEIGHTS else folder / file.name).exists():
+                shutil.copymode(earlier, file)
+            file.replace(folder / file.name)
+    for file in reversed(old):  # An index goes before its shards.
+        if file.name != PACKED_WEIGHTS:
+            file.unlink()
+
+
+def _as_in_checkpoint(model: nn.Module, saved: SavedState) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The ordinary tensors as a dense checkpoint has them, and the new name of each tensor that stays whole.
 
     Modules' names change between versions of transformers, but those in checkpoints do not.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
-    outlines = {key: tensor.to("meta") for key, tensor in tensors.items()} | sparse_outlines
+    outlines = saved.outlines()
     key_of = {id(outline): key for key, outline in outlines.items()}
     stored = revert_weight_conversion(model, outlines)
     names = {key_of[id(outline)]: name for name, outline in stored.items() if id(outline) in key_of}
-    if not sparse_outlines.keys() <= names.keys():
-        # A checkpoint would join or reorder a sparse weight, which then need not fit its pattern.
-        return tensors, {key: key for key in outlines}
-    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, tensors).items()}, names
-
-
-def _without_tied_copies(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Keeps the first name of a tied matrix, as transformers ties the others again."""
-    kept, seen = {}, set()
-    for name, tensor in state.items():
-        identity = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
-        if identity not in seen:
-            kept[name] = tensor.contiguous()
-        elif tensor.dim() != 2 or tensor.numel() == 0:
-            kept[name] = tensor.clone()  # safetensors refuses tensors that share memory.
-        seen.add(identity)
-    return kept
+    if all(record.tensor in names for record in saved.records):
+        return dict(revert_weight_conversion(model, saved.ordinary_tensors())), names
+    # A checkpoint would join or reorder a sparse weight, which then need not fit its pattern.
+    for key in outlines.keys() & stored.keys() - names.keys():
+        raise Error(f"transformers would reorder {key} as it loads a packed folder; use the model's save_pretrained")
+    return saved.ordinary_tensors(), {key: key for key in outlines}
 
 
 def _save_configs(model: Any, folder: Path) -> None:

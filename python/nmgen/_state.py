@@ -29,12 +29,20 @@ class Label(NamedTuple):
     transposed: bool  # The dense model's weight is [k, n].
     checksum: int  # Of the integer entries, which arithmetic on a whole state dict damages, often into valid ones.
 
+    def entry(self) -> Tensor:
+        return _tensor(LABEL_BYTES.pack(*self))
+
 
 def label_in(state: Mapping[str, Tensor], name: str) -> Label | None:
     """None if the weight is dense, or its state dict is from the first release."""
     if name not in state or state[name].shape != (LABEL_BYTES.size,):
         return None
     return Label(*LABEL_BYTES.unpack(_bytes(state[name])))
+
+
+def labels_in(state: Mapping[str, Tensor]) -> dict[str, Label]:
+    names = (key.removesuffix(".pattern") for key in state if key.endswith("weight.pattern"))
+    return {name: label for name in names if (label := label_in(state, name))}
 
 
 def is_dense(state: Mapping[str, Tensor], name: str) -> bool:
@@ -61,7 +69,7 @@ def weight_entries(
         tensors = [flat.view(part.state_dtype).view(part.shape) for part, flat in stored]
     entries = {f"{name}.{key}": _tensor(text.encode()) for key, text in texts_of(info).items()}
     checksum = 0 if weight is None else _checksum(info, tensors)
-    entries[name] = _tensor(LABEL_BYTES.pack(info.n, info.k, transposed, checksum))
+    entries[name] = Label(info.n, info.k, transposed, checksum).entry()
     entries |= {f"{name}.{part.name}": tensor for part, tensor in zip(parts, tensors, strict=True)}
     entries[f"{name}.values"] = entries.pop(f"{name}.values")
     return entries

@@ -40,7 +40,7 @@ class WeightView(Tensor):
     # Having this method also keeps nn.TransformerEncoderLayer from its fused path, which would bypass the layer.
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+        if func == Tensor.data.__set__ and isinstance(args[0], WeightView):  # type: ignore[attr-defined]
             raise Error(READ_ONLY)
         if func in (Tensor.numpy, Tensor.tolist):  # These read memory without dispatching.
             args = (args[0]._read(), *args[1:])
@@ -50,14 +50,14 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if any(isinstance(tensor, cls) for tensor in _written_by(func, args, kwargs)):
+        if any(isinstance(tensor, WeightView) for tensor in _written_by(func, args, kwargs)):
             raise Error(READ_ONLY)
         # In inference mode, operators such as `to` arrive whole, and claim to be views even when they copy.
         if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
             return decomposed
-        if func.is_view and isinstance(args[0], cls):
+        if func.is_view and isinstance(args[0], WeightView):
             return args[0]._viewed(lambda tensor: func(tensor, *args[1:], **kwargs))
-        args, kwargs = tree_map_only(cls, lambda view: view._read(), (args, kwargs))
+        args, kwargs = tree_map_only(WeightView, lambda view: view._read(), (args, kwargs))
         return func(*args, **kwargs)
 
     def _viewed(self, take: Callable[[Tensor], Any]) -> "WeightView | list[WeightView]":

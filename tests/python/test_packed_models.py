@@ -1,12 +1,15 @@
 """nmgen.load and nmgen.save, with the command and transformers as the judges of the files."""
 
 import copy
+import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nmgen
 from support import assert_near, logits, model_pair, run_command, sparse_names, tiny_model
@@ -84,25 +87,141 @@ def test_a_model_with_adapters_is_not_saved(tmp_path):
     assert_near(logits(nmgen.load(tmp_path / "saved")), logits(sparse))
 
 
-def test_a_class_may_leave_a_packed_head_out_but_not_fill_its_blocks_at_random(tmp_path, recwarn):
+def test_a_class_may_leave_a_packed_head_out_but_fills_at_random_only_what_is_named(tmp_path, recwarn):
     import transformers
 
     packed = packed_by_command(tiny_model("llama"), tmp_path, "--only=*_proj", "--only=lm_head")
-    assert len(sparse_names(nmgen.load(packed, model_class=transformers.LlamaForSequenceClassification))) == 14
+    classifier = transformers.LlamaForSequenceClassification
+    with pytest.raises(nmgen.Error, match=r"lacks score\.weight, .* `untrained`"):
+        nmgen.load(packed, model_class=classifier)
+    assert len(sparse_names(nmgen.load(packed, model_class=classifier, untrained="score"))) == 14
     assert not [warning for warning in recwarn if "stay dense" in str(warning.message)]
     tiny_model("bert").config.save_pretrained(packed)
-    with pytest.raises(nmgen.Error, match=r"BertModel has no place for .* at random"):
+    with pytest.raises(nmgen.Error, match="BertModel would fill at random"):
         nmgen.load(packed)
 
 
-def test_the_folder_of_save_pretrained_is_refused_with_the_way_back(tmp_path):
-    dense, sparse = model_pair(tiny_model("llama"))
-    sparse.save_pretrained(tmp_path)
-    with pytest.raises(nmgen.Error, match=r"save_pretrained.*load_state_dict"):
+def test_a_body_whose_checkpoint_has_no_pooler_loads_without_one(tmp_path):
+    import transformers
+
+    body = nmgen.load(packed_by_command(tiny_model("bert"), tmp_path), model_class=transformers.AutoModel)
+    nmgen.save(body, tmp_path / "saved")
+    assert body.pooler is None
+    assert nmgen.load(tmp_path / "saved").pooler is None
+
+
+def pruned_source(model, folder):
+    model_pair(model)[0].save_pretrained(folder)
+    return folder
+
+
+def change_config(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight"),
+        ("llama", "model.norm.weight"),
+        ("llama", "lm_head.weight"),
+        ("gpt2", "transformer.h.0.attn.c_attn.bias"),
+        ("gpt2", "transformer.wte.weight"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w3.weight"),
+    ],
+)
+def test_a_missing_tensor_is_named(name, key, tmp_path):
+    file = pruned_source(tiny_model(name), tmp_path) / "model.safetensors"
+    save_file({other: tensor.clone() for other, tensor in load_file(file).items() if other != key}, file)
+    with pytest.raises(nmgen.Error, match=f"lacks .*{key}"):
         nmgen.load(tmp_path)
-    _, other = model_pair(tiny_model("llama"))
-    other.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    assert_near(logits(other), logits(dense))
+
+
+def test_a_missing_tensor_is_named_even_if_its_class_excuses_it(tmp_path):
+    import transformers
+
+    class Lenient(transformers.LlamaForCausalLM):
+        _keys_to_ignore_on_load_missing = ("lm_head.weight",)
+
+    with pytest.raises(nmgen.Error, match=r"lacks lm_head\.weight"):
+        nmgen.load(pruned_source(tiny_model("llama").model, tmp_path), model_class=Lenient)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"intermediate_size": 32}, r"down_proj\.weight of \[64, 96\], but its config\.json makes that \[64, 32\]"),
+        ({"architectures": None, "model_type": "novel"}, r"config\.json.*novel"),
+        ({"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, r"auto_map.*own\.Own.*model_class"),
+    ],
+)
+def test_a_config_that_does_not_describe_the_model_is_refused(settings, message, tmp_path):
+    change_config(pruned_source(tiny_model("llama"), tmp_path), **settings)
+    with pytest.raises(nmgen.Error, match=message):
+        nmgen.load(tmp_path)
+
+
+def test_load_says_when_it_builds_transformers_class_and_not_the_folders(tmp_path):
+    model = tiny_model("llama")
+    change_config(pruned_source(model, tmp_path), auto_map={"AutoModelForCausalLM": "own.LlamaForCausalLM"})
+    with pytest.warns(UserWarning, match="auto_map"):
+        assert_near(logits(nmgen.load(tmp_path)), logits(model))
+
+
+def test_a_conversion_that_keeps_a_weights_name_is_applied_once(tmp_path):
+    import transformers
+    from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    class Transposing(transformers.LlamaForCausalLM):
+        pass
+
+    converter = WeightConverter("q_proj.weight", "q_proj.weight", operations=[Transpose(0, 1)])
+    register_checkpoint_conversion_mapping("Transposing", [converter], overwrite=True)
+    source = pruned_source(tiny_model("llama"), tmp_path / "source")
+    with pytest.warns(UserWarning, match=r"(?s)stay dense.*q_proj"):
+        model = nmgen.load(source, model_class=Transposing)
+    assert_near(logits(model), logits(Transposing.from_pretrained(source)))
+
+    nmgen.sparsify_(model, prune="2:4")
+    with pytest.raises(nmgen.Error, match=r"would reorder .*q_proj"):
+        nmgen.save(model, tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved")
+    assert_near(logits(nmgen.load(tmp_path / "saved", model_class=Transposing)), logits(model))
+
+
+def test_a_layer_that_its_class_keeps_in_fp32_is_sparse_and_not_rounded(tmp_path):
+    model = tiny_model("t5")
+    loaded = nmgen.load(pruned_source(model, tmp_path), dtype=torch.float16)
+    name = "encoder.block.0.layer.1.DenseReluDense.wo"
+    assert name in sparse_names(loaded)
+    assert torch.equal(loaded.get_submodule(name).weight, model.get_submodule(name).weight)
+    assert loaded.dtype == torch.float16
+
+
+def test_a_packed_embedding_and_head_are_tied_only_if_equal(tmp_path):
+    model = tiny_model("llama")
+    model.config.tie_word_embeddings = True
+    packed = packed_by_command(model, tmp_path, "--only=*embed_tokens", "--only=lm_head")
+    run_command("unpack", packed, "-o", tmp_path / "plain")
+    with pytest.warns(UserWarning, match=r"(?s)stay dense.*embed_tokens"), torch.inference_mode():
+        assert_near(logits(nmgen.load(packed)), logits(type(model).from_pretrained(tmp_path / "plain")))
+
+
+def test_a_model_knows_its_folder_and_an_old_configs_generation_settings(tmp_path):
+    change_config(pruned_source(tiny_model("llama"), tmp_path), num_beams=3)
+    (tmp_path / "generation_config.json").unlink()
+    model = nmgen.load(tmp_path)
+    assert model.generation_config.num_beams == 3
+    assert {model.name_or_path, model.model.name_or_path, model.config.name_or_path} == {str(tmp_path)}
+
+
+@pytest.mark.parametrize("model_type", ["vision-encoder-decoder", "qwen3_vl_moe", "nomic_bert", "mamba"])
+def test_an_architecture_comes_back_the_same_from_every_trip(model_type):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_architectures.py"))
+    expected = dict.fromkeys(script["TRIPS"], (script["SAME"], "")) | {"fp16": (script["SAME_PARAMETERS"], "")}
+    assert script["check"](model_type) == expected
 
 
 def test_save_from_a_device_keeps_the_generation_config(device, tmp_path):

@@ -1,0 +1,225 @@
+"""However other libraries save a converted model, it comes back the same, or nothing is written."""
+
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import nmgen
+from support import K, assert_near, logits, run_command, sparse_names, tiny_model
+
+
+def converted(name="llama", dtype=torch.float32, seed=0, **options):
+    torch.manual_seed(seed)
+    model = tiny_model(name).to(dtype)
+    for key, parameter in model.named_parameters():
+        if key.endswith("bias"):
+            nn.init.normal_(parameter, std=0.1)
+    nmgen.sparsify_(model, **{"prune": "2:4"} | options)
+    return model
+
+
+def assert_comes_back(folder, model):
+    loaded = nmgen.load(folder)
+    assert sparse_names(loaded) == sparse_names(model)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"permute": True}),
+        ("gpt2", {"quant": "w4a16,group=32"}),
+        ("bert", {"quant": "w8a8-fp8", "prune": None}),
+        ("t5", {}),
+        ("mixtral", {}),
+        ("nomic_bert", {"skip": "*.k_proj"}),
+    ],
+)
+def test_save_pretrained_writes_what_only_nmgen_loads(device, name, options, tmp_path):
+    model = converted(name, torch.bfloat16, **options).to(device)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert_comes_back(tmp_path, model.cpu())
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_from_pretrained_fails_in_a_process_without_nmgen(tmp_path):
+    converted().save_pretrained(tmp_path)
+    code = "import sys, transformers; transformers.LlamaForCausalLM.from_pretrained(sys.argv[1])"
+    result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "MISMATCH" in result.stderr
+
+
+def test_a_model_that_was_put_together_by_hand_comes_back(tmp_path):
+    model = tiny_model("gpt2")
+    model.transformer.h[0].attn.c_proj = nmgen.SparseLinear.from_linear(nn.Linear(K, K), prune="2:4")
+    torch.save(model, file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()), weights_only=False).save_pretrained(tmp_path / "pretrained")
+    nmgen.save(model, tmp_path / "saved")
+    for folder in tmp_path.iterdir():
+        assert torch.equal(logits(nmgen.load(folder)), logits(model))
+
+
+def test_compiled_blocks_come_back_as_plain_ones(tmp_path):
+    expected = logits(model := converted())
+    model.model.layers = nn.ModuleList(map(torch.compile, model.model.layers))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(nmgen.load(tmp_path)), expected)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
+    other = converted(seed=1)
+    converted().save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert_comes_back(tmp_path, other)
+
+
+each_writer = pytest.mark.parametrize(
+    "write", [nmgen.save, lambda model, path: model.save_pretrained(path)], ids=["save", "save_pretrained"]
+)
+
+
+@each_writer
+def test_what_is_tied_or_untied_by_hand_comes_back(write, tmp_path):
+    tied, untied = converted("llama"), converted("gpt2")
+    tied.lm_head.weight = tied.model.embed_tokens.weight
+    tied.model.norm.weight = tied.model.layers[0].input_layernorm.weight
+    untied.lm_head.weight = nn.Parameter(untied.lm_head.weight * 2)
+    sparse_head = converted("gpt2", only="lm_head")
+    for index, model in enumerate((tied, untied, sparse_head)):
+        write(model, tmp_path / str(index))
+        assert_comes_back(tmp_path / str(index), model)
+
+
+def fused_gelu():
+    return nmgen.SparseLinear(K, 100, bias=False, activation="gelu")
+
+
+@each_writer
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.add_module("value_head", nn.Linear(K, 1)), r"has no value_head\.weight"),
+        (lambda model: model.add_module("lm_head", nn.Linear(K, 5, bias=False)), r"lm_head\.weight is \[5, 64\]"),
+        (lambda model: model.add_module("lm_head", fused_gelu()), "lm_head applies gelu"),
+        (lambda model: model.model.layers.pop(1), r"lacks model\.layers\.1\."),
+    ],
+)
+def test_a_model_that_its_config_does_not_describe_is_not_written(write, change, message, tmp_path):
+    change(model := converted())
+    with pytest.raises(nmgen.Error, match=message):
+        write(model, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+def test_saving_into_a_packed_folder_leaves_a_packed_folder_of_the_new_model(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "dense", max_shard_size="100KB")
+    run_command("pack", tmp_path / "dense", "-o", packed := tmp_path / "packed", "--prune=2:4")
+    model = nmgen.load(packed)
+    nn.init.normal_(model.model.norm.weight)
+    model.save_pretrained(packed)
+    assert {file.name for file in packed.iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        "nmgen-model.safetensors",
+    }
+    assert_comes_back(packed, model)
+    run_command("unpack", packed, "-o", tmp_path / "plain")
+    assert_near(logits(type(model).from_pretrained(tmp_path / "plain")), logits(model))
+
+
+def test_a_saved_state_dict_that_is_damaged_is_refused(tmp_path):
+    converted().save_pretrained(tmp_path)
+    state = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    name = "model.layers.0.mlp.up_proj.weight"
+    for entry in ("", ".pattern", ".positions", ".values"):
+        save_file({key: state[key] for key in state if key != name + entry}, tmp_path / "model.safetensors")
+        with pytest.raises(nmgen.Error, match=name):
+            nmgen.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["bert", "vit"])
+def test_trainer_resumes_from_its_checkpoint_and_saves_the_model(name, tmp_path):
+    sample = {"input_ids": torch.arange(8), "labels": torch.arange(8)}
+    if name == "vit":  # Its modules' names are not its checkpoints'.
+        sample = {"pixel_values": torch.randn(3, 8, 8), "labels": 1}
+
+    def trained(seed, resume=None):
+        torch.manual_seed(seed)
+        model = tiny_model(name)
+        model = transformers.ViTForImageClassification(model.config) if name == "vit" else model
+        nmgen.sparsify_(model, prune="2:4")
+        options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "use_cpu": True, "report_to": []}
+        arguments = transformers.TrainingArguments(tmp_path / str(seed), **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=[sample] * 16)
+        trainer.train(resume)
+        trainer.save_model()
+        return model
+
+    whole = trained(seed=0)
+    trained(seed=1, resume=str(tmp_path / "0/checkpoint-1"))
+    for folder in ("0", "0/checkpoint-2", "1"):
+        assert_comes_back(tmp_path / folder, whole)
+
+
+@pytest.mark.parametrize("options", [{}, {"quant": "w8a16-int8", "prune": None}])
+def test_accelerate_saves_every_fused_bias_and_loads_it(options, tmp_path):
+    import accelerate
+
+    model, accelerator = converted("bert", torch.bfloat16, **options), accelerate.Accelerator(cpu=True)
+    accelerator.save_model(model, tmp_path / "model", max_shard_size="20KB")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path / "model")
+    assert_comes_back(tmp_path / "model", model)
+
+    other = converted("bert", torch.bfloat16, seed=1, **options)
+    accelerate.load_checkpoint_in_model(other, tmp_path / "model")
+    assert torch.equal(logits(other), logits(model))
+
+    accelerator.prepare(model)
+    accelerator.save_state(tmp_path / "state")
+    model.load_state_dict(converted("bert", torch.bfloat16, seed=2, **options).state_dict())
+    accelerator.load_state(tmp_path / "state")
+    assert torch.equal(logits(model), logits(other))
+
+
+def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    transformers.BertModel(tiny_model("bert").config).save_pretrained(source := tmp_path / "source")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "sparse"]
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(source)
+    encoder = SentenceTransformer(str(source), device="cpu")
+    other = copy.deepcopy(encoder)
+    nmgen.sparsify_(encoder, prune="2:4")
+    encoder.save(str(tmp_path / "out"), create_model_card=False)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    other[0].model = nmgen.load(tmp_path / "out")
+    assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (other, encoder)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("place", ["adapter", "packed"])
+def test_an_adapter_comes_back_on_its_base_from_beside_it_or_apart(name, place, tmp_path):
+    import peft
+
+    nmgen.save(converted(name), tmp_path / "packed")
+    lora = peft.LoraConfig(target_modules=["v_proj", "up_proj", "c_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(nmgen.load(tmp_path / "packed"), lora)
+    adapted.save_pretrained(tmp_path / place)
+    assert_near(logits(nmgen.load(tmp_path / place)), logits(adapted))
+
+    file = tmp_path / place / "adapter_model.safetensors"
+    save_file({key: tensor.clone() for key, tensor in list(load_file(file).items())[1:]}, file)
+    with pytest.raises(nmgen.Error, match=r"adapter_model.* lacks .*lora_A"):
+        nmgen.load(tmp_path / place)
