@@ -128,7 +128,7 @@ class SharedInput(nn.Module):
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
         if self.sparse:
-            return [layer(x) for layer in self.sparse]
+            return nmgen.call_together(self.sparse, x)
         return nn.functional.linear(x, self.weight, self.bias).split(self.sizes, -1)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from . import _graph_cache  # noqa: F401  A saved program may call its operator.
 from ._attention import sparse_attention
 from ._core import Error, __version__
+from ._fusion import call_together
 from ._graph import Graph
 from ._linear import Plan, SparseLinear
 from ._loading import load
@@ -40,6 +41,7 @@ __all__ = [
     "SparseLinear",
     "TransformerConv",
     "__version__",
+    "call_together",
     "load",
     "mask",
     "save",

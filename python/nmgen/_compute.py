@@ -89,19 +89,28 @@ def are_adjacent(biases: Sequence[Tensor]) -> bool:
     )
 
 
+def dequantised(codes: Tensor, scales: Tensor) -> Tensor:
+    """In float32. There is a scale for each row, or one for all."""
+    return (codes.float().reshape(-1, codes.shape[-1]) * scales.reshape(-1, 1)).view(codes.shape)
+
+
 def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> None:
     _check_buffer(packed, kind)
+    check_input(x, packed, kind, x_scales, kind.dtype)
+    if bias is not None and (bias.dtype is not kind.dtype or bias.device != packed.device or bias.shape != (kind.n,)):
+        raise _mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {packed.device}")
+
+
+def check_input(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None, plain_dtype: torch.dtype) -> None:
     device = packed.device
     shape = x.shape
-    dtype = kind.dtype if x_scales is None else _code_dtype(kind)
+    dtype = plain_dtype if x_scales is None else _code_dtype(kind)
     if x.dtype is not dtype or x.device != device or not shape or shape[-1] != kind.k:
         raise _mismatch("input", x, f"[..., {kind.k}] {dtype} on {device}")
     if x_scales is not None:
         count = 1 if kind.is_static else x.numel() // kind.k
         if x_scales.dtype is not torch.float32 or x_scales.device != device or x_scales.numel() != count:
             raise _mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
-    if bias is not None and (bias.dtype is not kind.dtype or bias.device != device or bias.shape != (kind.n,)):
-        raise _mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {device}")
 
 
 def _code_dtype(kind: Kind) -> torch.dtype:
@@ -126,7 +135,7 @@ def _linear_on_host(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, 
     with torch.autocast("cpu", enabled=False):
         x, weight = _host_operands(x.contiguous().float(), packed, kind, x_scales)
         y = torch.nn.functional.linear(x, weight, None if bias is None else in_layout_order(bias.float(), kind))
-        return epilogue(y, kind).to(kind.dtype)
+        return epilogue(y, kind).to(kind.dtype, copy=True)  # Autograd lets nobody write to a view from an operator.
 
 
 def _host_operands(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -135,7 +144,10 @@ def _host_operands(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | Non
         return x, expand(packed, kind).float()
     weight = PackedWeight.of_layout(packed, kind.info)
     if x_scales is not None:
-        x = (x.view(-1, kind.k) * x_scales.reshape(-1, 1)).view(x.shape)
+        x = dequantised(x, x_scales)
     elif kind.code_dtype is not None and x.numel() > 0:
-        x = weight.rounded_input(host_bytes(x)).view(torch.float32).view(x.shape)
+        # A NaN or an infinity has no code. It spoils its own row, and has no say in which columns are outliers.
+        finite = x.isfinite()
+        x = weight.rounded_input(host_bytes(x.where(finite, 0))).view(torch.float32).view(x.shape)
+        x = x.where(finite.all(-1, keepdim=True), torch.nan)
     return x, weight.decoded().view(torch.float32).view(kind.n, kind.k)

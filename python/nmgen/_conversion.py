@@ -13,6 +13,7 @@ from ._epilogues import stand_in_for
 from ._fusion import FusedLinear, Fusion
 from ._kind import Kind
 from ._linear import SparseLinear
+from ._parents import Group, can_share, start_sharing
 
 
 class Replacement(NamedTuple):
@@ -37,6 +38,7 @@ class Conversion:
         self._fuse = fuse
         self._exact_fp32 = exact_fp32
         self._stand_ins: dict[nn.Module, type[nn.Module]] = {}
+        self._groups: dict[nn.Module, list[Group]] = defaultdict(list)  # The fusions of each other parent.
 
     def add(self, siblings: Mapping[str, Replacement]) -> None:
         """Takes all the layers of one parent, by name."""
@@ -45,17 +47,20 @@ class Conversion:
         path = _parent_of(next(iter(siblings)))
         parent = self._model.get_submodule(path)
         infos = {name: sibling.weight.info for name, sibling in siblings.items()}
-        for names, activation, gated in fuse_layers(infos, _config_texts(self._model, path), self._fuse):
+        config = _config_texts(self._model, path)
+        joined_by_default = [names for names, _, _ in fuse_layers(infos, config, None)]
+        for names, activation, gated in fuse_layers(infos, config, self._fuse):
             members = [siblings[name] for name in names]
-            stand_in = stand_in_for(parent, activation, gated)
-            if stand_in is None:
-                activation, gated = "none", False
-            if (len(members) > 1 or stand_in) and self._join(members, activation, gated):
-                if stand_in:
+            children = tuple(name.rpartition(".")[2] for name in names)
+            if stand_in := stand_in_for(parent, activation, gated):
+                if self._join(members, activation, gated):
                     self._stand_ins[parent] = stand_in
-            else:
-                for dense, weight, device in members:
-                    self.sparse[dense] = SparseLinear._replacing(dense, weight, device, exact_fp32=self._exact_fp32)
+                    continue
+            elif can_share(parent, children, names in joined_by_default) and self._join(members, "none", False):
+                self._groups[parent].append(children)
+                continue
+            for dense, weight, device in members:
+                self.sparse[dense] = SparseLinear._replacing(dense, weight, device, exact_fp32=self._exact_fp32)
 
     def commit(self) -> None:
         """Replaces each layer under every name that it has."""
@@ -65,6 +70,8 @@ class Conversion:
                 self._model.get_submodule(parent).register_module(child, self.sparse[module])
         for module, stand_in in self._stand_ins.items():
             module.__class__ = stand_in
+        for module, groups in self._groups.items():
+            start_sharing(module, groups)
 
     def _join(self, members: list[Replacement], activation: str, gated: bool) -> bool:
         """It fails where values differ that must be shared, such as permutations."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._fusion import FusedLinear
-from ._hooks import hook_tables
+from ._fusion import FusedLinear, Sharing
+from ._hooks import are_watched
 
 ACTIVATION_OF_CLASS = {
     "SiLU": "silu",
@@ -32,7 +32,8 @@ class GatedMlp(nn.Module):
         gate, up, activation = self.gate_proj, self.up_proj, self.act_fn
         if _kernel_replaces(activation, gate, up):
             return self.down_proj(gate._fusion(x))
-        return self.down_proj(activation(gate(x)) * up(x))
+        sharing = Sharing((gate, activation, up))
+        return self.down_proj(activation(sharing.call(gate, x)) * sharing.call(up, x))
 
 
 class Intermediate(nn.Module):
@@ -49,7 +50,8 @@ class Intermediate(nn.Module):
 def stand_in_for(module: nn.Module, activation: str, gated: bool) -> type[nn.Module] | None:
     """None unless the module runs transformers' own code, with that activation."""
     stand_in, child = (GatedMlp, "act_fn") if gated else (Intermediate, "intermediate_act_fn")
-    is_original = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
+    homes = (type(module).__module__, getattr(module.forward, "__globals__", {}).get("__name__", ""))
+    is_original = all(home.startswith("transformers.models.") for home in homes) and "forward" not in vars(module)
     return stand_in if is_original and _name_of(getattr(module, child, None)) == activation else None
 
 
@@ -64,11 +66,6 @@ def _kernel_replaces(activation: nn.Module, *layers: Any) -> bool:
     return (
         all(layer._fusion is fusion and layer._place == place for place, layer in enumerate(layers))
         and _name_of(activation) == fusion._kind.activation
-        and not any(_is_watched(module) for module in (activation, *layers))
+        and not are_watched((activation, *layers))
         and (all(layer._bias() is None for layer in layers) or len(fusion.biases()) > 0)
     )
-
-
-def _is_watched(module: nn.Module) -> bool:
-    """accelerate's own `forward` only moves the input, which it has done for the parent."""
-    return any(hook_tables(module)) or ("forward" in module.__dict__ and "_hf_hook" not in module.__dict__)

@@ -1,10 +1,10 @@
 """Layers that read the same input, as one kernel.
 
-The model still calls each of them. The first call forms the whole product, and the others find their columns waiting.
+A member cannot know what has changed since another was called, so it remembers nothing. Only their caller can know, and
+it says so by giving them one `Sharing`, which lives in a variable of that one call.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,78 @@ from torch import Tensor, nn
 
 from . import _compute
 from ._core import PackedWeight, WeightInfo
+from ._hooks import are_harmless
 from ._kind import Kind
 from ._linear import SparseLinear
 from ._packed_module import PackedModule
+from ._product import columns_of, product
+
+
+def call_together(layers: Sequence[nn.Module] | nn.ModuleList, input: Tensor) -> list[Tensor]:
+    """`[layer(input) for layer in layers]`, with one kernel for those that are fused with each other."""
+    sharing = Sharing(layers)
+    return [sharing.call(layer, input) for layer in layers]
+
+
+class Sharing:
+    """The products of a stretch of code that itself changes nothing, and that calls no modules but `modules`."""
+
+    def __init__(self, modules: Iterable[nn.Module | None]) -> None:
+        self._is_safe = are_harmless(modules)
+        self._products: list[_Product] = []
+
+    def call(self, layer: nn.Module, input: Tensor) -> Any:
+        """`layer(input)`"""
+        if not self._is_safe:
+            return layer(input)
+        if type(layer) is FusedLinear and "forward" not in layer.__dict__:
+            return self.result(layer, input)  # With no hooks, nn.Module's call would only take time.
+        base: Any = layer
+        while "base_layer" in base._modules:  # PEFT's wrappers pass keywords on to it.
+            base = base.base_layer
+        return layer(input, sharing=self) if type(base) is FusedLinear else layer(input)
+
+    def result(self, member: "FusedLinear", input: Tensor) -> Tensor:
+        """Columns are given out once, since whoever has them may write to them."""
+        fusion, place, bias = member._modules["_fusion"], member._place, member._bias()
+        for formed in self._products:
+            if formed.fusion is fusion and formed.input is input and place not in formed.taken:
+                break
+        else:
+            formed = _Product(member, input, None, bias)
+            self._products.append(formed)
+        return formed.take(place, bias)
+
+
+class _Product:
+    """All the rows of a member's fusion, times one input."""
+
+    def __init__(self, member: "FusedLinear", input: Tensor, scales: Tensor | None, bias: Tensor | None) -> None:
+        fusion: Fusion = member._modules["_fusion"]  # type: ignore[assignment]  # nn.Module's own look-up is slow.
+        self.fusion = fusion
+        self.input = input if scales is None else input.detach()
+        self.taken: list[int] = []
+        self._packed = fusion._packed
+        biases = [] if bias is None or fusion._kind.gated else fusion.biases()
+        if biases and biases[member._place] is not bias:  # DataParallel's replicas have biases of their own.
+            biases = []
+        self._has_bias = len(biases) > 0
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                self._y = product(input, scales, self._packed, biases, fusion._kind.bare)
+        else:
+            self._y = product(input, scales, self._packed, biases, fusion._kind.bare)
+
+    def take(self, place: int, bias: Tensor | None) -> Tensor:
+        """One member's result. To autograd it has nothing to do with the others', so each allows a backward pass."""
+        self.taken.append(place)
+        rows = self.fusion.rows(place)
+        if torch.is_grad_enabled():
+            added = bias if self._has_bias else None
+            own = columns_of(self._y, rows, self.input, self._packed, added, self.fusion._kind)
+        else:
+            own = self._y[..., rows]
+        return own if self._has_bias or bias is None else own + bias.to(own.dtype)
 
 
 class Fusion(PackedModule):
@@ -28,31 +97,17 @@ class Fusion(PackedModule):
         self._kind = kind
         self._ranges = [(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
         self._parameter_tables: list[dict[str, Any]] = [{} for _ in sizes]  # The members' own, for their biases.
-        self._waiting: dict[int, tuple[Any, ...]] = {}
-        self.register_buffer("_packed", torch.empty(0, dtype=torch.uint8, device="meta"), persistent=False)
+        self._hold(torch.empty(0, dtype=torch.uint8, device="meta"))
         self._store(weight, device)
 
     def forward(self, input: Tensor) -> Tensor:
         """With the activation, and any gate."""
         return self._product(input, None, self.biases(), self._kind)
 
-    def share(self, place: int, input: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-        """One member's result."""
-        circumstances = _circumstances(input)
-        waiting = self._waiting.pop(place, None)
-        if waiting is None or waiting[0] is not input or waiting[1] is not scales or waiting[2] != circumstances:
-            biases = [] if self._kind.gated else self.biases()
-            y = self._product(input, scales, biases, self._kind.bare)
-            waiting = (input, scales, circumstances, y, len(biases) > 0)
-            self._waiting.update({other: waiting for other in range(len(self._ranges)) if other != place})
-        *_, y, has_bias = waiting
-        own: Tensor = y[..., self.rows(place)]
-        return own if has_bias or bias is None else own + bias.to(own.dtype)
-
     def rows(self, place: int) -> slice:
         """A member's rows of the layout."""
         first, size = self._ranges[place]
-        return slice(place, None, 2) if self._kind.gated else slice(first, first + size)
+        return slice(place, 2 * size, 2) if self._kind.gated else slice(first, first + size, 1)
 
     def biases(self) -> list[Tensor]:
         """Those of all members, or none if any lacks a plain one."""
@@ -90,24 +145,6 @@ class Fusion(PackedModule):
         activation = "" if kind.activation == "none" else f", activation={kind.activation}"
         return f"{kind.n}x{kind.k}{activation}{', gated=True' if kind.gated else ''}"
 
-    def _store(self, weight: PackedWeight, device: torch.device) -> None:
-        self._waiting.clear()
-        super()._store(weight, device)
-
-    def __getstate__(self) -> Any:
-        self._waiting.clear()
-        return super().__getstate__()
-
-
-def _circumstances(input: Tensor) -> tuple[Any, ...]:
-    """What else must be the same for a product to serve a later call. Compiled code follows one path in one thread."""
-    if torch.compiler.is_compiling():
-        return (torch.is_grad_enabled(),)
-    version = None if input.is_inference() else input._version
-    # Nothing makes another stream wait for the product, and a CUDA graph must capture one of its own.
-    stream = torch._C._cuda_getCurrentRawStream(input.get_device()) if input.is_cuda else None
-    return torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), version, threading.get_ident(), stream
-
 
 class FusedLinear(SparseLinear):
     """A SparseLinear whose weight lies in a Fusion. Given one that does not fit there, it becomes a plain one."""
@@ -124,9 +161,12 @@ class FusedLinear(SparseLinear):
         fusion._parameter_tables[place] = self._parameters
         fusion.align_biases()
 
-    def forward(self, input: Tensor, scales: Tensor | None = None) -> Tensor:
-        fusion: Fusion = self._modules["_fusion"]  # type: ignore[assignment]  # nn.Module's own look-up is slow.
-        return fusion.share(self._place, input, scales, self._bias())
+    def forward(self, input: Tensor, scales: Tensor | None = None, *, sharing: Sharing | None = None) -> Tensor:
+        """Called alone, it forms the fusion's whole product, and keeps only its own columns."""
+        if sharing is not None:
+            return sharing.result(self, input)
+        bias = self._bias()
+        return _Product(self, input, scales, bias).take(self._place, bias).contiguous()
 
     @property
     def _holder(self) -> PackedModule:
@@ -137,7 +177,7 @@ class FusedLinear(SparseLinear):
         return self._fusion.rows(self._place)
 
     @property
-    def _packed(self) -> Tensor:  # type: ignore[override]
+    def _packed(self) -> Tensor:
         return self._fusion._packed
 
     @property

@@ -65,3 +65,41 @@ def _backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, None, Tensor
 
 
 linear.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+def _columns(
+    y: Tensor, x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, start: int, stop: int, step: int
+) -> Tensor:
+    """Copies some columns of y = x Wᵀ + bias, which has no gradient. `bias` is that of those columns alone."""
+    return torch.slice_copy(y, -1, start, stop, step)
+
+
+def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    _, _, packed, _, ctx.kind, *rows = inputs
+    ctx.rows = slice(*rows)
+    ctx.save_for_backward(packed)
+
+
+def _columns_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """In the dtype of the gradient, which is autocast's."""
+    (packed,) = ctx.saved_tensors
+    _, x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
+    x_gradient = gradient @ expand(packed, ctx.kind)[ctx.rows].to(gradient.dtype) if x_needs_it else None
+    bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0) if bias_needs_it else None
+    return None, x_gradient, None, bias_gradient, None, None, None, None
+
+
+columns = torch.library.custom_op("nmgen::columns", _columns, mutates_args=())
+columns.register_fake(_columns)
+columns.register_autograd(_columns_backward, setup_context=_save_rows)
+
+
+class EagerColumns(torch.autograd.Function):
+    """`columns`, in a fraction of an operator's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_rows(ctx, inputs, None)
+        return _columns(*inputs)
+
+    backward = staticmethod(_columns_backward)

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import nmgen
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
@@ -26,3 +28,18 @@ def _own_database(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def kinds(monkeypatch):
+    """Those of the products that run, in order."""
+    found = []
+    linear = nmgen._compute.linear
+
+    def recorded(x, packed, bias, kind, x_scales=None):
+        found.append(kind)
+        return linear(x, packed, bias, kind, x_scales)
+
+    monkeypatch.setattr(nmgen._compute, "linear", recorded)
+    torch.compiler.reset()
+    return found

@@ -45,21 +45,6 @@ ARCHITECTURES = [
 ]
 
 
-@pytest.fixture
-def kinds(monkeypatch):
-    """Those of the products that run, in order."""
-    found = []
-    linear = nmgen._compute.linear
-
-    def recorded(x, packed, bias, kind, x_scales=None):
-        found.append(kind)
-        return linear(x, packed, bias, kind, x_scales)
-
-    monkeypatch.setattr(nmgen._compute, "linear", recorded)
-    torch.compiler.reset()
-    return found
-
-
 def described(kinds):
     return [(kind.n, kind.k, "gated " * kind.gated + kind.activation) for kind in kinds]
 
@@ -171,8 +156,15 @@ def test_the_operator_for_a_bias_in_parts(device):
     assert set(torch.library.opcheck(torch.ops.nmgen.fused_linear.default, arguments).values()) == {"SUCCESS"}
 
 
+def test_the_operator_for_a_members_columns(device):
+    _, sparse = model_pair(Projections().to(device), fuse=True)
+    fusion = sparse.wq._fusion
+    x = torch.randn(4, K, device=device, requires_grad=True)
+    arguments = (fusion(x).detach(), x, fusion._packed, sparse.wk.bias, fusion._kind.key, K, K + 32, 1)
+    assert set(torch.library.opcheck(torch.ops.nmgen.columns.default, arguments).values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("mode", ["eager", "compiled", "checkpointed", "compiled and checkpointed"])
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_gradients_reach_the_inputs_and_each_bias(device, kinds, mode):
     dense, sparse = model_pair(llama(use_cache=False).to(device).train())
     if "compiled" in mode:
@@ -230,46 +222,20 @@ def test_a_model_of_ones_own_is_fused_on_request(device, kinds, fuse, products):
     assert len(kinds) == 2 * products
 
 
-def test_a_waiting_product_serves_only_the_same_call(device):
-    dense, sparse = model_pair(Projections().to(device), fuse=True)
-    x, other = torch.randn(2, 8, K, device=device)
-    sparse.wq(x)
-    assert_near(sparse.wk(other), dense.wk(other))
-    sparse.wq(x)
-    assert_near(sparse.wk(x.add_(1)), dense.wk(x))
-    with torch.no_grad():
-        sparse.wq(x)
-    assert sparse.wk(x).requires_grad
-
-
 @pytest.mark.gpu
 @torch.no_grad()
-def test_a_waiting_product_does_not_serve_another_stream(kinds):
-    dense, sparse = model_pair(Projections().cuda(), fuse=True)
-    x = torch.randn(8, K, device="cuda")
-    torch.cuda.synchronize()
-    sparse.wq(x)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert_near(sparse.wk(x), dense.wk(x))
-    assert len(kinds) == 2
-
-
-@pytest.mark.gpu
-@torch.no_grad()
-def test_a_cuda_graph_replays_a_fused_block():
-    dense, sparse = (model.model.layers[0] for model in model_pair(llama().cuda()))
+def test_a_cuda_graph_replays_a_fused_model(kinds):
+    mlp = llama(hidden_size=128).model.layers[0].mlp
+    dense, sparse = model_pair(nn.Sequential(Projections(), mlp).cuda(), fuse=True)
     x = torch.zeros(8, K, device="cuda")
-
-    def results(block):
-        return torch.cat([block.self_attn.k_proj(x), block.self_attn.v_proj(x), block.mlp(x)], -1)
-
-    sparse.mlp(x)
-    sparse.self_attn.q_proj(x)  # Compiles the product, and leaves one waiting.
+    sparse(x)
+    kinds.clear()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found = results(sparse)
+        found = sparse(x)
     x.normal_()
     graph.replay()
-    assert_near(found, results(dense), 1e-4)
+    assert_near(found, dense(x), 1e-4)
+    assert described(kinds) == [QKV, (2 * N, 128, "gated silu"), (128, N, "none")]
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ a weight that breaks its pattern, short groups, empty rows, -0.0    formats/weig
 converting no layer                                                 formats/packed_model_test.cpp, test_sparsify.py
 inputs that are 3-D, empty, transposed, sliced or misaligned        test_layer.py
 m·n past 2^31                                                       kernels/large_test.cpp
+a fused layer's stale product                                       test_sharing.py
 two streams                                                         runtime/linear_test.cpp, test_operator.py
 GPTQ's zero points                                                  test_checkpoint_forms.py
 compiling while serving or capturing                                runtime/linear_test.cpp, test_tuning.py

@@ -122,6 +122,22 @@ def test_outliers_rescue_a_layer_that_plain_int8_ruins(device):
     assert relative_error(rescued[:, ~others], expected[:, ~others]) < 0.02
 
 
+@pytest.mark.parametrize(
+    "quant", ["w8a8-int8", "w8a8-int8,static", "w8a8-int8,outliers=1", "w8a8-fp8,static", "w4a8-int8", "w4a8-fp8"]
+)
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@torch.no_grad()
+def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(device, quant, value):
+    _, layer = quantised_pair(quant, device, activation="relu")
+    x = inputs(device, rows=4)
+    x[:, 7] = 30  # An outlier, whose place an infinity must not take.
+    expected = layer(x)
+    x[1, 5] = x[2, 7] = value
+    found = layer(x)
+    assert found[1:3].isnan().all()
+    assert torch.equal(found[::3], expected[::3])
+
+
 @pytest.mark.parametrize("quant", ["w4a16", "w8a8-int8"])
 def test_the_gradient_uses_the_decoded_weight(device, quant):
     _, layer = quantised_pair(quant, device)
