@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.sparse import SparseSemiStructuredTensor
 
+from ._core import Error
 from ._hooks import hook_tables
 from ._packing import DTYPES
+from ._weight_view import WeightView
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -20,8 +24,21 @@ def is_linear(module: nn.Module) -> bool:
 
 def matrix_of(layer: nn.Module) -> Tensor:
     """[n, k]"""
-    weight: Tensor = _masked(layer, "weight").detach()
+    weight = values_of(_masked(layer, "weight"))
     return weight.t() if is_conv1d(layer) else weight
+
+
+def values_of(weight: Tensor) -> Tensor:
+    """An ordinary tensor, whose memory holds its values."""
+    if unreadable := _why_unreadable(weight):
+        raise Error(f"the weight {unreadable}")
+    weight = weight.detach()
+    if isinstance(weight, WeightView):
+        return weight.clone()
+    if isinstance(weight, SparseSemiStructuredTensor):
+        with torch.autocast(weight.device.type, enabled=False):  # cuSPARSELt's is read by a product with the identity.
+            return weight.to_dense()  # type: ignore[no-any-return]
+    return weight.to_dense().as_subclass(Tensor)
 
 
 def bias_of(layer: nn.Module) -> nn.Parameter | None:
@@ -39,12 +56,31 @@ def obstacle(layer: nn.Module) -> str:
     hooks = [hook for table in hook_tables(layer) for hook in table.values()]
     if "forward" in vars(layer) or not all(isinstance(hook, BasePruningMethod) for hook in hooks):
         return "it has hooks, which would be lost"
-    matrix = matrix_of(layer)
-    if matrix.dtype not in DTYPES.values():
-        return f"its type is {matrix.dtype}"
-    if matrix.is_meta:
+    weight, bias = _masked(layer, "weight"), _masked(layer, "bias")
+    if unreadable := _why_unreadable(weight):
+        return f"its weight {unreadable}"
+    if bias is not None and not (_is_ordinary(bias) and bias.layout is torch.strided):
+        return f"its bias is a {type(bias).__name__} with the layout {bias.layout}, which a kernel cannot read"
+    if weight.dtype not in DTYPES.values():
+        return f"its type is {weight.dtype}"
+    if weight.is_meta:
         return "on the meta device, so it has no values"
-    return "empty" if matrix.numel() == 0 else ""
+    return "empty" if weight.numel() == 0 else ""
+
+
+def _why_unreadable(weight: Tensor) -> str:
+    """Another subclass may hold codes or one rank's share, or change what a product with it means."""
+    if not (_is_ordinary(weight) or isinstance(weight, WeightView | SparseSemiStructuredTensor)):
+        return f"is a {type(weight).__name__}, which must first be made an ordinary tensor"
+    if weight.is_nested or weight.is_quantized:
+        return f"is {'nested' if weight.is_nested else weight.dtype}, and must first be made an ordinary tensor"
+    return ""
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """A subclass is, if it leaves every operation to PyTorch."""
+    own = [vars(kind) for kind in type(tensor).__mro__ if kind not in nn.Parameter.__mro__]
+    return not any("__torch_function__" in names or "__torch_dispatch__" in names for names in own)
 
 
 def _masked(layer: nn.Module, name: str) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ._core import Error, search_permutation, up_projection_of
+from ._dense_layers import values_of
 from ._packing import host_bytes, info_of, pack
-from ._weight_view import WeightView
 
 
 class FoundPermutation(NamedTuple):
@@ -28,7 +28,7 @@ def mask(weight: Tensor, pattern: str) -> Tensor:
     """
     if weight.dim() != 2:
         raise Error(f"the weight is {list(weight.shape)}, but must be a matrix of [out_features, in_features]")
-    kept = pack(weight.clone() if isinstance(weight, WeightView) else weight, "the weight", prune=pattern).mask()
+    kept = pack(values_of(weight), "the weight", prune=pattern).mask()
     return kept.view(torch.bool).view(weight.shape).to(weight.device)
 
 
