@@ -1,6 +1,8 @@
 """Measures layers' inputs: for static scales, and to prune by weight × input norm as Wanda does (Sun et al., 2023)."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,47 +10,43 @@ from torch import Tensor, nn
 
 from ._core import OUTLIER_THRESHOLD, Error, WeightInfo
 from ._packing import pack, unpack
+from ._padding import Batch
 
 SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
 LARGEST_CODES = {"int8": 127, "fp8": 448}
 
 
 class InputSizes(NamedTuple):
-    """The Euclidean norm and the largest magnitude of each input feature, over all the batches."""
+    """The sum of squares and the largest magnitude of each input feature."""
 
-    norms: Tensor
+    squares: Tensor
     maxima: Tensor
+
+    @property
+    def norms(self) -> Tensor:
+        return self.squares.sqrt()
 
 
 def input_sizes(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Any]) -> dict[str, InputSizes]:
-    squares: dict[nn.Module, Tensor] = {}
-    maxima: dict[nn.Module, Tensor] = {}
-
-    def observe(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        (x,) = (*args, *kwargs.values())
-        rows = x.reshape(-1, x.shape[-1]).float().abs()
-        squares[layer] = squares.get(layer, 0) + rows.square().sum(0)
-        maxima[layer] = torch.vstack([rows, maxima.get(layer, rows.new_zeros(rows.shape[1]))]).amax(0)
-
+    """Padding is left out."""
+    sizes: dict[str, InputSizes] = {}
     modes = {module: module.training for module in model.modules()}
-    hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers.values()]
     try:
         model.eval()
         with torch.no_grad():
             for batch in batches:
-                _call(model, batch)
+                for name, more in _measure_tokens(layers, Batch(model, batch)).items():
+                    _add(sizes, name, more)
     finally:
-        for hook in hooks:
-            hook.remove()
         for module, training in modes.items():
             module.training = training
 
-    for name, layer in layers.items():
-        if layer not in squares:
+    for name in layers:
+        if name not in sizes:
             raise Error(f"no calibration input reached {name}; give inputs that do, or skip it")
-        if not squares[layer].isfinite().all():
+        if not sizes[name].squares.isfinite().all():
             raise Error(f"calibration gave {name} an input that is not finite")
-    return {name: InputSizes(squares[layer].sqrt(), maxima[layer]) for name, layer in layers.items()}
+    return sizes
 
 
 def static_scale(maxima: Tensor, info: WeightInfo, name: str) -> float:
@@ -72,10 +70,43 @@ def prune_by_scores(matrix: Tensor, scores: Tensor, pattern: str, permutation: S
     return matrix.cpu().masked_fill(unpack(pack(scores, name, prune=pattern, permutation=permutation)) == 0, 0)
 
 
-def _call(model: nn.Module, batch: Any) -> None:
-    if isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    else:
-        model(batch)
+def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:
+    """A layer may see its tokens flattened, reordered or routed, so the sure way is to run them with no padding."""
+    if not batch.is_padded:
+        return _measure(layers, batch, [batch.arguments], _all_rows)
+    if (sequences := batch.sequences()) is not None:
+        with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # Some models take only one length.
+            return _measure(layers, batch, sequences, _all_rows)
+    return _measure(layers, batch, [batch.arguments], batch.tokens_of)
+
+
+def _measure(
+    layers: Mapping[str, nn.Module],
+    batch: Batch,
+    calls: Iterable[dict[str, Any]],
+    rows_of: Callable[[Tensor, str], Tensor],
+) -> dict[str, InputSizes]:
+    sizes: dict[str, InputSizes] = {}
+
+    def observe(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        (x,) = (*args, *kwargs.values())
+        rows = rows_of(x, name).float().abs()
+        maxima = rows.amax(0) if len(rows) > 0 else rows.new_zeros(rows.shape[1])
+        _add(sizes, name, InputSizes(rows.square().sum(0), maxima))
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(observe, name), with_kwargs=True))
+        for arguments in calls:
+            batch.run(arguments)
+    return sizes
+
+
+def _all_rows(x: Tensor, layer: str) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _add(sizes: dict[str, InputSizes], name: str, more: InputSizes) -> None:
+    if name in sizes:
+        more = InputSizes(sizes[name].squares + more.squares, sizes[name].maxima.maximum(more.maxima))
+    sizes[name] = more

@@ -1,0 +1,117 @@
+"""Padding changes nothing that calibration measures."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+import nmgen
+from nmgen._calibration import input_sizes
+from support import K, tiny_model
+
+LENGTHS = [7, 3, 5]
+
+
+def sequences(lengths=LENGTHS):
+    return [torch.randint(1, 100, (length,)) for length in lengths]
+
+
+def padded(rows, side="right", prefix=""):
+    ids = pad_sequence(rows, batch_first=True, padding_side=side)
+    return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": (ids != 0).long()}
+
+
+def assert_same_sizes(model, batch, unpadded):
+    layers = {name: layer for name, layer in model.named_modules() if nmgen._dense_layers.is_linear(layer)}
+    torch.testing.assert_close(*(input_sizes(model, layers, own) for own in ([batch], unpadded)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_either_side(name, side):
+    rows = sequences()
+    assert_same_sizes(tiny_model(name), padded(rows, side), [row[None] for row in rows])
+
+
+@pytest.mark.parametrize("marked_by", ["decoder_attention_mask", "labels"])
+def test_an_encoder_and_a_decoder_of_one_length(marked_by):
+    sources, targets = sequences(), sequences([2, 7, 4])
+    batch = padded(sources) | padded(targets, prefix="decoder_")
+    if marked_by == "labels":
+        batch["labels"] = batch["decoder_input_ids"].masked_fill(batch.pop("decoder_attention_mask") == 0, -100)
+    unpadded = [{"input_ids": s[None], "decoder_input_ids": t[None]} for s, t in zip(sources, targets, strict=True)]
+    assert_same_sizes(tiny_model("t5"), batch, unpadded)
+
+
+def test_cross_attention_to_given_states():
+    rows, states = sequences(), [torch.randn(length, K) for length in (2, 7, 4)]
+    hidden = pad_sequence(states, batch_first=True)
+    batch = padded(rows) | {
+        "encoder_hidden_states": hidden + 9 * (hidden == 0),
+        "encoder_attention_mask": hidden.any(-1),
+    }
+    unpadded = [{"input_ids": r[None], "encoder_hidden_states": s[None]} for r, s in zip(rows, states, strict=True)]
+    assert_same_sizes(tiny_model("gpt2", add_cross_attention=True), batch, unpadded)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.by_time, self.expert = nn.Embedding(100, K), nn.Linear(K, K), nn.Linear(K, K)
+
+    def forward(self, input_ids, attention_mask=None):
+        if isinstance(input_ids, dict):
+            input_ids = input_ids["input_ids"]
+        return self.expert(self.by_time(self.table(input_ids.t())).flatten(0, 1)[input_ids.t().flatten() % 2 == 0])
+
+
+@pytest.mark.parametrize("form", [dict, lambda batch: tuple(batch.values()), lambda batch: (batch,)])
+def test_tokens_that_are_reordered_or_routed(form):
+    rows = sequences()
+    assert_same_sizes(Routed(), form(padded(rows)), [row[None] for row in rows])
+
+
+class Whole(nn.Module):
+    """It takes only 7 tokens, or images that belong to no one sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.shaped, self.flat = nn.Embedding(100, K), nn.Linear(K, K), nn.Linear(K, K)
+
+    def forward(self, input_ids, attention_mask=None, images=None, length=-1):
+        return self.flat(self.shaped(self.table(input_ids).view(len(input_ids), length, K)).flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda mask: {"length": 7},
+        lambda mask: {"images": torch.ones(2, 3, 4, 4)},
+        lambda mask: {"attention_mask": mask[:, None, None].float().log()},
+    ],
+)
+def test_a_batch_that_must_run_whole(more):
+    rows = sequences()
+    batch = padded(rows, "left")
+    assert_same_sizes(Whole(), batch | more(batch["attention_mask"]), [row[None] for row in rows])
+
+
+def test_masks_that_cannot_be_told_apart_are_refused():
+    class Both(Whole):
+        def forward(self, input_ids, **others):
+            return super().forward(input_ids)
+
+    batch = padded(sequences()) | padded(sequences([2, 7, 4]), prefix="decoder_") | {"images": torch.ones(2, 4)}
+    with pytest.raises(nmgen.Error, match="which mask is for shaped"):
+        nmgen.sparsify_(Both(), prune="2:4", calibration=[batch])
+
+
+def test_the_weights_and_static_scales_are_those_of_the_tokens_alone(device):
+    model, (row,) = tiny_model("llama").to(device, torch.float16), sequences([9])
+    twin, ids = copy.deepcopy(model), nn.functional.pad(row[None].to(device), (0, 20))
+    options = {"prune": "2:4", "quant": "w8a8-int8,static"}
+    nmgen.sparsify_(model, calibration=[{"input_ids": ids, "attention_mask": ids != 0}], **options)
+    nmgen.sparsify_(twin, calibration=[ids[:, :9]], **options)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
