@@ -6,24 +6,37 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from . import _dense_layers
+from ._adapters import Adapters, layers_read_by_adapters
 from ._core import reasons_to_skip
 from ._linear import SparseLinear
 
 
 def select_layers(
-    model: nn.Module, only: Sequence[str], skip: Sequence[str]
+    model: nn.Module, adapters: Adapters, only: Sequence[str], skip: Sequence[str]
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """By name: the selected layers, and why each other matrix is skipped."""
-    owners = dict(_matrices(model))
+    matrices = list(_matrices(model))
     ties = _ties(model)
     has_config = bool(getattr(getattr(model, "config", None), "model_type", None))
-    reasons = reasons_to_skip({tensor: ties.get(tensor, "") for tensor in owners}, has_config, only, skip)
-    read_by_parent = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    # What a matrix is for follows from the name that it had before PEFT wrapped it.
+    plain = {_joined(path, key): _joined(adapters.plain_name(path), key) for path, key, _ in matrices}
+    usual = reasons_to_skip({plain[tensor]: ties.get(tensor, "") for tensor in plain}, has_config, [], [])
+    paths = [path for path, _, _ in matrices]
+    only, skip = ([glob for given in globs for glob in adapters.globs_for(given, paths)] for globs in (only, skip))
+    reasons = reasons_to_skip({tensor: usual[plain[tensor]] for tensor in plain}, has_config, only, skip)
+    attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
+    read_by_parent = {layer for attention in attentions for layer in attention.out_proj.modules()}
+    read_by_adapter = set(layers_read_by_adapters(model))
 
     selected, skipped = {}, {}
-    for tensor, owner in owners.items():
+    for path, key, owner in matrices:
+        tensor = _joined(path, key)
         name = tensor.removesuffix(".weight")
-        if owner in read_by_parent:
+        if adapters.hold(path):
+            skipped[name] = "part of a PEFT adapter"
+        elif owner in read_by_adapter:
+            skipped[name] = "PEFT's target_parameters replaces its weight at each call"
+        elif owner in read_by_parent:
             skipped[name] = "nn.MultiheadAttention reads its weight and never calls it"
         elif reason := reasons[tensor] or _obstacle(owner):
             skipped[name] = reason
@@ -32,18 +45,21 @@ def select_layers(
     return selected, skipped
 
 
-def _matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each matrix's name in a checkpoint, and its module."""
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _matrices(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """For each matrix: its module's name, its own name there, and the module."""
     inside_layers: set[nn.Module] = set()  # Such as the parametrisations that mask a weight.
-    for name, owner in model.named_modules():
-        prefix = f"{name}." if name else ""
+    for path, owner in model.named_modules():
         if _dense_layers.is_linear(owner):
             inside_layers.update(getattr(owner, "parametrizations", nn.Module()).modules())
-            yield f"{prefix}weight", owner
+            yield path, "weight", owner
         elif owner not in inside_layers:
             for key, parameter in owner.named_parameters(recurse=False):
                 if parameter.dim() == 2:
-                    yield prefix + key, owner
+                    yield path, key, owner
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
@@ -51,7 +67,7 @@ def _ties(model: nn.Module) -> dict[str, str]:
     names = defaultdict(list)
     for prefix, module in model.named_modules():
         for key, parameter in module.named_parameters(recurse=False):
-            names[id(parameter)].append(f"{prefix}.{key}".lstrip("."))
+            names[id(parameter)].append(_joined(prefix, key))
     return {name: f"tied to {other}" for tied in names.values() for name in tied for other in tied if other != name}
 
 

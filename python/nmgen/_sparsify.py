@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _dense_layers
+from ._adapters import Adapters, forget_transposition
 from ._calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
 from ._conversion import Conversion, Replacement, by_parent
 from ._core import Error, WeightInfo, prune_patterns
@@ -35,7 +36,7 @@ def sparsify_(
     Converting nothing is an error. After any error the model is as it was.
 
     Args:
-        model: Any module that holds nn.Linear or GPT-2 Conv1D layers.
+        model: Any module that holds nn.Linear or GPT-2 Conv1D layers. PEFT's adapters stay as they are.
         pattern: Stores every layer under this pattern, and refuses a weight that breaks it.
         prune: First removes the smallest weights to reach this pattern. Nothing else removes a weight. It may map
             globs to patterns: the last glob that matches a layer decides, "*" serves the rest wherever it stands, and
@@ -45,12 +46,13 @@ def sparsify_(
         skip: Globs of layers to leave as they are.
         calibration: Batches for the model, each a tensor, a tuple of arguments or a mapping of keyword arguments.
             With them, `prune` ranks a weight by its magnitude times the norm of its input, and a static quant gives
-            each layer the scale that covers its inputs.
+            each layer the scale that covers its inputs. Tokens that an attention mask hides are left out.
         input_scale: For a static quant, one scale for the inputs of all layers, in place of measured ones.
         permute: Looks for an order of each pruned layer's inputs in which it keeps more. Callers see no difference.
         exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
         fuse: Whether layers that read the same input, such as q_proj, k_proj and v_proj, run as one kernel. By default
-            they do in the architectures that are known. True goes by their names in any other.
+            they do in the architectures that are known. True joins them in any other too, where the source of their
+            parent's `forward` shows that it calls them all on one unchanged input.
     """
     quant_info = WeightInfo(1, 1, "bf16", "dense", quant)  # Every quant suits this dtype.
     measures_scales = quant_info.is_static and input_scale is None
@@ -67,8 +69,11 @@ def sparsify_(
     if isinstance(calibration, Tensor | Mapping):
         raise Error("calibration is a list of batches; for a single one, write calibration=[batch]")
 
-    layers, skipped = select_layers(model, _globs(only), _globs(skip))
-    patterns = prune_patterns([("*", prune)] if isinstance(prune, str) else list((prune or {}).items()), list(layers))
+    adapters = Adapters(model)
+    layers, skipped = select_layers(model, adapters, _globs(only), _globs(skip))
+    rules = [("*", prune)] if isinstance(prune, str) else (prune or {}).items()
+    rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
+    patterns = prune_patterns(rules, list(layers))
     sizes = {} if calibration is None else input_sizes(model, layers, calibration)
 
     def scores_of(name: str) -> Tensor:
@@ -105,6 +110,7 @@ def sparsify_(
         advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
     conversion.commit()
+    forget_transposition(model)
     return Report(
         {name: _summary(sparse, losses[name], found.get(name)) for name, sparse in converted.items()}, skipped
     )
