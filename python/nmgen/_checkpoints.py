@@ -148,7 +148,7 @@ def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
 def _saved_state(folder: Path) -> SavedState | None:
     from safetensors import safe_open
 
-    files = [safe_open(path, "pt") for path in transformers_weights(folder)]
+    files = [safe_open(path, "pt") for path in transformers_weights(folder) or _weight_files(folder, "safetensors")]
     if not any(name.endswith(".weight.pattern") for file in files for name in file.offset_keys()):
         return None
     saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})

@@ -1,16 +1,13 @@
 """A sparse weight's bytes among a module's buffers.
 
-They are a buffer so that accelerate, DataParallel and the like count them and move them. But code that averages or
-synchronises buffers takes them for statistics that change at each step, and must be kept from that.
+They are a buffer so that accelerate, DataParallel and the like count them and move them. But code that averages
+buffers takes them for statistics, and would round them.
 """
 
-import zlib
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ._core import Error
@@ -69,31 +66,3 @@ def _average(func: Any, target: Tensor, args: Any, kwargs: dict[str, Any]) -> No
     func(*tree_map_only(Tensor, lambda tensor: trial if tensor is target else tensor.float(), args), **kwargs)
     if not target.is_meta and not trial.sub_(target).abs_().max() <= ROUNDING:
         raise Error("sparse weights that differ cannot be averaged; average the dense models, and convert that")
-
-
-def _synchronise_once(parent: nn.Module, name: str, model: nn.Module | None) -> None:
-    """DistributedDataParallel sends parameters to every rank at the start, but buffers at each step as well."""
-    if not isinstance(parent, nn.parallel.DistributedDataParallel) or name != "module" or model is None:
-        return
-    weights = {
-        key: buffer.plain
-        for key, buffer in model.named_buffers()
-        if isinstance(buffer, FixedBytes) and key not in parent.parameters_to_ignore
-    }
-    if not weights:
-        return
-    parent.parameters_to_ignore.update(weights)
-
-    holders: list[Any] = [model.get_submodule(key.rpartition(".")[0]) for key in weights]
-    digest = zlib.crc32(" ".join(holder._kind.key for holder in holders).encode())
-    extremes = torch.tensor([digest, -digest], device=next(iter(weights.values())).device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, parent.process_group)
-    if extremes.sum() != 0:
-        raise Error("the ranks' sparse layers differ in shape, dtype, pattern or quant; convert them alike")
-    for weight in weights.values():
-        dist.broadcast(weight, group=parent.process_group, group_src=0)
-    for device in {weight.device for weight in weights.values() if weight.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()  # As after any write to a weight.
-
-
-register_module_module_registration_hook(_synchronise_once)

@@ -270,7 +270,14 @@ def _base_of(adapter: Path) -> str:
 
 def _apply_adapter(model: Any, folder: Path) -> None:
     try:
-        missing = model.load_adapter(str(folder)).missing_keys
+        import peft
+
+        if missing := model.load_adapter(str(folder)).missing_keys:
+            # transformers passes over `modules_to_save`, DoRA's magnitudes and the like.
+            stored = peft.load_peft_weights(str(folder), "cpu")
+            weights = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
+            outcome: Any = peft.set_peft_model_state_dict(model, weights)
+            missing = set(missing) & set(outcome.missing_keys)
     except Exception as error:
         raise Error(f"cannot apply the adapter of {folder / ADAPTER_CONFIG}: {error}") from error
     if missing:

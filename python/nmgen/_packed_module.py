@@ -1,14 +1,17 @@
 """What holds a sparse weight on a device, and multiplies by it."""
 
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from . import _state
-from ._core import PackedWeight, WeightInfo
+from ._core import Error, PackedWeight, WeightInfo
 from ._fixed_bytes import fixed, plain
 from ._kind import Kind
 from ._packing import dtype_name, host_bytes, pack
@@ -109,3 +112,31 @@ class PackedModule(nn.Module):
                 self._packed.copy_(before)
         self._finish_writing()
         return self
+
+
+def _synchronise_once(parent: nn.Module, name: str, model: nn.Module | None) -> None:
+    """DistributedDataParallel sends parameters to every rank at the start, but buffers at each step as well."""
+    if not isinstance(parent, nn.parallel.DistributedDataParallel) or name != "module" or model is None:
+        return
+    holders = {
+        key: module
+        for path, module in model.named_modules()
+        if isinstance(module, PackedModule)
+        and "_packed" in module._buffers
+        and (key := f"{path}._packed".lstrip(".")) not in parent.parameters_to_ignore
+    }
+    if not holders:
+        return
+    parent.parameters_to_ignore.update(holders)
+
+    digest = zlib.crc32(" ".join(holder._kind.key for holder in holders.values()).encode())
+    extremes = torch.tensor([digest, -digest], device=next(iter(holders.values()))._packed.device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, parent.process_group)
+    if extremes.sum() != 0:
+        raise Error("the ranks' sparse layers differ in shape, dtype, pattern or quant; convert them alike")
+    for holder in holders.values():
+        dist.broadcast(holder._packed, group=parent.process_group, group_src=0)
+        holder._finish_writing()
+
+
+register_module_module_registration_hook(_synchronise_once)

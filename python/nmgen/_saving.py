@@ -57,16 +57,23 @@ def guard_save_pretrained() -> None:
         call.apply_defaults()
         options = call.arguments
         state = self.state_dict() if options["state_dict"] is None else options["state_dict"]
-        if _state.labels_in(state):
-            state = _loadable(self, state)
-            folder = Path(options["save_directory"])
-            if any(folder.glob(PACKED_FILES)) and not transformers_weights(folder):
-                return _replace_packed(self, state, folder, options)
-            # Trainer resumes by the modules' names, and transformers would join or reorder a weight's entries.
-            options.update(state_dict=state, save_original_format=False)
-        return original(*call.args, **call.kwargs)
+        if not _state.labels_in(state):
+            return original(self, *args, **kwargs)
+        state, folder = _loadable(self, state), Path(options["save_directory"])
+        if any(folder.glob(PACKED_FILES)) and not transformers_weights(folder):
+            return _replace_packed(self, state, folder, options)
+        # Trainer resumes by the modules' names, and transformers would join or reorder a weight's entries.
+        options.update(state_dict=state, save_original_format=False)
+        index_before = _written_at(index := folder / "model.safetensors.index.json")
+        original(*call.args, **call.kwargs)
+        if _written_at(index) not in (None, index_before):  # An earlier model's one file would hide these shards.
+            (folder / "model.safetensors").unlink(missing_ok=True)
 
     PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _written_at(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None
 
 
 def _is_converted(model: nn.Module) -> bool:

@@ -77,6 +77,14 @@ def test_compiled_blocks_come_back_as_plain_ones(tmp_path):
         type(model).from_pretrained(tmp_path)
 
 
+def test_shards_take_the_place_of_an_earlier_models_file_and_a_variant_loads(tmp_path):
+    converted(seed=1).save_pretrained(tmp_path / "shards")
+    (model := converted()).save_pretrained(tmp_path / "shards", max_shard_size="50KB")
+    model.save_pretrained(tmp_path / "variant", variant="sparse")
+    for folder in tmp_path.iterdir():
+        assert_comes_back(folder, model)
+
+
 def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
     other = converted(seed=1)
     converted().save_pretrained(tmp_path, state_dict=other.state_dict())
@@ -208,18 +216,26 @@ def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
     assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (other, encoder)))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("place", ["adapter", "packed"])
-def test_an_adapter_comes_back_on_its_base_from_beside_it_or_apart(name, place, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "place", "options"),
+    [
+        ("llama", "adapter", {}),
+        ("gpt2", "packed", {"use_dora": True}),
+        ("llama", "packed", {"modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_an_adapter_comes_back_on_its_base_from_beside_it_or_apart(name, place, options, tmp_path):
     import peft
 
     nmgen.save(converted(name), tmp_path / "packed")
-    lora = peft.LoraConfig(target_modules=["v_proj", "up_proj", "c_proj"], init_lora_weights=False)
+    lora = peft.LoraConfig(target_modules=["v_proj", "up_proj", "c_proj"], **options)
     adapted = peft.get_peft_model(nmgen.load(tmp_path / "packed"), lora)
+    for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+        nn.init.normal_(parameter, std=0.1)
     adapted.save_pretrained(tmp_path / place)
     assert_near(logits(nmgen.load(tmp_path / place)), logits(adapted))
 
     file = tmp_path / place / "adapter_model.safetensors"
-    save_file({key: tensor.clone() for key, tensor in list(load_file(file).items())[1:]}, file)
+    save_file({key: tensor.clone() for key, tensor in load_file(file).items() if "lora_A" not in key}, file)
     with pytest.raises(nmgen.Error, match=r"adapter_model.* lacks .*lora_A"):
         nmgen.load(tmp_path / place)
