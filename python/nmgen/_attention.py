@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _attention_compute, _attention_operators
-from ._attention_call import Operands, refuse_double_backward, wanted_gradients
+from ._attention_call import Operands, refuse_double_backward, refuse_tangents, wanted_gradients
 from ._core import Error
 from ._edges import Edges
 from ._graph import Graph
@@ -72,6 +73,8 @@ def attend(
     if not 0 <= dropout <= 1:
         raise Error(f"dropout is {dropout}, but must be from 0 to 1")
     tensors: list[Any] = [q, k, v, bias, edge_key, edge_value]
+    if forward_ad._current_level >= 0:
+        refuse_tangents(tensors)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := q.device.type):
         dtype = torch.get_autocast_dtype(device)
         tensors = [_autocast(tensor, dtype) for tensor in (q, k, v)]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._core import Error
 from ._edges import Edges
@@ -67,6 +68,12 @@ def check_operands(operands: Operands, edges: Edges) -> None:
             raise Error(f"{name} is {operand.dtype}, but q is {dtype}")
         if operand.device != device:
             raise Error(f"{name} is on {operand.device}, but the graph is on {device}")
+
+
+def refuse_tangents(tensors: list[Tensor | None]) -> None:
+    """The kernels would drop them, and what follows would take the result's for zero."""
+    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise Error("sparse_attention has no forward-mode derivative; use the backward pass")
 
 
 def refuse_double_backward() -> None:

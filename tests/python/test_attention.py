@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import nmgen
@@ -241,6 +242,17 @@ def test_dropout_follows_manual_seed(device):
 
     torch.manual_seed(1)
     assert_same_bits(case.run(checkpointed, dropout=0.5), first)
+
+
+@torch.no_grad()
+def test_a_tangent_is_refused_and_never_dropped(device):
+    case = Case(device)
+    q, k, v = case.operands.values()
+    expected = nmgen.sparse_attention(q, k, v, case.graph)
+    with forward_ad.dual_level():
+        assert torch.equal(nmgen.sparse_attention(q, k, v, case.graph), expected)
+        with pytest.raises(nmgen.Error, match="no forward-mode derivative"):
+            nmgen.sparse_attention(q, k, forward_ad.make_dual(v, v), case.graph)
 
 
 def test_a_second_derivative_is_refused():
