@@ -29,9 +29,13 @@ HostGraph read_graph(const std::filesystem::path& path, bool undirected, const P
   LineReader lines(path, progress);
   return with_context(path.string(), [&] {
     const Line& line = lines.line();
+    Opening opening;
     while (lines.advance()) {
       if (is_matrix_market_banner(line.text)) return read_matrix_market(lines, undirected);
-      if (!has_content(line.text)) continue;
+      if (!has_content(line.text)) {
+        opening.keep_comment(line);
+        continue;
+      }
       if (line.text.starts_with("version https://git-lfs")) {
         fail("this is a Git LFS pointer, not the graph; fetch it with `git lfs pull`");
       }
@@ -41,7 +45,7 @@ HostGraph read_graph(const std::filesystem::path& path, bool undirected, const P
       }
       break;
     }
-    return read_edge_list(lines, undirected, path.string());
+    return read_edge_list(lines, opening, undirected);
   });
 }
 

@@ -16,13 +16,7 @@ struct Edge {
   int64_t target = 0;
 };
 
-/// Two tabs in a row may align columns, or enclose an empty cell. That matters only in a full table of three or more.
-bool is_table_of_tabs(std::string_view first_edge) {
-  const std::vector<std::string_view> cells = split_fields(first_edge, '\t');
-  return cells.size() > 2 && !cells[0].empty() && !cells[1].empty();
-}
-
-Edge read_edge(const Line& line, const EdgeColumns& columns, bool tabs_make_cells) {
+Edge read_edge(const Line& line, IdColumns columns, bool tabs_make_cells) {
   if (columns.source == 0 && columns.target == 1) {
     const std::optional<PlainPair> pair = plain_pair(line.text);
     if (pair && pair->rest.find('"') == std::string_view::npos) return {pair->first, pair->second};
@@ -45,35 +39,41 @@ Edge read_edge(const Line& line, const EdgeColumns& columns, bool tabs_make_cell
 
 }  // namespace
 
-HostGraph read_edge_list(LineReader& lines, bool undirected, std::string_view name) {
-  const EdgeColumns columns = read_edge_list_header(lines);
-  if (lines.at_end() && !columns.passed_edge_0_1) fail("the file has no edges");
-  const Line& line = lines.line();
-  const bool tabs_make_cells =
-      std::max(columns.source, columns.target) > 1 || (!lines.at_end() && is_table_of_tabs(line.text));
+HostGraph read_edge_list(LineReader& lines, Opening& opening, bool undirected) {
+  opening.fill(lines);
+  const EdgeListHeader header = read_edge_list_header(opening);
+  const IdColumns columns = header.columns;
+  const Line& first_edge = header.edges[0];
+  const bool tabs_make_cells = std::max(columns.source, columns.target) > 1 || is_table_of_tabs(first_edge.text);
+  EdgeListLookalikes lookalikes(header, opening.is_whole_file);
 
   EdgeSet edges(undirected);
-  EdgeListLookalikes lookalikes;
-  if (columns.passed_edge_0_1) edges.add(0, 1);
-  int64_t largest_id = columns.passed_edge_0_1 ? 1 : 0;
-  int64_t count = 0;
-  int64_t first_id = 0;
-  bool looks_like_index = columns.first_may_be_index && std::min(columns.source, columns.target) == 0;
-  for (; find_edge_list_content(lines); lines.advance()) {
-    if (line.text == columns.header) continue;  // Files that were joined repeat it.
-    const Edge edge = read_edge(line, columns, tabs_make_cells);
-    edges.add(edge.source, edge.target);
-    if (columns.header.empty()) lookalikes.add(line, edge.source, edge.target);
-    largest_id = std::max({largest_id, edge.source, edge.target});
-    const int64_t id = columns.source == 0 ? edge.source : edge.target;
-    if (count == 0) first_id = id;
-    looks_like_index = looks_like_index && first_id <= 1 && id == first_id + count;
-    ++count;
+  int64_t largest_id = 0;
+  const auto add = [&](const Line& line) {
+    if (line.text == header.text) return;  // Files that were joined repeat it.
+    const auto [source, target] = read_edge(line, columns, tabs_make_cells);
+    edges.add(source, target);
+    lookalikes.add(columns.source < columns.target ? source : target, std::max(source, target));
+    largest_id = std::max({largest_id, source, target});
+  };
+  const auto require_same_columns = [&](const Line& comment) {
+    if (header_in_comment(comment, first_edge).value_or(header).columns == columns) return;
+    comment.fail("the header {} puts the ids in other columns than the lines above it; give the whole file one order",
+                 excerpt(comment.text));
+  };
+
+  std::ranges::for_each(header.edges, add);
+  for (const Line& comment : opening.comments) {
+    if (comment.number > first_edge.number) require_same_columns(comment);
   }
-  if (looks_like_index && count > 2) {
-    fail("the first column seems to number the rows; give every column a name, and call the ids source and target");
+  for (const Line& line = lines.line(); !lines.at_end(); lines.advance()) {
+    if (has_content(line.text)) {
+      add(line);
+    } else if (could_be_commented_header(line)) {
+      require_same_columns(line);
+    }
   }
-  if (const std::string doubt = lookalikes.doubt(); !doubt.empty()) warn(fmt::format("{}: {}", name, doubt));
+  lookalikes.finish();
   return std::move(edges).to_graph(largest_id + 1, largest_id + 1);
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "formats/graph_reading/line_reader.hpp"
+#include "formats/graph_reading/opening.hpp"
 #include "formats/host_graph.hpp"
 
 namespace nmgen {
 
-/// Starts at the current line. `name` is the file's, for a warning.
-HostGraph read_edge_list(LineReader& lines, bool undirected, std::string_view name);
+/// Starts at the current line. `opening` has the comments above it.
+HostGraph read_edge_list(LineReader& lines, Opening& opening, bool undirected);
 
 }  // namespace nmgen

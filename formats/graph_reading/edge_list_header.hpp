@@ -1,24 +1,25 @@
-// What stands above an edge list's first edge: titles, and a header that may say which columns hold the ids.
+// What stands above an edge list's first edge: titles, comments, and a header that says which columns hold the ids.
 #pragma once
 
-#include <string>
+#include <optional>
 
-#include "formats/graph_reading/line_reader.hpp"
+#include "formats/graph_reading/column_names.hpp"
+#include "formats/graph_reading/opening.hpp"
 
 namespace nmgen {
 
-struct EdgeColumns {
-  int source = 0;
-  int target = 1;
-  std::string header;               ///< Its line, or empty.
-  bool first_may_be_index = false;  ///< The header leaves open whether the first column only numbers the rows.
-  bool passed_edge_0_1 = false;     ///< Only the line after it showed that it was no header.
+struct EdgeListHeader {
+  Lines edges;  ///< The lines of the opening that follow it.
+  IdColumns columns;
+  size_t names = 0;            ///< How many columns it accounts for.
+  std::string_view text = {};  ///< Its line, unless it is absent or a comment.
+  bool is_konect = false;      ///< That format always has the source and the target first, and no line but edges.
 };
 
-/// Moves `lines` to the first that must be an edge, or to the end. It passes no line that could be a faulty edge.
-EdgeColumns read_edge_list_header(LineReader& lines);
+/// It passes no line that could be a faulty edge, and refuses a header that leaves the columns open.
+EdgeListHeader read_edge_list_header(const Opening& opening);
 
-/// Moves on from the current line until one has content. False at the end of the file.
-bool find_edge_list_content(LineReader& lines);
+/// If a comment names the source and the target, above an edge like this one. The result has no `edges`.
+std::optional<EdgeListHeader> header_in_comment(const Line& comment, const Line& edge);
 
 }  // namespace nmgen

@@ -60,7 +60,10 @@ bool LineReader::advance() {
   int64_t length = 0;
   do {
     length += static_cast<int64_t>(std::strcspn(unread_ + length, "\r\n"));
-    if (length > max_line_bytes) line_.fail("it is longer than the limit of {} bytes", max_line_bytes);
+    if (length > max_line_bytes) {
+      line_.fail("it is longer than the limit of {} bytes; write one edge a line, so transpose an edge_index",
+                 max_line_bytes);
+    }
   } while (unread_ + length == end_ && refill());
 
   char* line_end = unread_ + length;

@@ -5,13 +5,11 @@
 #include <array>
 #include <set>
 
-#include <fmt/ranges.h>
 #include <zlib.h>
 
 #include "formats/graph_reading/line_reader.hpp"
 #include "formats/random.hpp"
 #include "tests/support/catch.hpp"
-#include "tests/support/recorded_warnings.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 using namespace nmgen;
@@ -101,6 +99,8 @@ TEST_CASE("an edge list is the same however it was saved") {
       "\"\",\"V1\",\"V2\"\n\"1\",3,1\n\"2\",0,12\n",
       "Unnamed: 0,a,b\n0,3,1\n1,0,12\n",
       ",0,1\n0,3,1\n1,0,12\n",
+      "\"to\" \"from\"\n\"1\" 1 3\n\"2\" 12 0\n",
+      "   source  target\n0       3       1\n1       0      12\n",
       "\"\",\"0\",\"1\",\"2\"\n0,3,1,0.5\n1,0,12,0.5\n",
       "\t0\t1\n0\t3\t1\n1\t0\t12\n",
       " 0 1 2\n0 3 1 0.5\n1 0 12 0.5\n",
@@ -115,21 +115,151 @@ TEST_CASE("an indented first edge from 0 to 1 is no header") {
   CHECK(graph_of(" 0  1\n10  0\n") == HostGraph{11, 11, {10, 0}, {0, 1}});
 }
 
-TEST_CASE("another form of graph that reads as an edge list draws a warning") {
-  const auto warnings_of = [](std::string_view contents) {
-    RecordedWarnings warnings;
-    graph_of(contents);
-    return fmt::to_string(fmt::join(warnings.messages, "\n"));
-  };
-  CHECK_THAT(warnings_of("# a\n3 5\n0 1\n1 2\n2 0\n1 0\n2 1\n"), contains("/graph: line 2 was read as an edge"));
-  CHECK_THAT(warnings_of("4 4 2\n1 2\n4 3\n"), contains("seems to count"));
-  CHECK_THAT(warnings_of("0 1 2 3\n1 2\n2 0 3\n"), contains("adjacency list"));
-  CHECK_THAT(warnings_of("0,0,1,2,3\n1,2,2,0,1\n"), contains("a row of sources"));
-  for (const std::string_view plain :
-       {"4 3\n3 2\n2 1\n1 0\n", "0 1 7\n1 2\n", "0 1 7 1999\n1 2 8 2001\n", "0 2 1\n1 0 1\n"}) {
-    CAPTURE(plain);
-    CHECK(warnings_of(plain).empty());
+TEST_CASE("a header decides the columns, commented or not, among any others") {
+  using Table = std::pair<std::string, std::string>;
+  const auto [header, rows] = GENERATE(values<Table>({
+      {"target,source", "1,3\n12,0\n"},
+      {"ToNodeId\tFromNodeId", "1\t3\n12\t0\n"},
+      {"DstNId SrcNId Sign", "1 3 -1\n12 0 1\n"},
+      {"timestamp,source,target", "3600,3,1\n7200,0,12\n"},
+      {"timestamp,source_user,target_user", "3600,3,1\n7200,0,12\n"},
+      {"batch,total,user_to,user_from", "5,6,1,3\n7,8,12,0\n"},
+      {"when;targetitem;sourceitem", "5;1;3\n7;12;0\n"},
+      {"when,to_bank,from_account", "5,1,3\n7,12,0\n"},
+      {"date,src,dst", "2024-01-31 10:00,3,1\n2024-02-01 11:00,0,12\n"},
+      {"source code target", "3 5 1\n0 7 12\n"},
+      {"from relation to", "3 5 1\n0 7 12\n"},
+      {"source_type,target_type,source_id,target_id", "5,6,3,1\n7,8,0,12\n"},
+      {"source,target,source_idx,target_idx", "a,b,3,1\nc,d,0,12\n"},
+      {"from,to,source,target", "1990,1995,3,1\n2000,2005,0,12\n"},
+      {"source,from,to", "5,3,1\n7,0,12\n"},
+      {"Id,Target,Source,Type,Weight", "5,1,3,Directed,1.0\n7,12,0,Directed,2.0\n"},
+      {":END_ID,:START_ID,:TYPE", "1,3,KNOWS\n12,0,KNOWS\n"},
+      {"size,receiver,sender", "5,1,3\n7,12,0\n"},
+      {"cited\tciting", "1\t3\n12\t0\n"},
+      {"n,numeric_id_1,numeric_id_2", "5,3,1\n7,0,12\n"},
+      {"t u v", "5 3 1\n7 0 12\n"},
+      {"user,item,rating,timestamp", "3,1,5,3600\n0,12,4,7200\n"},
+      {"a,b,similarity,note", "3,1,0.5,x\n0,12,1,y\n"},
+      {",Unnamed: 0,from,to", "5,5,3,1\n7,7,0,12\n"},
+      {"target\t\tsource", "1\t\t3\n12\t0\n"},
+  }));
+  for (const std::string start : {"", "# ", "#", "% My graph\n% ", "My graph\n\n# "}) {
+    const std::string contents = start + header + "\n" + (start == "# " ? "# ----\n" : "") + rows;
+    CAPTURE(contents);
+    CHECK(graph_of(contents) == HostGraph{13, 13, {3, 0}, {1, 12}});
   }
+}
+
+TEST_CASE("a comment names columns only where it lines up with them") {
+  const std::string contents = GENERATE(values<std::string>({
+      "# Columns: time, target, source\n# Nodes: 13 Edges: 2\n5 1 3\n7 12 0\n",
+      "# target <- source\n1 3\n12 0\n",
+      "# target source [weight]\n1 3\n12 0\n",
+      "\"# target source\",\n1,3\n12,0\n",
+      "#,Source,Target\n5,3,1\n7,0,12\n",
+      "#\ttarget\tsource\n1\t3\n12\t0\n",
+      "# target,source\n1,3\n# target,source\n12,0\n",
+      "# source to target\n3 1 50\n0 12 70\n",
+      "# Converted from SNAP to CSV\n3 1 0.5 6 7\n0 12 0.5 8 9\n",
+      "# Thanks to Ann from Leeds\n3 1\n0 12\n",
+      "# source: users target: items\n3 1 50 60\n0 12 70 80\n",
+      "# My graph, from SNAP, to be cited\n3,1,50\n0,12,70\n",
+      "# my weighted graph\n3 1 50\n0 12 70\n",
+      "Source target list\ntarget,source\n1,3\n12,0\n",
+  }));
+  CAPTURE(contents);
+  CHECK(graph_of(contents) == HostGraph{13, 13, {3, 0}, {1, 12}});
+}
+
+TEST_CASE("another form of graph that reads as an edge list is refused by name") {
+  const std::string matrix = "seems to be an adjacency matrix";
+  const std::string list = "adjacency list";
+  const std::string counts = "seems to count the nodes and edges; put # before it";
+  const std::string row_numbers = "seems to number the rows";
+  const std::string transposed = "a row of sources and a row of targets; transpose it";
+  check_faults({{"0,1,1\n1,0,0\n1,0,0\n", matrix},
+                {"0 5 2\n3 0 0\n1 7 0\n", matrix},
+                {"0.0 0.5 2.0\n0.5 0.0 1.5\n2.0 1.5 0.0\n", matrix},
+                {"1 0 1 0\n0 1 1 0\n0 0 1 1\n", matrix},
+                {"0,1,2\n0,4,4\n4,0,2\n4,2,0\n", matrix},
+                {",0,1,2\n0,0,1,1\n1,1,0,0\n2,1,0,0\n", matrix},
+                {"\"\",\"V1\",\"V2\",\"V3\"\n\"1\",0,1,1\n\"2\",1,0,0\n\"3\",1,0,0\n", matrix},
+                {";a;b;c\na;0;1;1\nb;1;0;0\nc;1;0;0\n", matrix},
+                {"node1,node2,node3\n0,1,1\n1,0,0\n1,0,0\n", matrix},
+                {"0 1 2 3\n1 2\n2 0 3\n", list},
+                {"# GMT\n0 1\n1 2\n2\n", list},
+                {"0 1 2\n1 3\n2 3\n3 0\n", list},
+                {"0\n1 0\n2 0\n", list},
+                {"0: 1 2\n1: 2\n", list},
+                {"source,targets\n0,1,2,3\n1,2\n", list},
+                {"0 1 4\n1 0 2\n2 1 3\n3 2 4\n4 0 3\n", list},
+                {"# a\n3 5\n0 1\n1 2\n2 0\n1 0\n2 1\n", "line 2: '3 5' " + counts},
+                {"5 4\n1 0\n2 0\n3 0\n4 0\n", counts},
+                {"4 5\n1 0\n2 0\n3 0\n4 0\n", counts},
+                {"3 2\n0 1\n1 0\n1 2\n2 1\n", counts},
+                {"4 9\n0 1\n1 2\n1 3\n", counts},
+                {"9 7\n1 2 0.5\n4 3 1.5\n", counts},
+                {"4 4 2\n1 2\n4 3\n", counts},
+                {"4 4 3\n1 2 7\n4 3 7\n4 2 7\n", counts},
+                {"nodes edges\n5 4\n1 0\n2 0\n3 0\n4 0\n", counts},
+                {"5\n1 0\n2 0\n", "if it counts the nodes or edges"},
+                {"0,5,6\n1,7,8\n2,5,8\n", row_numbers},
+                {"1 1 0\n2 2 0\n3 3 0\n", row_numbers},
+                {"\"7\" 5 6\n\"2\" 7 8\n", row_numbers},
+                {"from to\n7 5 6\n2 7 8\n3 5 8\n", row_numbers},
+                {"1 9 5\n4 9 6\n5 2 7\n8 2 5\n9 3 1\n10 3 2\n14 1 5\n20 1 6\n", row_numbers},
+                {"2,5,8\n0,5,6\n1,7,8\n", row_numbers},
+                {"# target,source\n0,5,6\n1,7,8\n2,5,8\n", row_numbers},
+                {"# source target\n5 4\n1 0\n2 0\n3 0\n4 0\n", counts},
+                {"0,1,2\n5,6,9\n5,7,9\n6,7,8\n", "seems to number the columns"},
+                {"0,1\n5.0,6.0\n5.0,7.0\n", "seems to number the columns"},
+                {"# source target\n1 2 3 4\n0 0 0 0\n", transposed},
+                {"1,2,3,4\n0,0,0,0\n", transposed},
+                {"10 10 11 12 13\n11 12 12 10 11\n0.5 0.5 1 2 3\n", transposed},
+                {"0,1,2,3\n1,2,3,4\n0,0,0,0\n", transposed},
+                {",0,1,2,3\n0,1,2,3,4\n1,0,0,0,0\n", transposed},
+                {"source,1,2,3,4\ntarget,0,0,0,0\n", transposed}});
+}
+
+TEST_CASE("the other forms are found in long files too") {
+  std::string matrix;
+  std::string numbered;
+  std::string plain;
+  for (int row = 0; row < 1200; ++row) {
+    for (int column = 0; column < 1200; ++column) matrix += fmt::format("{} ", 1 + (row + 2 * column) % 9);
+    matrix += '\n';
+    numbered += fmt::format("{},{},{}\n", row, row % 70, row % 31);
+    plain += fmt::format("{} {}\n", row % 70, row % 31);
+  }
+  check_faults({{matrix, "adjacency matrix"},
+                {numbered, "number the rows"},
+                {"70 1200\n" + plain, "seems to count"},
+                {plain + "# target source\n1 2\n", "line 1201: the header '# target source' puts the ids in other"}});
+  CHECK(graph_of(numbered + "7,7,7\n").rows == 1200);
+}
+
+TEST_CASE("an edge list that only resembles another form is read") {
+  using Sample = std::pair<std::string, int>;
+  const auto [contents, edges] = GENERATE(values<Sample>({
+      {"4 3\n3 2\n2 1\n1 0\n", 4},
+      {"0 1\n1 0\n", 2},
+      {"0 1 7\n1 2\n1 3 4\n", 3},
+      {"0 1 7 1999\n1 2 8 2001\n", 2},
+      {"0 1 5\n1 2 7\n2 0 3\n", 3},
+      {"0 1 1.0\n1 2 2.0\n2 0 1.0\n", 3},
+      {"1,0,3600\n2,0,7200\n3,0,9000\n4,0,9600\n", 4},
+      {"% asym positive\n% 3 3 3\n1 2 1 7\n2 3\n3 1 1\n", 3},
+      {"source,target,weight\n0,1,1\n1,0,1\n1,1,0\n", 3},
+      {"a,b,weight\n0,1,1\n1,2,1\n2,0,3\n", 3},
+      {"0,1\n1,2\n2,0\n", 3},
+      {"# time,source,target\n3600,1,2\n7200,2,0\n9000,0,1\n", 3},
+      {"a,b,weight\n5,9,\n1,2,0.5\n2,0,1.5\n", 3},
+      {"source target\n5 4\n1 0\n2 0\n3 0\n4 0\n", 5},
+      {"# source target sign\n0 1 1\n1 2 1\n2 3 1\n", 3},
+  }));
+  CAPTURE(contents);
+  CHECK(graph_of(contents).edges() == edges);
 }
 
 TEST_CASE("a faulty edge is named by its line and cause") {
@@ -165,8 +295,20 @@ TEST_CASE("a faulty first edge is never taken for a header") {
 
 TEST_CASE("a header that leaves the ids' columns in doubt is refused") {
   check_faults({{"target,other\n1,2\n", "line 1: 'target,other' leaves open which columns"},
-                {"\"from\" \"to\"\n\"1\" 5 6\n\"2\" 7 8\n\"3\" 5 8\n", "seems to number the rows"},
-                {"id,a,b\n0,5,6\n1,7,8\n2,5,8\n", "seems to number the rows"}});
+                {"target_port,source_port\n1,2\n", "leaves open"},
+                {"id,a,b\n0,5,6\n1,7,8\n2,5,8\n", "leaves open"},
+                {"\"\",\"X\",\"V1\",\"V2\"\n\"1\",1,5,6\n", "leaves open"},
+                {",0,1,2\n0,3,1,7\n", "leaves open"},
+                {",parent\n0,3\n1,3\n", "leaves open"},
+                {"time,user,item\n9,5,6\n", "leaves open"},
+                {"student,class,grade\n9,5,6\n", "leaves open"},
+                {"node1,node2,from,to\n1,2,1990,1995\n", "leaves open"},
+                {"source,target,source_id,target_id\n1,2,3,4\n", "leaves open"},
+                {"# a,b,c\n9,5,6\n", "line 1: '# a,b,c' leaves open"},
+                {"# time user item\n9 5 6\n", "leaves open"},
+                {"# unix time source target weight\n9 5 6 1\n", "leaves open"},
+                {"Target Node Source Node\n5 6\n", "leaves open"},
+                {"# source target\n1 2\n# target source\n3 4\n", "line 3: the header"}});
   CHECK(graph_of("id,friend,since\n0,1,9\n1,0,9\n1,2,9\n").edges() == 3);
 }
 

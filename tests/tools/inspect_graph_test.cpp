@@ -56,6 +56,11 @@ TEST_CASE("inspect names the file and line of a graph's fault") {
   check_refusal(run_nmgen({"inspect", graph.folder / "absent", "--undirected"}), 1, "No such file");
 }
 
+TEST_CASE("inspect gives no graph for a file that could hold another") {
+  check_refusal(run_nmgen({"inspect", GraphFile("0,1,1\n1,0,0\n1,0,0\n").path}), 1, "adjacency matrix");
+  check_refusal(run_nmgen({"inspect", GraphFile("5 4\n1 0\n2 0\n3 0\n4 0\n").path}), 1, "put # before it");
+}
+
 TEST_CASE("inspect keeps the options of graphs and models apart") {
   const GraphFile graph("%%MatrixMarket matrix coordinate pattern general\n2 3 0\n");
   check_refusal(run_nmgen({"inspect", graph.path, "--pattern", "2:4"}), 2, "--pattern is for a model");
