@@ -11,15 +11,15 @@ from ._edges import HostEdges
 
 def forward(operands: Operands, edges: HostEdges) -> Tensor:
     terms = EdgeTerms(operands, edges)
-    messages = (terms.weights * terms.kept)[..., None] * terms.values
+    messages = terms.after_dropout(terms.weights).unsqueeze(-1) * terms.values
     return sum_at(edges.targets, messages, edges.rows).to(operands.q.dtype)
 
 
 def backward(operands: Operands, edges: HostEdges, out_gradient: Tensor, wanted: Wanted) -> list[Tensor | None]:
     terms = EdgeTerms(operands, edges)
     of_messages = out_gradient.to(terms.values.dtype)[edges.targets]
-    of_values = (terms.weights * terms.kept)[..., None] * of_messages
-    of_weights = (of_messages * terms.values).sum(-1) * terms.kept
+    of_values = terms.after_dropout(terms.weights).unsqueeze(-1) * of_messages
+    of_weights = terms.after_dropout((of_messages * terms.values).sum(-1))
     row_means = sum_at(edges.targets, terms.weights * of_weights, edges.rows)
     of_scores = terms.weights * (of_weights - row_means[edges.targets])
     of_products = terms.scale * of_scores[..., None]
@@ -49,18 +49,21 @@ class EdgeTerms:
         self.keys = _plus(k.to(dtype).index_select(0, edges.sources), edge_key)
         self.values = _plus(v.to(dtype).index_select(0, edges.sources), edge_value)
         self.weights = softmax(_plus(self.scale * (self.queries * self.keys).sum(-1), bias), edges.targets, edges.rows)
-        self.kept: Tensor | float = 1.0
+        self._kept: Tensor | float | None = None
         if seed is not None:
             draws = torch.rand(self.weights.shape, generator=torch.Generator().manual_seed(int(seed)), device="cpu")
-            self.kept = (draws >= dropout).to(dtype) / (1 - dropout) if dropout < 1 else 0.0
+            self._kept = (draws >= dropout).to(dtype) / (1 - dropout) if dropout < 1 else 0.0
+
+    def after_dropout(self, of_edges: Tensor) -> Tensor:
+        return of_edges if self._kept is None else of_edges * self._kept
 
 
 def softmax(scores: Tensor, targets: Tensor, rows: int) -> Tensor:
     """Of [edges, heads], over each row's edges. Autograd and TorchScript can follow it, on any device."""
     peaks = scores.new_full((rows, scores.shape[1]), -math.inf)
     peaks.scatter_reduce_(0, targets[:, None].expand_as(scores), scores.detach(), "amax")
-    # The fill and the clamp serve a row whose every bias is -inf, which gives zeros.
-    powers = (scores - peaks.masked_fill_(peaks.isneginf(), 0).index_select(0, targets)).exp()
+    # A finite peak and the clamp serve a row whose every bias is -inf, which gives zeros.
+    powers = (scores - peaks.nan_to_num_(math.nan, math.inf, 0.0).index_select(0, targets)).exp_()
     return powers / sum_at(targets, powers, rows).clamp(min=1).index_select(0, targets)
 
 

@@ -80,6 +80,14 @@ def test_nodes_with_no_edge_get_exact_zeros(device):
     assert not any(part.any() for part in (found["out"][4::5], found["q"][4::5], found["k"][40:], found["v"][40:]))
 
 
+def test_a_row_whose_every_bias_is_minus_infinity_gives_zeros(device):
+    case = Case(device, extras=["bias"])
+    case.operands["bias"].detach()[case.edge_index[1] == 3] = -math.inf
+    found = case.run()
+    assert not found["out"][3].any()
+    assert all(part.isfinite().all() for part in found.values())
+
+
 @pytest.mark.parametrize("size", [(5, 4), (0, 4), (5, 0), (0, 0)], ids=str)
 def test_a_graph_with_no_edges(device, size):
     case = Case(device, torch.empty(2, 0, dtype=torch.int64), size, extras=EDGE_OPERANDS)
