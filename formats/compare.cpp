@@ -74,7 +74,7 @@ Verdict compare(const Reference& reference, std::span<const int> row_order, std:
   // Rounded terms use most of the limit on average, so it takes more outputs to tell a fault from bad luck.
   const bool are_too_few =
       reference.has_rounded_terms && std::min(outputs, std::ssize(reference.values)) < fewest_with_rounded_terms;
-  Verdict verdict = judge_norm(total, reference.dtype, is_only_noise || are_too_few, reference.has_fp8_products);
+  Verdict verdict = judge_norm(total, reference.norm_limit, is_only_noise || are_too_few);
   if (const int64_t row = first_wrong_row(tallies); row >= 0) {
     const int64_t column = tallies[row].wrong_column;
     const int64_t index = row_order[row] * reference.columns + column;

@@ -48,7 +48,7 @@ Verdict ExpectedTensor::compare(std::string_view name, std::span<const std::byte
   });
 
   const Tally total = total_of(tallies);
-  Verdict verdict = judge_norm(total, dtype, is_only_rounding(total, tallies, dtype));
+  Verdict verdict = judge_norm(total, precision_of(dtype).norm_limit, is_only_rounding(total, tallies, dtype));
   if (const int64_t row = first_wrong_row(tallies); row >= 0) {
     const int64_t column = tallies[row].wrong_column;
     const int64_t index = row * row_length + column;

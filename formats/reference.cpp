@@ -1,5 +1,6 @@
 #include "formats/reference.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "formats/activation.hpp"
@@ -19,6 +20,14 @@ Estimate activated(Activation activation, const Estimate& input) {
   constexpr double steepest_slope = 1.2;
   const double fast_math_error = 4e-6 * std::abs(value) + 1e-6 * std::abs(input.value);
   return {value, steepest_slope * input.slack + fast_math_error};
+}
+
+double norm_limit(const WeightInfo& info, bool has_three_products) {
+  if (info.quant.activations == Number::fp8) return fp8_norm_limit;
+  if (info.dtype != DType::fp32 || has_three_products) return precision_of(info.dtype).norm_limit;
+  // The error of any sum in fp32 grows with the root of its length, and past this k it takes up the limit.
+  constexpr double longest_k = 1 << 15;
+  return accurate_fp32_norm_limit * std::sqrt(std::max(1.0, static_cast<double>(info.k) / longest_k));
 }
 
 /// The number of rows of x, once every operand's size agrees with it.
@@ -41,7 +50,7 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
   const WeightInfo& info = weight.info;
   const int64_t columns = inputs.gated ? info.n / 2 : info.n;
   const int64_t rows = checked_rows(info, inputs, columns);
-  const bool splits_fp32 = info.dtype == DType::fp32 && info.quant.is_none() && !inputs.exact_fp32;
+  const bool splits_fp32 = info.dtype == DType::fp32 && info.quant.is_none() && inputs.fp32 == Fp32Products::fast;
   std::vector<float> x_in_stored_order(inputs.x.size());
   for (int64_t first = 0; first < rows * info.k; first += info.k) {
     for (int64_t i = 0; i < info.k; ++i) x_in_stored_order[first + i] = inputs.x[first + callers_column(weight, i)];
@@ -50,8 +59,9 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
   const Precision precision = precision_of(info.dtype);
 
   Reference reference{info.dtype, columns, std::vector<double>(rows * columns), std::vector<double>(rows * columns)};
-  reference.has_fp8_products = info.quant.activations == Number::fp8;
-  reference.has_rounded_terms = reference.has_fp8_products || may_round_weights(info) || splits_fp32;
+  reference.norm_limit = norm_limit(info, splits_fp32);
+  reference.has_rounded_terms =
+      info.quant.activations == Number::fp8 || may_round_weights(info) || info.dtype == DType::fp32;
   parallel_runs(columns, 32, [&](int64_t first_column, int64_t end_column) {
     RowDecoder decoder(weight);
     const auto project = [&](int64_t weight_row) {

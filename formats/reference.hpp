@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats/packed_weight.hpp"
+#include "formats/precision.hpp"
 
 namespace nmgen {
 
@@ -18,7 +19,7 @@ struct ReferenceInputs {
   std::span<const float> residual;  ///< The shape of y, or empty.
   Activation activation = Activation::none;
   bool gated = false;
-  bool exact_fp32 = false;  ///< Otherwise a product of fp32 numbers may be three in bf16.
+  Fp32Products fp32 = Fp32Products::accurate;
 };
 
 struct Reference {
@@ -26,7 +27,7 @@ struct Reference {
   int64_t columns = 0;
   std::vector<double> values;      ///< [rows, columns]
   std::vector<double> bounds;      ///< How far each output may be from its value, by rounding alone.
-  bool has_fp8_products = false;   ///< These have their own limit in the Frobenius norm.
+  double norm_limit = 0;           ///< The relative error allowed in the Frobenius norm.
   bool has_rounded_terms = false;  ///< An output's error then follows the size of its terms, and not its own.
 };
 

@@ -109,18 +109,15 @@ void ReferenceSums::allow_split_products(const DecodedRow& weights, std::span<Es
   for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += 0x1p-15 * std::sqrt(squares[row]);
 }
 
-/// Hopper cuts each product to 13 bits below the running sum's leading one. The worst case, half of the sum, would
-/// hide any fault. But the cuts are towards zero, so they cancel as the products' signs do: what remains is a random
-/// walk, of which this allows about seven deviations, and a drift where one sign outnumbers the other.
+/// Hopper cuts each product to 13 bits below the leading one of the sum so far, and kernels promote that sum after 128
+/// products. The cuts are towards zero, so they cancel as the products' signs do: what remains is a random walk, of
+/// which this allows about seven deviations, and a drift where one sign outnumbers the other.
 void ReferenceSums::allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const {
-  constexpr size_t longest_run = 256 * 32;
+  constexpr size_t longest_run = 128;
   const double step = 0x1p-13 * std::sqrt(static_cast<double>(std::min(weights.values.size(), longest_run)));
   const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
   for (size_t row = 0; row < sums.size(); ++row) {
-    if (squares[row] == 0) continue;
-    const double spread = std::sqrt(squares[row]);
-    const double size = std::abs(sums[row].value);
-    sums[row].slack += step * (3 * spread + 2 * size + 0.5 * size * size / spread);
+    sums[row].slack += 3 * step * (std::sqrt(squares[row]) + std::abs(sums[row].value));
   }
 }
 

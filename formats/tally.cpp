@@ -26,13 +26,11 @@ std::string describe_element(int64_t row, int64_t column, double got, double wan
   return fmt::format("row {}, column {}: got {:.9g}, wanted {:.9g} within {:.3g}", row, column, got, wanted, bound);
 }
 
-Verdict judge_norm(const Tally& total, DType dtype, bool is_excused, bool has_fp8_products) {
+Verdict judge_norm(const Tally& total, double limit, bool is_excused) {
   Verdict verdict;
   if (total.error_squares != 0) verdict.relative_error = std::sqrt(total.error_squares / total.value_squares);
-  const double limit = has_fp8_products ? fp8_norm_limit : precision_of(dtype).norm_limit;
   if (verdict.relative_error > limit && !is_excused) {
-    verdict.fault = fmt::format("the relative error is {:.3g}, above the {:g} allowed for {}", verdict.relative_error,
-                                limit, has_fp8_products ? "products in fp8" : name_of(dtype));
+    verdict.fault = fmt::format("the relative error is {:.3g}, above the {:g} allowed", verdict.relative_error, limit);
   }
   return verdict;
 }

@@ -51,6 +51,6 @@ int64_t first_wrong_row(std::span<const Tally> rows);
 std::string describe_element(int64_t row, int64_t column, double got, double wanted, double bound);
 
 /// Applies the limit in the Frobenius norm, unless the error `is_excused`.
-Verdict judge_norm(const Tally& total, DType dtype, bool is_excused, bool has_fp8_products = false);
+Verdict judge_norm(const Tally& total, double limit, bool is_excused);
 
 }  // namespace nmgen

@@ -23,13 +23,13 @@ void require_takes_codes(const WeightInfo& info) {
 
 }  // namespace
 
-LinearLayer::LinearLayer(PackedLayer layer, Activation activation, bool gated, bool exact_fp32)
+LinearLayer::LinearLayer(PackedLayer layer, Activation activation, bool gated, Fp32Products fp32)
     : host_(std::move(layer)),
-      single_row_(host_.weight.info, 1, activation, gated, exact_fp32),
+      single_row_(host_.weight.info, 1, activation, gated, fp32),
       weight_bytes_(layout_bytes(single_row_.weight)) {}
 
 LinearProblem LinearLayer::problem(int64_t m) const {
-  return {single_row_.weight, m, single_row_.activation, single_row_.gated, single_row_.exact_fp32};
+  return {single_row_.weight, m, single_row_.activation, single_row_.gated, single_row_.fp32};
 }
 
 void LinearLayer::load(Device& device, void* weights) const {
@@ -70,7 +70,8 @@ LinearLaunch LinearLayer::bind(const LinearCall& call) const {
            .y_stride = y_stride,
            .residual_stride = residual_stride,
            .x_scales = call.x_scales,
-           .x_scale_stride = info.quant.static_activations ? 0 : 1}};
+           .x_scale_stride = info.quant.static_activations ? 0 : 1,
+           .constant_weights = call.constant_weights}};
 }
 
 PackedLayer pack_layer(const HostWeight& weight) {

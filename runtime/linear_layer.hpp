@@ -11,7 +11,7 @@ namespace nmgen {
 class LinearLayer {
  public:
   explicit LinearLayer(PackedLayer layer, Activation activation = Activation::none, bool gated = false,
-                       bool exact_fp32 = false);
+                       Fp32Products fp32 = Fp32Products::accurate);
 
   const PackedLayer& host() const { return host_; }
   LinearProblem problem(int64_t m) const;

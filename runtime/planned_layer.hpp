@@ -9,7 +9,8 @@ namespace nmgen {
 class PlannedLayer {
  public:
   PlannedLayer(PackedLayer host, const LinearOptions& options)
-      : layer(std::move(host), options.activation, options.gated, options.exact_fp32), plans_(options.database) {}
+      : layer(std::move(host), options.activation, options.gated, fp32_products(options.exact_fp32, options.fast_fp32)),
+        plans_(options.database) {}
 
   const LinearLayer layer;
 

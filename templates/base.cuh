@@ -65,6 +65,11 @@ constexpr T smaller(T a, T b) {
 }
 
 template <class T>
+constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
 constexpr T ceil_div(T value, int divisor) {
   return (value + divisor - 1) / divisor;
 }

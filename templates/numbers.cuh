@@ -48,15 +48,22 @@ void store_pair(T* to, float low, float high) {
   }
 }
 
-/// Two fp32 numbers as two pairs of bf16, whose sum keeps 16 bits of each. An infinity's low part is NaN.
-struct SplitPair {
-  SplitPair(float first, float second)
-      : high(ptx::round_to_pair<bf16>(first, second)),
-        low(ptx::round_to_pair<bf16>(first - value_in_word<bf16>(high, 0), second - value_in_word<bf16>(high, 1))) {}
-
-  u32 high;
-  u32 low;
-};
+/// Two fp32 numbers as sums of pairs of bf16, the largest first. Two parts keep 16 bits of each, and three keep all.
+///
+/// Only the last part can be infinite. So the largest numbers do not overflow, and an infinity meets just one part of
+/// the other operand, which has the sign of the whole.
+template <int Parts>
+Words4 split_pair(float first, float second) {
+  Words4 parts = {};
+#pragma unroll
+  for (int i = 0; i < Parts - 1; ++i) {
+    parts.at[i] = ptx::round_to_finite_bf16_pair(first, second);
+    first -= value_in_word<bf16>(parts.at[i], 0);
+    second -= value_in_word<bf16>(parts.at[i], 1);
+  }
+  parts.at[Parts - 1] = ptx::round_to_pair<bf16>(first, second);
+  return parts;
+}
 
 /// Adjacent values as one load brings them, or one store takes them.
 template <class T, int Count>

@@ -91,7 +91,7 @@ void run_bench(const BenchOptions& options) {
   BenchReport report{.gpu = device.target().gpu,
                      .software = device.software(),
                      .warm = options.warm,
-                     .exact_fp32 = problems.exact_fp32,
+                     .fp32 = problems.fp32,
                      .has_epilogue = std::ranges::any_of(layers, has_epilogue)};
   if (options.verify) report.verification = verify_layers(problems, layers, batches, dispatcher);
 

@@ -154,7 +154,8 @@ std::string BenchReport::text() const {
     text += "Where x has 8 bits, nmgen and the 8-bit peers are given its codes; the whole call makes them.\n";
     text += "cuSPARSELt is then an 8-bit peer on a 2:4 weight, whatever the layer's pattern.\n";
   }
-  if (exact_fp32) text += "fp32 layers multiply in true fp32.\n";
+  if (fp32 == Fp32Products::exact) text += "fp32 layers multiply in true fp32.\n";
+  if (fp32 == Fp32Products::fast) text += "fp32 layers may use three bf16 products.\n";
   if (has_epilogue) text += "Only nmgen's times include the activation and gate: the peers run a bare product.\n";
   if (verification) {
     text += fmt::format("{} matched the reference with their own weights; the largest error is {:.1e}.\n",
@@ -164,8 +165,12 @@ std::string BenchReport::text() const {
 }
 
 std::string BenchReport::json() const {
-  Json report = {
-      {"gpu", gpu}, {"software", software}, {"warm", warm}, {"exact_fp32", exact_fp32}, {"has_epilogue", has_epilogue}};
+  Json report = {{"gpu", gpu},
+                 {"software", software},
+                 {"warm", warm},
+                 {"exact_fp32", fp32 == Fp32Products::exact},
+                 {"fast_fp32", fp32 == Fp32Products::fast},
+                 {"has_epilogue", has_epilogue}};
   for (const BenchRow& row : rows) {
     Json result = times_of(row.m, row.measured);
     result.update({{"n", row.weight.n},

@@ -28,7 +28,7 @@ struct BenchReport {
   std::string gpu;
   std::string software;
   bool warm = false;
-  bool exact_fp32 = false;
+  Fp32Products fp32 = Fp32Products::accurate;
   bool has_epilogue = false;
   std::vector<BenchRow> rows;
   std::optional<Verification> verification;

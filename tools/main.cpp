@@ -116,7 +116,7 @@ void allow_graph(CLI::App& command, const std::filesystem::path& path, bool& und
 void add_attention(CLI::App& command, ProblemOptions& options) {
   GraphChoice& graph = options.graph;
   allow_graph(command, options.model.path, graph.undirected,
-              {"--batch", "--activation", "--permute", "--exact-fp32", "--tp", "--warm", "--verify"},
+              {"--batch", "--activation", "--permute", "--exact-fp32", "--fast-fp32", "--tp", "--warm", "--verify"},
               {"--heads", "--head-dim", "--bias", "--edge-features", "--dropout", "--pass"});
   command.add_option("--heads", graph.heads, "Heads of attention")
       ->capture_default_str()
@@ -156,7 +156,14 @@ void add_problems(CLI::App& command, ProblemOptions& options, const std::string&
   command.add_flag("--gated", options.epilogue.gated, "Each --shape is a gate and its up projection together")
       ->needs(command.get_option("--shape"));
   command.add_flag("--permute", options.model.permuted, "The layers reorder x, as those from `pack --permute` do");
-  command.add_flag("--exact-fp32", options.exact_fp32, "fp32 layers multiply in true fp32, never on the tensor cores");
+  command.add_flag_callback(
+      "--exact-fp32", [&] { options.fp32 = Fp32Products::exact; },
+      "fp32 layers multiply in true fp32, never on the tensor cores");
+  command
+      .add_flag_callback(
+          "--fast-fp32", [&] { options.fp32 = Fp32Products::fast; },
+          "fp32 layers may use three bf16 products, for an error of 1e-5")
+      ->excludes("--exact-fp32");
   command
       .add_option("--tp", options.tensor_parallel, "Take the part of each layer that one of N tensor-parallel GPUs has")
       ->type_name("N")

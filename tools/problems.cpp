@@ -57,8 +57,9 @@ std::vector<LayerKind> ProblemOptions::distinct_layers() const {
     }
   }
   const auto is_fp32 = [](const LayerKind& kind) { return kind.info.dtype == DType::fp32; };
-  if (exact_fp32 && std::ranges::none_of(distinct, is_fp32)) {
-    warn("--exact-fp32 changes nothing, since no layer is fp32; --dtype fp32 makes them so");
+  if (fp32 != Fp32Products::accurate && std::ranges::none_of(distinct, is_fp32)) {
+    warn(fmt::format("--{}-fp32 changes nothing, since no layer is fp32; --dtype fp32 makes them so",
+                     fp32 == Fp32Products::exact ? "exact" : "fast"));
   }
   return distinct;
 }

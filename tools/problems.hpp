@@ -18,7 +18,7 @@ struct ProblemOptions {
   std::vector<Pattern> patterns;  ///< Every layer is taken under each. Empty for the layers' own.
   std::vector<int64_t> batches;   ///< Empty for the command's default.
   Epilogue epilogue;              ///< Of the layers to which the model gives none.
-  bool exact_fp32 = false;
+  Fp32Products fp32 = Fp32Products::accurate;
   int tensor_parallel = 1;  ///< The GPUs that each layer is split over.
   GraphChoice graph;
   std::filesystem::path database;
@@ -28,10 +28,10 @@ struct ProblemOptions {
   GraphProblems graph_problems() const { return {model.path, graph, model.dtype.value_or(DType::fp16)}; }
 
   LinearProblem problem(const LayerKind& kind, int64_t m) const {
-    return {kind.info, m, kind.epilogue.activation, kind.epilogue.gated, exact_fp32};
+    return {kind.info, m, kind.epilogue.activation, kind.epilogue.gated, fp32};
   }
   LinearLayer layer(const LayerKind& kind, PackedLayer host) const {
-    return LinearLayer(std::move(host), kind.epilogue.activation, kind.epilogue.gated, exact_fp32);
+    return LinearLayer(std::move(host), kind.epilogue.activation, kind.epilogue.gated, fp32);
   }
 
   /// The buckets of `batches`, or all of them.

@@ -90,7 +90,10 @@ class Layers {
   std::pair<Layer*, int64_t> place_of(const std::string& gpu, const std::string& key) {
     const std::optional<LinearProblem> problem = linear_problem_of(key);
     const std::string title =
-        !problem ? key : weight_text(problem->weight, problem->gated) + (problem->exact_fp32 ? " exact" : "");
+        !problem ? key
+                 : weight_text(problem->weight, problem->gated) + (problem->fp32 == Fp32Products::exact  ? " exact"
+                                                                   : problem->fp32 == Fp32Products::fast ? " fast"
+                                                                                                         : "");
     Layer& layer = by_heading.try_emplace(gpu + '\n' + title, Layer{gpu, title}).first->second;
     return {&layer, problem ? problem->batch : 0};
   }

@@ -126,7 +126,8 @@ Contestant AttentionWorkload::contestant(const Plan& plan) const {
           }};
 }
 
-std::vector<std::vector<std::byte>> AttentionWorkload::run(const AttentionLaunch& launch, const Plan& plan) const {
+std::vector<std::vector<std::byte>> AttentionWorkload::results(const Plan& plan) const {
+  const AttentionLaunch launch = bind(plan);
   device_.fill(launch.workspace.data(), poison, launch.workspace.size());
   if (problem_.pass == Pass::forward) device_.fill(call_.statistics, poison, std::span(statistics_).size_bytes());
   for (const Result& one : results_) device_.fill(one.memory.get(), poison, one.guarded_bytes());
@@ -137,8 +138,7 @@ std::vector<std::vector<std::byte>> AttentionWorkload::run(const AttentionLaunch
 }
 
 Verdict AttentionWorkload::check(const Plan& plan) const {
-  const AttentionLaunch launch = bind(plan);
-  const auto stored = run(launch, plan);
+  const auto stored = results(plan);
   Verdict worst;
   for (size_t i = 0; i < results_.size(); ++i) {
     const Result& one = results_[i];
@@ -148,7 +148,7 @@ Verdict AttentionWorkload::check(const Plan& plan) const {
     if (!verdict.fault.empty()) return verdict;
     worst.relative_error = std::max(worst.relative_error, verdict.relative_error);
   }
-  worst.fault = run(launch, plan) != stored ? "two runs gave different bits" : statistics_fault();
+  worst.fault = results(plan) != stored ? "two runs gave different bits" : statistics_fault();
   return worst;
 }
 

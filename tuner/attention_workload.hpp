@@ -27,6 +27,9 @@ class AttentionWorkload : public Workload {
   /// It runs twice, since the same input must give the same bits.
   Verdict check(const Plan& plan) const override;
 
+  /// Runs the plan, and gives each of its results with the row that follows it.
+  std::vector<std::vector<std::byte>> results(const Plan& plan) const;
+
  private:
   /// With one row of poison after it.
   struct Result {
@@ -41,7 +44,6 @@ class AttentionWorkload : public Workload {
   void* operand(std::span<const std::byte> bytes);
   void* result(std::string_view name, ExpectedTensor expected);
   AttentionLaunch bind(const Plan& plan) const;
-  std::vector<std::vector<std::byte>> run(const AttentionLaunch& launch, const Plan& plan) const;
   std::string statistics_fault() const;
 
   Device& device_;

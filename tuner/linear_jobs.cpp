@@ -15,7 +15,7 @@ Job LinearJobs::job(const WeightInfo& weight, const LinearProblem& problem) cons
   const auto make_workload = [device = device_, operands = operands_, weight, problem] {
     if (!*operands || !are_for(**operands, weight, problem)) {
       operands->reset();  // There may be no room for both.
-      const LinearLayer layer({random_weight(weight, 1)}, problem.activation, problem.gated, problem.exact_fp32);
+      const LinearLayer layer({random_weight(weight, 1)}, problem.activation, problem.gated, problem.fp32);
       operands->emplace(*device, layer, cold_rotation_bytes(*device));
     }
     return std::make_unique<LinearWorkload>(**operands, problem.batch);

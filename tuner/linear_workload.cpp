@@ -9,8 +9,10 @@ namespace nmgen {
 namespace {
 
 /// Every row has the same outlier columns, and no more than the quant keeps, so any batch of them chooses alike.
-std::vector<std::byte> random_rows(const WeightInfo& info) {
+std::vector<std::byte> random_rows(const WeightInfo& info, LinearOperands::Signs signs) {
   std::vector<float> x = random_rounded(LinearOperands::distinct_rows * info.k, info.dtype, 2);
+  if (signs == LinearOperands::Signs::positive)
+    std::ranges::transform(x, x.begin(), [](float value) { return std::abs(value); });
   const int64_t outliers = std::min<int64_t>(info.quant.outliers, info.k / 2);
   for (int64_t first = 0; first < std::ssize(x); first += info.k) {
     for (int64_t i = 0; i < outliers; ++i) {
@@ -35,9 +37,10 @@ std::shared_ptr<std::byte> uploaded_in_order(Device& device, std::span<const std
 
 }  // namespace
 
-LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes)
+LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes, Signs signs)
     : device(on),
-      layer({given.host().weight}, given.problem(1).activation, given.problem(1).gated, given.problem(1).exact_fp32),
+      layer({signs == Signs::positive ? without_signs(given.host().weight) : given.host().weight},
+            given.problem(1).activation, given.problem(1).gated, given.problem(1).fp32),
       copies(copies_for(static_cast<int64_t>(layer.device_bytes()), rotation_bytes)),
       copy_bytes(round_up(static_cast<int64_t>(layer.device_bytes()), 256)),
       weights(device.allocate(copies * copy_bytes)) {
@@ -51,15 +54,20 @@ LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rot
   const std::vector<std::byte> random_bias = random_values(problem.weight.n, dtype, 1);
   const auto bias_values = given.host().bias.bytes.empty() ? std::span(random_bias) : given.host().bias.bytes;
   bias = uploaded(device, bias_values);
-  x_rows = random_rows(problem.weight);
-  if (const Quant& quant = problem.weight.quant; quant.activations != Number::none) {
+  x_rows = random_rows(problem.weight, signs);
+  const Quant& quant = problem.weight.quant;
+  if (quant.activations != Number::none) {
     quantised_rows =
         quantise_activations(to_floats(x_rows, dtype), problem.weight.k, quant, input_scale_of(layer.host().weight));
   }
   reference = linear_reference(layer.host().weight, {.x = to_floats(x_rows, dtype),
                                                      .bias = to_floats(bias_values, dtype),
                                                      .activation = problem.activation,
-                                                     .gated = problem.gated});
+                                                     .gated = problem.gated,
+                                                     .fp32 = problem.fp32});
+  if (signs == Signs::as_given && (quant.activations == Number::fp8 || (dtype == DType::fp32 && quant.is_none()))) {
+    one_signed = std::make_unique<LinearOperands>(device, given, 0, Signs::positive);
+  }
 }
 
 LinearWorkload::LinearWorkload(const LinearOperands& operands, int64_t m)
@@ -113,6 +121,11 @@ Verdict LinearWorkload::check(const Plan& plan) const {
   }
   if (takes_codes()) {
     if (Verdict on_codes = check(plan, m_, true); !on_codes.fault.empty()) return on_codes;
+  }
+  if (operands_.one_signed != nullptr) {
+    const int64_t rows = std::min<int64_t>(m_, LinearOperands::distinct_rows);
+    const Verdict positive = LinearWorkload(*operands_.one_signed, rows).check(plan, rows, false);
+    if (!positive.fault.empty()) return {positive.relative_error, "on operands of one sign, " + positive.fault};
   }
   return check(plan, m_, false);
 }

@@ -14,8 +14,10 @@ namespace nmgen {
 struct LinearOperands {
   static constexpr int distinct_rows = 31;
 
+  enum class Signs { as_given, positive };
+
   /// Checks add the layer's bias, or a random one. `rotation_bytes` of zero leaves the weights warm in L2.
-  LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes);
+  LinearOperands(Device& on, const LinearLayer& given, int64_t rotation_bytes, Signs signs = Signs::as_given);
 
   Device& device;
   LinearLayer layer;  ///< With no bias, like the peers that it is timed beside.
@@ -26,6 +28,10 @@ struct LinearOperands {
   std::vector<std::byte> x_rows;
   QuantisedActivations quantised_rows;  ///< Empty unless the layer quantises x.
   Reference reference;
+
+  /// The tensor cores truncate, and those errors cancel only as the products' signs do. Null where the limit on the
+  /// error is far above them.
+  std::unique_ptr<const LinearOperands> one_signed;
 };
 
 class LinearWorkload : public Workload {
@@ -42,7 +48,8 @@ class LinearWorkload : public Workload {
 
   bool takes_codes() const;
 
-  /// Also with the fewest rows that the bucket serves, where the last tile is ragged, and on both kinds of x.
+  /// Also with the fewest rows that the bucket serves, where the last tile is ragged, on both kinds of x, and on
+  /// operands of one sign.
   Verdict check(const Plan& plan) const override;
 
   // Each has spare rows up to a multiple of 16.

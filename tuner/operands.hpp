@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "formats/dtype.hpp"
+#include "formats/packed_weight.hpp"
 #include "formats/random.hpp"
 #include "runtime/device.hpp"
 
@@ -28,6 +29,16 @@ inline std::vector<std::byte> random_values(int64_t count, DType dtype, uint64_t
 /// The same values, as floats.
 inline std::vector<float> random_rounded(int64_t count, DType dtype, uint64_t seed) {
   return to_floats(random_values(count, dtype, seed), dtype);
+}
+
+/// With the highest bit of each value or code cleared, which is its sign unless the quant has zero points.
+inline PackedWeight without_signs(PackedWeight weight) {
+  const int bits = weight.info.value_bits();
+  const size_t size = ceil_div(bits, 8);
+  std::vector<std::byte> values(weight.values.bytes.begin(), weight.values.bytes.end());
+  for (size_t i = size - 1; i < values.size(); i += size) values[i] &= bits == 4 ? std::byte{0x77} : std::byte{0x7f};
+  weight.values = SharedBytes::own(std::move(values));
+  return weight;
 }
 
 inline std::shared_ptr<std::byte> uploaded(Device& device, std::span<const std::byte> bytes) {

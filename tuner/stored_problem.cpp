@@ -33,7 +33,7 @@ std::optional<LinearProblem> linear_problem_of(std::string_view key) try {
   }
   info.permuted = number_of(key, "permuted") == 1;
   LinearProblem problem(info, number_of(key, "m"), Activation::none, number_of(key, "gated") == 1,
-                        number_of(key, "exact") == 1);
+                        fp32_products(number_of(key, "exact") == 1, number_of(key, "fast") == 1));
   return problem.key() == key ? std::optional(std::move(problem)) : std::nullopt;
 } catch (const Error&) {
   return std::nullopt;

@@ -77,13 +77,13 @@ Decoder decoder_of(const WeightInfo& info) {
           fmt::format("RecordWeights<{},\n      {}>", scaling_type(info), records_text(info))};
 }
 
-Decoder tensor_decoder_of(const WeightInfo& info) {
+Decoder tensor_decoder_of(const WeightInfo& info, int parts) {
   if (is_in_atoms(info)) return decoder_of(info);
-  const auto named = [&](std::string_view file, std::string_view type) {
+  const auto named = [&](std::string_view file, std::string_view type, std::string_view first = "Value") {
     return Decoder{{fmt::format("linear/records/{}.cuh", file)},
-                   fmt::format("{}<Value, {}>", type, records_text(info))};
+                   fmt::format("{}<{}, {}>", type, first, records_text(info))};
   };
-  if (info.dtype == DType::fp32) return named("split_records", "SplitRecords");
+  if (info.dtype == DType::fp32) return named("split_records", "SplitRecords", std::to_string(parts));
   return fits_two_of_four(info) ? named("sparse_records", "SparseRecords") : named("dense_records", "DenseRecords");
 }
 

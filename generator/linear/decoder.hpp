@@ -20,8 +20,8 @@ struct Decoder {
 /// It has `weight(row, column)`, and for records whatever the CUDA cores need.
 Decoder decoder_of(const WeightInfo& info);
 
-/// For a weight that the tensor cores take.
-Decoder tensor_decoder_of(const WeightInfo& info);
+/// For a weight that the tensor cores take. One in fp32 is split into `parts`.
+Decoder tensor_decoder_of(const WeightInfo& info, int parts);
 
 /// Adds to a `Config` what linear/column_order.cuh reads.
 void describe_column_order(const WeightInfo& weight, Instantiation& code);

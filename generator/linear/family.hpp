@@ -11,6 +11,9 @@
 
 namespace nmgen {
 
+/// The most terms that an fp32 layer adds one after another. Their roundings come to about 6e-7 of the sum.
+constexpr int longest_fp32_sum = 1024;
+
 /// A second launch with smaller tiles, for the last rows of x when they would leave a wave of large ones nearly empty.
 struct Tail {
   Tiling tiling;

@@ -47,13 +47,14 @@ Instantiation instantiate(const LinearFamily& family, const LinearProblem& probl
           fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation)),
           fmt::format("using Value = {};", name_of(weight.dtype))}};
   code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
-  (family.uses_tensor_cores ? tensor_decoder_of(weight) : decoder_of(weight)).add_to(code);
+  (family.uses_tensor_cores ? tensor_decoder_of(weight, problem.split_parts()) : decoder_of(weight)).add_to(code);
   return code;
 }
 
 kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const WeightInfo& weight) {
   const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(weight.dtype); };
   call.m = end - first;
+  if (first > 0) call.constant_weights = true;  // The launch for the first rows has waited for their writer.
   call.x = static_cast<const std::byte*>(call.x) + first * call.x_stride * operand_bytes(weight);
   call.y = static_cast<std::byte*>(call.y) + skipped_bytes(call.y_stride);
   if (call.residual != nullptr) {
@@ -100,12 +101,13 @@ std::string quant_field(const WeightInfo& info) {
 
 bool can_run(const Target& target, const Quant& quant) { return quant.activations != Number::fp8 || target.arch >= 89; }
 
-LinearProblem::LinearProblem(const WeightInfo& info, int64_t m, Activation applied, bool is_gated, bool is_exact)
+LinearProblem::LinearProblem(const WeightInfo& info, int64_t m, Activation applied, bool is_gated,
+                             Fp32Products products)
     : weight(laid_out(info, is_gated)),
       batch(batch_buckets[bucket_index(m)]),
       activation(applied),
       gated(is_gated),
-      exact_fp32(is_exact && info.dtype == DType::fp32) {
+      fp32(info.dtype == DType::fp32 ? products : Fp32Products::accurate) {
   require_valid_shape(info);
   if (gated && info.n % 2 != 0) {
     fail("a gated weight holds the gate's rows and as many for the up projection, but this one has {}", info.n);
@@ -117,7 +119,10 @@ size_t LinearProblem::workspace_bytes(int64_t m) const { return StagingSpace(wei
 std::string LinearProblem::key() const {
   return fmt::format("linear n={} k={} m={} pattern={} dtype={}{}{}{}{}", weight.n, weight.k, batch,
                      weight.pattern.text(), name_of(weight.dtype), quant_field(weight), gated ? " gated=1" : "",
-                     weight.permuted ? " permuted=1" : "", exact_fp32 ? " exact=1" : "");
+                     weight.permuted ? " permuted=1" : "",
+                     fp32 == Fp32Products::exact  ? " exact=1"
+                     : fp32 == Fp32Products::fast ? " fast=1"
+                                                  : "");
 }
 
 std::string LinearProblem::variant() const { return std::string(name_of(activation)); }
@@ -135,7 +140,7 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
   const LinearFamily& family = *family_named(linear_families(), candidate.family);
   const Design design = family.design(*this, target, candidate.tiling).value();
   const bool overlap = target.has_clusters();
-  const Staging staging(weight, family.uses_tensor_cores);
+  const Staging staging(*this, family.uses_tensor_cores);
 
   Recipe recipe{.fingerprint = source_hash(instantiate(family, *this, design, Activation::none).source())};
   recipe.steps = staging.steps(overlap);

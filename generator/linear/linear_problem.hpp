@@ -3,6 +3,7 @@
 #include <array>
 
 #include "formats/packed_weight.hpp"
+#include "formats/precision.hpp"
 #include "generator/problem.hpp"
 #include "linear/arguments.cuh"
 
@@ -39,18 +40,21 @@ struct LinearLaunch : Call {
 /// y = epilogue(x Wᵀ), for one bucket of m. Its steps take a LinearLaunch.
 class LinearProblem : public Problem {
  public:
-  /// Throws if kernels cannot index the weight, or if a gated one has an odd number of rows. `is_exact` counts only
+  /// Throws if kernels cannot index the weight, or if a gated one has an odd number of rows. `products` count only
   /// for fp32.
   LinearProblem(const WeightInfo& info, int64_t m, Activation applied = Activation::none, bool is_gated = false,
-                bool is_exact = false);
+                Fp32Products products = Fp32Products::accurate);
 
   WeightInfo weight;
   int batch;  ///< The bucket.
   Activation activation;
   bool gated;
-  bool exact_fp32 = false;  ///< Products must be in true fp32, which rules out the tensor cores.
+  Fp32Products fp32;
 
   int64_t output_columns() const { return gated ? weight.n / 2 : weight.n; }
+
+  /// Of bf16, into which the tensor cores' operands are split if they are fp32.
+  int split_parts() const { return fp32 == Fp32Products::fast ? 2 : 3; }
 
   /// Enough for every candidate, and for every smaller m.
   size_t workspace_bytes(int64_t m) const;

@@ -23,6 +23,8 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
   const int64_t turns = ceil_div(steps, warps * split);
   const bool splits_needlessly = split > 1 && (blocks > 8 * target.multiprocessors || warps * split > steps);
   if (resident == 0 || depth > turns || splits_needlessly) return std::nullopt;
+  // More warps make each one's sum shorter, and every family has 16.
+  if (problem.weight.dtype == DType::fp32 && turns * step_terms > longest_fp32_sum && warps < 16) return std::nullopt;
 
   const int multiprocessors = reachable_multiprocessors(target, split);
   const auto busiest = static_cast<double>(ceil_div(blocks, multiprocessors));
@@ -38,6 +40,7 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
       .threads = threads,
       .shared_bytes = shared_bytes,
       .cluster = split,
+      .resident = static_cast<int>(std::min<double>(resident, busiest)),
       .cost = {.l2_bytes = warp_steps * step_bytes,
                .cycles = warp_steps * step_cycles + 2 * exposed_cycles,
                .round_trips = waves * static_cast<double>(ceil_div(turns, depth)),

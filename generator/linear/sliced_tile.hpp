@@ -19,6 +19,7 @@ struct SlicedTile {
   // Of one warp's step.
   double step_bytes = 0;
   double step_cycles = 0;  ///< As a share of its multiprocessor's.
+  int step_terms = 0;      ///< That it adds to each sum on the CUDA cores.
 
   /// `own` are the mainloop's further constants.
   std::optional<Design> design(const LinearProblem& problem, const Target& target, Constants own = {}) const;

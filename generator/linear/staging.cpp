@@ -12,12 +12,13 @@ bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointe
 
 }  // namespace
 
-Staging::Staging(const WeightInfo& weight, bool for_tensor_cores)
-    : weight_(weight),
-      space_(weight),
-      form_(for_tensor_cores ? x_form(weight) : XForm::rows),
+Staging::Staging(const LinearProblem& problem, bool for_tensor_cores)
+    : weight_(problem.weight),
+      split_parts_(problem.split_parts()),
+      space_(weight_),
+      form_(for_tensor_cores ? x_form(weight_) : XForm::rows),
       needs_aligned_x_(for_tensor_cores && form_ == XForm::rows),
-      permutes_(permutes_columns(weight)) {}
+      permutes_(permutes_columns(weight_)) {}
 
 std::vector<Step> Staging::steps(bool overlap) const {
   std::vector<Step> steps;
@@ -40,7 +41,8 @@ std::vector<Step> Staging::steps(bool overlap) const {
   }
   if (weight_.quant.activations != Number::none) add(Work::quantise, quantise_x_kernel(weight_));
   if (form_ != XForm::rows) {
-    const StagingKernel arranging = form_ == XForm::spread ? spread_x_kernel(weight_) : transpose_x_kernel(weight_);
+    const StagingKernel arranging =
+        form_ == XForm::spread ? spread_x_kernel(weight_, split_parts_) : transpose_x_kernel(weight_);
     steps.push_back(
         {arranging.kernel, [*this, blocks = arranging.blocks](const Call& any_call, const Launcher& launcher) {
            const auto& call = static_cast<const LinearLaunch&>(any_call);
@@ -53,6 +55,8 @@ std::vector<Step> Staging::steps(bool overlap) const {
 
 kernels::LinearArguments Staging::product_arguments(const LinearLaunch& call) const {
   kernels::LinearArguments arguments = staged_arguments(call);
+  // A staging kernel releases the product only when all earlier ones have ended, and writes no weights itself.
+  if (form_ != XForm::rows || work_for(call) != Work::none) arguments.constant_weights = true;
   if (form_ == XForm::rows) return arguments;
   const kernels::StagingArguments arranged = arranging_arguments(call);
   arguments.x = arranged.staged_x;

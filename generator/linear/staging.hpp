@@ -11,7 +11,7 @@ namespace nmgen {
 /// How x reaches the product of one weight, for a family that does or does not use the tensor cores.
 class Staging {
  public:
-  Staging(const WeightInfo& weight, bool for_tensor_cores);
+  Staging(const LinearProblem& problem, bool for_tensor_cores);
 
   /// Those that a call does not need launch nothing.
   std::vector<Step> steps(bool overlap) const;
@@ -29,6 +29,7 @@ class Staging {
   void require_workspace(const LinearLaunch& call, Work work) const;
 
   WeightInfo weight_;
+  int split_parts_;
   StagingSpace space_;
   XForm form_;
   bool needs_aligned_x_;

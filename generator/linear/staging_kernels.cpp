@@ -47,13 +47,16 @@ StagingKernel stage_x_kernel(const WeightInfo& weight) {
   return {code.kernel(), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
 }
 
-StagingKernel spread_x_kernel(const WeightInfo& weight) {
+StagingKernel spread_x_kernel(const WeightInfo& weight, int parts) {
   constexpr int threads = 128;
   const kernels::RecordLayout layout = record_layout(weight);
   const int64_t spans = int64_t{layout.atoms()} * layout.atom_spans();
-  const Instantiation code =
-      instantiate("spread_x", weight, weight.dtype == DType::fp32 ? "fp32" : "u16", threads,
-                  {{"record_columns", layout.columns()}, {"record_spans", layout.spans()}, {"spans", spans}});
+  const Instantiation code = instantiate("spread_x", weight, weight.dtype == DType::fp32 ? "fp32" : "u16", threads,
+                                         {{"record_columns", layout.columns()},
+                                          {"record_spans", layout.spans()},
+                                          {"spans", spans},
+                                          {"parts", parts},
+                                          {"split_span_columns", layout.split_span_columns(parts)}});
   const int64_t runs = ceil_div(spans * kernels::RecordLayout::span_columns / piece_columns, threads);
   return {code.kernel(), [runs](int64_t m) { return m * runs; }};
 }

@@ -14,7 +14,7 @@ struct StagingKernel {
 };
 
 StagingKernel stage_x_kernel(const WeightInfo& weight);
-StagingKernel spread_x_kernel(const WeightInfo& weight);
+StagingKernel spread_x_kernel(const WeightInfo& weight, int parts);
 StagingKernel transpose_x_kernel(const WeightInfo& weight);
 StagingKernel quantise_x_kernel(const WeightInfo& weight);
 StagingKernel column_maxima_kernel(const WeightInfo& weight);

@@ -52,7 +52,7 @@ size_t StagingSpace::bytes(int64_t m) const {
 
 kernels::StagingArguments StagingSpace::arguments(const LinearLaunch& call) const {
   const kernels::LinearArguments& given = call.arguments;
-  kernels::StagingArguments staged{.weights = given.weights, .x = given.x, .m = given.m, .x_stride = given.x_stride};
+  kernels::StagingArguments staged{.weights = given.weights, .x = given.x, .m = given.m, .x_stride = given.x_stride, .constant_weights = given.constant_weights};
   divide(given.m, staged, [&](size_t offset) -> void* { return call.workspace.data() + offset; });
   return staged;
 }

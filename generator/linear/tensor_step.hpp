@@ -17,6 +17,7 @@ struct TensorStep {
   int columns;  ///< Of the weight.
   int atom_bytes;
   int x_tiles;
+  int k_blocks;  ///< Each is decoded and multiplied at once.
   int operand_bytes;
   int64_t x_columns;  ///< In all the steps' x, as it is staged.
   int products;       ///< Instructions for each atom.
@@ -27,7 +28,7 @@ struct TensorStep {
 
   // What an atom asks of a warp.
   int atom_registers = 0;
-  int expanded_registers = 0;  ///< For one tile of x. Zero if the values are operands as they lie.
+  int expanded_registers = 0;  ///< For one k-block. Zero if the values are operands as they lie.
   double expansion_instructions = 0;
   double expansion_loads = 0;  ///< Cycles of shared memory.
 

@@ -20,26 +20,32 @@ WarpgroupShape::WarpgroupShape(const LinearProblem& problem, const Tiling& tilin
       n(problem.weight.n),
       density(1.0 * problem.weight.pattern.keep / problem.weight.pattern.group),
       has_block_scales(problem.weight.quant.scales == ScaleShape::block),
-      chunk_steps(chunk_steps_of(problem.weight)) {}
+      run_blocks(run_blocks_of(problem.weight)) {}
 
-/// wgmma truncates its sums, those of fp8 products to 13 bits, and the error grows with each instruction.
-int WarpgroupShape::chunk_steps_of(const WeightInfo& weight) const {
-  constexpr int most_instructions = 256;
-  constexpr int fp32_chunk_columns = 256;
-  const Quant& quant = weight.quant;
-  if (weight.dtype == DType::fp32) return fp32_chunk_columns / step.columns;
-  if (quant.scales == ScaleShape::block) return Quant::block_size / step.columns;
-  if (quant.activations != Number::fp8) return 0;
-  if (tokens <= 64) return 8 / step.products;  // There is time to spare.
-  return steps() * step.products <= most_instructions ? 0 : most_instructions / 4 / step.products;
+/// wgmma truncates each product to the precision of the sum so far, which has 13 bits for fp8. Where products have one
+/// sign those losses add up, so runs are as long as keeps the limit on the error for such operands.
+int WarpgroupShape::run_blocks_of(const WeightInfo& weight) const {
+  constexpr int fp8_instructions = 4;
+  constexpr int fp32_instructions = 12;
+  if (has_block_scales) return Quant::block_size * step.k_blocks / step.columns;
+  if (weight.dtype == DType::fp32) return fp32_instructions * step.k_blocks / step.products;
+  return weight.quant.activations == Number::fp8 ? fp8_instructions * step.k_blocks / step.products : 0;
+}
+
+int WarpgroupShape::needed_registers() const {
+  constexpr int for_addresses = 28;
+  if (run_blocks > 0) {
+    const int for_run = run_blocks * (step.atom_registers + (expands_early() ? 2 : 1) * step.expanded_registers);
+    return sum_registers() + (step.is_expanded() ? for_run + 4 : 8) + for_addresses;
+  }
+  const int for_codes = step.is_expanded() ? step.atom_registers + 2 * step.expanded_registers + 4 : 0;
+  const int for_x_scales = step.operand_bytes == 1 ? tokens / 8 + 8 : 0;
+  return sum_registers() + std::max(for_codes + (step.operand_bytes == 1 ? 8 : 0), for_x_scales) + for_addresses;
 }
 
 std::optional<WarpgroupShape::Registers> WarpgroupShape::share_registers() const {
   constexpr int warpgroup_threads = 128;
-  const int for_sums = (chunk_steps > 0 ? 2 : 1) * slabs * tokens / 2;
-  const int for_codes = step.is_expanded() ? step.atom_registers + 2 * step.expanded_registers + 4 : 0;
-  const int for_x_scales = step.operand_bytes == 1 ? tokens / 8 + 8 : 0;
-  const int needed = for_sums + std::max(for_codes + (step.operand_bytes == 1 ? 8 : 0), for_x_scales) + 28;
+  const int needed = needed_registers();
   // A warp's registers come from one quarter of the multiprocessor, and the producer's warp is in some quarter.
   const auto each_of = [&](int warps_in_quarter) { return std::min(255, 512 / warps_in_quarter / 8 * 8); };
   const int consumers = warpgroups * turns;
@@ -84,8 +90,11 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
                                           1.5 * warpgroups * slabs * step.expansion_instructions});
   // Another warpgroup or slab hides most of a step's waits, if the ring is deep enough.
   const double latency_cycles = skips() ? 250 : warpgroups * slabs == 1 ? 170 : stages < 5 && slabs == 1 ? 130 : 80;
+  // Another warpgroup hides a promotion, and the wait before it.
+  const double runs = run_blocks > 0 ? 1.0 * slabs * step.k_blocks / run_blocks : 0;
+  const double promotion_cycles = runs * (warpgroups * turns * resident == 1 ? 100 + tokens / 2 : 10);
   // A warpgroup that expands codes takes this long by itself, however idle the multiprocessor is.
-  const double alone_cycles = waves * steps() / turns * slabs * (170 * step.x_tiles + 4 * step.expansion_instructions);
+  const double alone_cycles = waves * steps() / turns * slabs * (170 * step.k_blocks + 4 * step.expansion_instructions);
   // L2 has more to give when some multiprocessors are idle.
   const double busy_share = std::min(1.0, static_cast<double>(tiles(m)) / (own_tiles * target.multiprocessors));
   const double outputs = 1.0 * rows() * tokens;
@@ -93,8 +102,9 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
   const double store_cycles =
       (split > 1 ? 300 + outputs / 7 : outputs / (boxes > 0 ? 20 : 8)) + (turns - 1) * turn_cycles;
   return {.l2_bytes = own_steps * std::max(busy_share * served_bytes(), 0.7 * stage_bytes()),
-          .cycles = step.is_expanded() ? std::max(own_steps * (product_cycles + 40 * step.x_tiles), alone_cycles)
-                                       : own_steps * (product_cycles + latency_cycles),
+          .cycles = step.is_expanded()
+                        ? std::max(own_steps * (product_cycles + promotion_cycles + 40 * step.k_blocks), alone_cycles)
+                        : own_steps * (product_cycles + promotion_cycles + latency_cycles),
           .round_trips = waves * steps() / stages,
           .idle_cycles = 1000 + own_tiles * store_cycles + (cluster() > split ? 900 : 0)};
 }

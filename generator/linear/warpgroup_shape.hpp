@@ -27,13 +27,19 @@ struct WarpgroupShape {
   int64_t n;
   double density;
   bool has_block_scales;
-  int chunk_steps;  ///< After this many, the sums move to other registers. Zero if they never need to.
+  int run_blocks;  ///< The k-blocks after which the sums are promoted. Zero if they never are.
 
   int rows() const { return warpgroups * slabs * slab_rows; }
   int strips() const { return rows() / TensorStep::rows; }
   int cluster() const { return row_peers * token_peers * split; }
   int steps() const { return step.steps / split; }
+  int run_steps() const { return static_cast<int>(ceil_div(run_blocks, step.k_blocks)); }
   bool is_persistent() const { return split == 1 && turns == 1; }
+
+  int sum_registers() const { return (slabs + (run_blocks > 0 ? 1 : 0)) * tokens / 2; }
+
+  /// Whether a run's weights are expanded while the run before it is multiplied, which takes a second buffer.
+  bool expands_early() const { return sum_registers() + run_blocks * (step.atom_registers + 2 * step.expanded_registers) <= 200; }
 
   /// Whether a tile spans several bands.
   bool skips() const { return !step.shares_x(rows()); }
@@ -70,7 +76,8 @@ struct WarpgroupShape {
   Cost cost(int stages, int64_t m, const Target& target) const;
 
  private:
-  int chunk_steps_of(const WeightInfo& weight) const;
+  int run_blocks_of(const WeightInfo& weight) const;
+  int needed_registers() const;
   double served_bytes() const;
 };
 

@@ -82,9 +82,10 @@ XForm x_form(const WeightInfo& info) {
   return info.dtype != DType::fp32 && fills_spans ? XForm::rows : XForm::spread;
 }
 
-int64_t spread_columns(const WeightInfo& info) {
+int64_t spread_columns(const WeightInfo& info, int parts) {
   const RecordLayout layout = record_layout(info);
-  return int64_t{layout.atoms()} * layout.atom_spans() * RecordLayout::span_columns * size_of(info.dtype) / 2;
+  const int span_columns = info.dtype == DType::fp32 ? layout.split_span_columns(parts) : RecordLayout::span_columns;
+  return int64_t{layout.atoms()} * layout.atom_spans() * span_columns;
 }
 
 int operand_bytes(const WeightInfo& info) { return info.quant.activations == Number::none ? size_of(info.dtype) : 1; }

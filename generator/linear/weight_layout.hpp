@@ -35,8 +35,8 @@ WeightInfo condensed(WeightInfo info);
 enum class XForm { rows, spread, transposed };
 XForm x_form(const WeightInfo& info);
 
-/// The 16-bit values in a row of spread x.
-int64_t spread_columns(const WeightInfo& info);
+/// The 16-bit values in a row of spread x. fp32 is split into `parts`, which are at most three.
+int64_t spread_columns(const WeightInfo& info, int parts = 3);
 
 /// Whether the layout's columns are in another order than those of x, as they are in atoms with group ids.
 bool permutes_columns(const WeightInfo& info);

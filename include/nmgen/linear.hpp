@@ -52,22 +52,24 @@ struct LinearOptions {
   /// With `silu`, that is SwiGLU.
   bool gated = false;
 
-  /// An fp32 layer multiplies in true fp32 on the CUDA cores, and never as three bf16 products on the tensor cores. It
+  /// An fp32 layer multiplies in true fp32 on the CUDA cores, and never as six bf16 products on the tensor cores. It
   /// has winners of its own. Other dtypes ignore this.
   bool exact_fp32 = false;
 
   /// The tuning database. If empty it is $NMGEN_DB, or else a file in the user's cache folder.
   std::filesystem::path database = {};
+
+  /// Lets an fp32 layer use three bf16 products in place of six, for a relative error of 1e-5 in place of 1e-6. It has
+  /// winners of its own. Other dtypes ignore this, and `exact_fp32` overrules it.
+  bool fast_fp32 = false;
 };
 
 /// The operands of one call, all on the device and of the layer's dtype. A stride is the number of elements from one
 /// row to the next; zero means that the rows follow each other.
 struct LinearCall {
-  /// What `Linear::load` filled. It may be read before earlier work on the stream has ended, so any copy that puts it
-  /// in place must be complete before the call is made.
-  const void* weights = nullptr;
-  const void* x = nullptr;  ///< [m, in_features]
-  void* y = nullptr;        ///< [m, out_features]. It must not overlap x.
+  const void* weights = nullptr;  ///< What `Linear::load` filled.
+  const void* x = nullptr;        ///< [m, in_features]
+  void* y = nullptr;              ///< [m, out_features]. It must not overlap x.
   int64_t m = 0;
   const void* bias = nullptr;      ///< Takes the place of the layer's own.
   const void* residual = nullptr;  ///< The shape of y, and may be y itself, with the same stride.
@@ -82,6 +84,10 @@ struct LinearCall {
   /// scale. There are m scales, or with a `static` quant just one, which takes the place of the layer's own. A layer
   /// that does not quantise activations refuses this, and so does one with outliers.
   const float* x_scales = nullptr;
+
+  /// A promise that no earlier work on the stream is still writing `weights`. From sm_90 on, the kernel then starts to
+  /// load them while the one before it ends.
+  bool constant_weights = false;
 };
 
 /// A sparse layer. It owns nothing on a device, so one layer can serve several. It uses the calling thread's current

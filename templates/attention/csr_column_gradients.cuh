@@ -9,7 +9,6 @@ namespace kernels {
 
 template <class Config>
 void csr_column_gradients(const AttentionArguments& arguments) {
-  ptx::release_next_kernel();
   const Team<Config> team(arguments.index);
   EdgeWalk<Config, true> walk(arguments.index, team.piece);
   ptx::wait_for_previous_kernel();

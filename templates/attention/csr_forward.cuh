@@ -9,7 +9,6 @@ namespace kernels {
 template <class Config>
 void csr_forward(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
-  ptx::release_next_kernel();
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments.index, team.piece);
   ptx::wait_for_previous_kernel();

@@ -27,7 +27,6 @@ void store_edge_gradients(const AttentionOperands& operands, const Team<Config>&
 template <class Config>
 void csr_row_gradients(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
-  ptx::release_next_kernel();
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments.index, team.piece);
   ptx::wait_for_previous_kernel();
@@ -64,6 +63,7 @@ void csr_row_gradients(const AttentionArguments& arguments) {
     }
   });
 
+  if (team.piece.begin == team.piece.end) sum = {};  // Zero times a NaN in its gradient is no part of an empty row.
   if (row >= 0) team.store(team.destination(arguments), 0, sum, operands.scale);
 }
 

@@ -19,7 +19,6 @@ void merge(const AttentionArguments& arguments) {
   const int offset = thread / head_threads / Config::heads % Config::piece_rows;
   const i64 split = thread / head_threads / Config::heads / Config::piece_rows;
 
-  ptx::release_next_kernel();
   const bool has_work = split < arguments.index.split_count;
   const Piece slots = has_work ? read_piece(arguments.index.split_rows + split) : Piece{};
   const int row = has_work ? row_of<Config>(arguments.index, slots, offset) : -1;

@@ -48,6 +48,11 @@ struct RecordLayout {
   constexpr int atom_spans() const { return atom_records() * spans(); }
   constexpr int atoms() const { return ceil_div(steps(), atom_records()); }
 
+  /// The columns of bf16 that a span of fp32 x takes when it is split into `parts`. An atom's are whole tiles of 64.
+  constexpr int split_span_columns(int parts) const {
+    return (spans() == 1 ? ceil_div(parts, 2) * 2 : parts) * span_columns;
+  }
+
   /// Zero unless every span has as many.
   constexpr int span_values() const {
     return span_columns % (group * grain_columns) == 0 ? span_columns / group * keep : 0;

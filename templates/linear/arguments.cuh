@@ -21,6 +21,8 @@ struct LinearArguments {
   const float* x_scales;
   i64 x_scale_stride;   ///< One, or zero for the single scale of static activations.
   const float* addend;  ///< The outliers' products: [m, n rounded up to even], in the order of the layout's rows.
+
+  bool constant_weights;  ///< No kernel that may still be running writes them, so they may be read before the wait.
 };
 
 }  // namespace kernels

@@ -5,7 +5,7 @@
 
 namespace kernels {
 
-/// The column of x that the layout's `column` meets. It may be read before the wait for the previous kernel.
+/// The column of x that the layout's `column` meets.
 template <class Config>
 int source_column(const u8* weights, int column) {
   if constexpr (Config::permutes) {

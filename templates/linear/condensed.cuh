@@ -48,20 +48,25 @@ class CondensedBlock {
     const int first_step = i64{rank} * Stage::steps / split;
     const int end_step = i64{rank + 1} * Stage::steps / split;
 
-    ptx::release_next_kernel();
-    load_weights(first_step, /*streams=*/true);
     if constexpr (split > 1) Sum::open(&shared().inbox_full);
+    if (!arguments_.constant_weights) ptx::wait_for_previous_kernel();
+    load_weights(first_step, /*streams=*/true);
     ptx::wait_for_previous_kernel();
     x_.load(first_step);
 
     // Between two barriers a warp multiplies one stage and fills the other. If `staggers`, half of each scheduler's
     // warps do so in the opposite order, so that the products never pause.
     const bool fills_first = Config::staggers && ptx::thread_index() / warp_size / 4 % 2 == 1;
+    typename WarpTile<Config>::Totals local = {};
+    auto* totals = local + (arguments_.m < 0);  // An index that the compiler cannot know keeps them out of registers.
 #pragma unroll 1
     for (int step = first_step; step < end_step + fills_first; ++step) {
       if (step < end_step) {
         x_.store(stage(step));
         store_weights(step);
+      }
+      if constexpr (Config::run_steps > 0) {  // Here no loads hold registers.
+        if ((step + 1) % Config::run_steps == 0) tile_.add_to(totals);
       }
       if (step + 1 < end_step) {
         x_.load(step + 1);
@@ -71,6 +76,7 @@ class CondensedBlock {
       if (step - fills_first >= first_step) tile_.multiply(stage(step - fills_first));
       if (fills_first && step < end_step) meet();
     }
+    if constexpr (Config::run_steps > 0) tile_.add(totals);
     finish();
   }
 

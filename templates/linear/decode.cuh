@@ -40,6 +40,7 @@ struct DecodeMainloop {
   int slot_steps[Config::depth];
 
   void load_weights(int slot, int ahead) {
+    if (ahead == 0) x.start();
     slot_steps[slot] = tile.first_step + ahead;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {

@@ -19,7 +19,7 @@ template <class Weights, int Strips, int Count, class Tile>
 void multiply_step(typename Weights::Sum (&sums)[Strips][Count], const SharedAtom<Weights::atom_bytes>* shared,
                    const Tile* x, int first_token, int lane, const StepPlace& place) {
   // The tensor cores' sums keep too few bits for fp8 and fp32, so like those that have a block's scale, they start
-  // afresh for each product.
+  // afresh for each k-block, and are then promoted.
   using Given = typename Weights::Scaling::Operand;
   constexpr bool is_promoted = Weights::Scaling::has_group_scales || is_same<Given, fp8> || is_same<Given, fp32>;
   typename Weights::Atom atoms[Strips];
@@ -31,25 +31,31 @@ void multiply_step(typename Weights::Sum (&sums)[Strips][Count], const SharedAto
       scales[i] = Weights::block_scales(place.weights, place.first_row + 16 * i + lane_row(lane), place.step);
   }
 #pragma unroll
-  for (int tile = 0; tile < Weights::x_tiles; ++tile) {
+  for (int k_block = 0; k_block < Weights::k_blocks; ++k_block) {
     typename Weights::Fragments fragments[Strips];
 #pragma unroll
-    for (int i = 0; i < Strips; ++i) fragments[i] = Weights::decode(atoms[i], tile);
+    for (int i = 0; i < Strips; ++i) fragments[i] = Weights::decode(atoms[i], k_block);
+    const auto multiply = [&](int half, int token, auto sums_of) {
+      const int own_half = k_block * Weights::x_halves + half;
+      const Words4 tokens = x[own_half / 2].fragment(first_token + token, own_half % 2, lane);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < Strips; ++i) Weights::multiply(sums_of(i), fragments[i], half, tokens);
+    };
+    if constexpr (is_promoted) {
 #pragma unroll
       for (int token = 0; token < 2 * Count; token += 8) {
-        const Words4 tokens = x[tile].fragment(first_token + token, half, lane);
+        float parts[Strips][4] = {};
 #pragma unroll
-        for (int i = 0; i < Strips; ++i) {
-          if constexpr (is_promoted) {
-            float part[4] = {};
-            Weights::multiply(part, fragments[i], half, tokens);
-            add_scaled(&sums[i][token / 2], part, scales[i]);
-          } else {
-            Weights::multiply(&sums[i][token / 2], fragments[i], half, tokens);
-          }
-        }
+        for (int half = 0; half < Weights::x_halves; ++half) multiply(half, token, [&](int i) { return parts[i]; });
+#pragma unroll
+        for (int i = 0; i < Strips; ++i) add_scaled(&sums[i][token / 2], parts[i], scales[i]);
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < Weights::x_halves; ++half) {
+#pragma unroll
+        for (int token = 0; token < 2 * Count; token += 8)
+          multiply(half, token, [&](int i) { return &sums[i][token / 2]; });
       }
     }
   }

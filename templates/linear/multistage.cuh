@@ -36,13 +36,18 @@ class MultistageBlock {
 
   void run() {
     constexpr int lead = Config::stages - 1;
-    ptx::release_next_kernel();
+    constexpr int first_steps = smaller(lead, Weights::steps);
+    if (arguments_.constant_weights) {
 #pragma unroll
-    for (int step = 0; step < smaller(lead, Weights::steps); ++step) copy_weights(step);
+      for (int step = 0; step < first_steps; ++step) copy_weights(step);
+    }
+    Weights::prefetch_tables(arguments_.weights, Config::threads);
     ptx::wait_for_previous_kernel();
+    x_.start();
 #pragma unroll
     for (int step = 0; step < lead; ++step) {
-      if (step < Weights::steps) x_.copy(stage(step).x, step);
+      if (step < first_steps && !arguments_.constant_weights) copy_weights(step);
+      if (step < first_steps) x_.copy(stage(step).x, step);
       ptx::commit_copies();
     }
 #pragma unroll 1

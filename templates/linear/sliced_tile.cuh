@@ -63,15 +63,21 @@ class SlicedTile {
       return turn < steps / slices || (turn < turns && first_step < steps % slices);
     };
 
-    ptx::release_next_kernel();
+    // Prefetching other weights to L2 would hold up x, and gains nothing after a kernel that does not release this one.
+    if (arguments_.constant_weights) {
 #pragma unroll
-    for (int slot = 0; slot < depth; ++slot) {
-      if (exists(slot)) mainloop.load_weights(slot, slot * slices);
+      for (int slot = 0; slot < depth; ++slot) {
+        if (exists(slot)) mainloop.load_weights(slot, slot * slices);
+      }
     }
+    Config::Weights::prefetch_tables(arguments_.weights, Config::threads);
     if constexpr (Config::split > 1) open_inbox();
     ptx::wait_for_previous_kernel();
 #pragma unroll
-    for (int slot = 0; slot < depth; ++slot) exists(slot) ? mainloop.load_x(slot, slot * slices) : mainloop.skip();
+    for (int slot = 0; slot < depth; ++slot) {
+      if (exists(slot) && !arguments_.constant_weights) mainloop.load_weights(slot, slot * slices);
+      exists(slot) ? mainloop.load_x(slot, slot * slices) : mainloop.skip();
+    }
     const Epilogue<Config> epilogue(arguments_, first_row + 2 * (ptx::thread_index() % pairs));
 
     const auto reload = [&](int turn, int slot) {

@@ -1,5 +1,5 @@
 // What every decoder for the tensor cores has in common. Mainloops move atoms of 16 rows and call a decoder; they do
-// not know what is in one. They multiply one tile of x at a time, and a step has up to four.
+// not know what is in one. A step has up to four k-blocks, which are decoded and multiplied one at a time.
 #pragma once
 
 #include "layouts/atoms.cuh"
@@ -18,12 +18,16 @@ struct TileProducts {
 
   static constexpr int columns = Columns;
   static constexpr int x_tiles = Columns * sizeof(Operand) / AtomLayout::x_tile_bytes;
+
+  /// A k-block meets `x_halves` halves of tiles of x: one whole tile, unless x is split fp32.
+  static constexpr int k_blocks = x_tiles;
+  static constexpr int x_halves = 2;
   static constexpr int tile_fragments = Sparse ? 2 : 4;
 
   /// In a descriptor of x, from one fragment to the next.
   static constexpr int x_step = AtomLayout::x_tile_bytes / 16 / tile_fragments;
 
-  /// A lane's weights for one tile of x. With 16 bits, two fragments share a word of positions.
+  /// A lane's weights for one k-block. With 16 bits, two fragments share a word of positions.
   struct Fragments {
     Words4 values[tile_fragments];
     u32 positions[2];
@@ -40,7 +44,7 @@ struct TileProducts {
   /// Every thread of the grid calls it first, where a decoder has tables beside its atoms.
   static void prefetch_tables(const u8* /*weights*/, int /*block_threads*/) {}
 
-  /// Adds the product of the tile's first or second half and that of 8 tokens, as `load_matrices` gives them.
+  /// Adds the product of a k-block with one of its halves of x, for 8 tokens, as `load_matrices` gives them.
   static void multiply(Sum* sums, const Fragments& weights, int half, const Words4& x) {
     if constexpr (!Sparse) {
       ptx::mma<Operand>(sums, weights.values[2 * half], x.at[0], x.at[1]);
@@ -52,19 +56,27 @@ struct TileProducts {
     }
   }
 
-  /// Starts a warpgroup's products with a whole tile. `weights` must stay as they are until those have ended.
+  /// The descriptor of one of the tiles of a step's `x`, of 2 · Count tokens.
   template <int Count>
-  static void start_products(Sum (&sums)[Count], Fragments& weights, const void* x_tile) {
-    const u64 x = ptx::describe_x(x_tile);
+  static u64 describe_tile(const void* x, int tile) {
+    return ptx::describe_x(static_cast<const u8*>(x) + tile * 2 * Count * AtomLayout::x_tile_bytes);
+  }
+
+  /// Starts a warpgroup's products of a k-block. `weights` must stay as they are until those have ended.
+  template <bool Fresh, int Count, class Fetched>
+  static void start_products(Sum (&sums)[Count], const void* /*slab*/, const Fetched& /*fetched*/, Fragments& weights,
+                             const void* step_x, int k_block) {
+    const u64 x = describe_tile<Count>(step_x, k_block);
 #pragma unroll
     for (int i = 0; i < tile_fragments; ++i) ptx::pin(weights.values[i]);
     ptx::begin_products();
     if constexpr (Sparse) {
-      ptx::wgmma_sparse<Operand, 0>(sums, weights.values[0], x, weights.positions[0]);
+      ptx::wgmma_sparse<Operand, 0, Fresh>(sums, weights.values[0], x, weights.positions[0]);
       ptx::wgmma_sparse<Operand, second_selector>(sums, weights.values[1], x + x_step, weights.positions[1]);
     } else {
+      ptx::wgmma<Operand, Fresh>(sums, weights.values[0], x);
 #pragma unroll
-      for (int i = 0; i < tile_fragments; ++i) ptx::wgmma<Operand>(sums, weights.values[i], x + i * x_step);
+      for (int i = 1; i < tile_fragments; ++i) ptx::wgmma<Operand>(sums, weights.values[i], x + i * x_step);
     }
   }
 

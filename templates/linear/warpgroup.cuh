@@ -14,6 +14,7 @@
 
 #include "linear/warpgroup/box_writer.cuh"
 #include "linear/warpgroup/producer.cuh"
+#include "linear/warpgroup/promoting.cuh"
 #include "linear/warpgroup/skipping.cuh"
 #include "linear/warpgroup/split_sum.cuh"
 #include "linear/warpgroup/turn_sum.cuh"
@@ -24,7 +25,9 @@ template <class Config>
 class WarpgroupBlock {
   using Schedule = TileSchedule<Config>;
   using Loader = typename Conditional<Config::skips, SkippingProducer<Config>, Producer<Config>>::Type;
-  using Mainloop = typename Conditional<Config::skips, SkippingMainloop<Config>, WarpgroupMainloop<Config>>::Type;
+  using EveryStep =
+      typename Conditional<(Config::run_blocks > 0), PromotingMainloop<Config>, WarpgroupMainloop<Config>>::Type;
+  using Mainloop = typename Conditional<Config::skips, SkippingMainloop<Config>, EveryStep>::Type;
   using Split = SplitSum<Config>;
   using Turns = TurnSum<Config>;
   static constexpr int consumer_threads = Config::turns * Schedule::turn_threads;
@@ -44,7 +47,6 @@ class WarpgroupBlock {
   explicit WarpgroupBlock(const WarpgroupArguments& arguments) : arguments_(arguments) {}
 
   void run() const {
-    ptx::release_next_kernel();
     set_up();
     if (ptx::thread_index() >= consumer_threads) {
       if constexpr (Config::consumer_registers > 0) ptx::lower_registers<Config::producer_registers>();
@@ -63,6 +65,7 @@ class WarpgroupBlock {
   void set_up() const {
     const int thread = ptx::thread_index();
     if (thread == consumer_threads) ptx::prefetch(arguments_.weights.whole);
+    if (thread == consumer_threads && !Config::Weights::gathers_x) ptx::prefetch(arguments_.x.whole);
     Config::Weights::prefetch_tables(arguments_.call.weights, Config::threads);
     if (thread < Config::stages) {
       shared().barriers.initialize(thread);

@@ -52,6 +52,9 @@ class XCopier {
         stride_(arguments.x_stride),
         from_(static_cast<const Operand*>(arguments.x) + (share.first_token + token_) * stride_ + column_) {}
 
+  /// It comes before the first copy, and may read the weights.
+  void start() {}
+
   /// Starts to copy the step that lies `ahead` of the first, with zeros past column k. Rows of x are whole pieces:
   /// those that are not have been staged.
   void copy(Tile* tiles, int ahead) const {

@@ -23,8 +23,7 @@ inline u32 stream_weights(const u32* from) {
   return word;
 }
 
-/// Loads through L1 from a layout or a graph's index. No kernel in flight changes those, so they may be read before
-/// the wait for the last one.
+/// The same, but through L1: for a layout's tables and a graph's index.
 inline int read_index(const int* from) {
   int value;
   asm volatile("ld.global.s32 %0, [%1];" : "=r"(value) : "l"(from));
@@ -40,6 +39,9 @@ inline Words4 read_index(const Words4* from) {
 }
 
 inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
+/// Unlike L1, L2 sees every write, so this may come before the wait for the previous kernel.
+inline void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 /// Starts to fill 16 bytes of shared memory with `bytes` from global memory, and then zeros.
 inline void copy_async(Words4* to, const void* from, int bytes) {

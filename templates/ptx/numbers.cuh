@@ -35,6 +35,13 @@ u32 round_to_pair(float low, float high) {
   return pair;
 }
 
+/// The same, but held within the largest finite numbers. A NaN stays one.
+inline u32 round_to_finite_bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 /// Two fp8 numbers in the low 16 bits, each rounded to nearest and held within ±448. From sm_89 on.
 inline u32 round_to_fp8_pair(float low, float high) {
   u16 pair;

@@ -29,9 +29,17 @@ T& shared_memory() {
 inline void sync_warp() { __syncwarp(); }
 inline void sync_block() { __syncthreads(); }
 
+/// `sync_block`, which also says whether any thread's `condition` holds.
+inline bool any_in_block(bool condition) { return __syncthreads_or(condition) != 0; }
+
 /// Waits for `threads` threads, in whole warps, that name the same `barrier`, from 1 to 15.
 inline void sync_warps(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/// Counts this warp among those threads, but does not wait.
+inline void arrive_at_warps(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 /// The `value` of another lane. Only the low five bits of `lane` count.
@@ -59,17 +67,12 @@ inline u32 warp_maximum(u32 value) {
   return value;
 }
 
-/// Lets the stream's next kernel start, if it was launched to overlap this one.
-inline void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-/// Until this returns, the stream's previous kernel may be running: write nothing, and read only weights and graphs.
+/// Programmatic dependent launch (PDL). Until this returns, the stream's previous kernel may be running: write nothing,
+/// and read only what is known to be constant. It then releases the next kernel, and no sooner, since that one may
+/// take all but its own predecessor to have ended.
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -67,31 +67,32 @@ void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-NMGEN_WGMMA_FROM_SHARED(fp16, "k16", "k32", ".f32.f16.f16", "1, 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
-NMGEN_WGMMA_FROM_SHARED(bf16, "k16", "k32", ".f32.bf16.bf16", "1, 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
+NMGEN_WGMMA_FROM_SHARED(fp16, "k16", "k32", ".f32.f16.f16", ", 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
+NMGEN_WGMMA_FROM_SHARED(bf16, "k16", "k32", ".f32.bf16.bf16", ", 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
 
-/// Starts 32 bytes of k, for 2 · Count tokens: a multiple of 16. A kernel with 8-bit T includes wgmma_8bit.cuh.
-template <class T, int Count>
+/// Starts 32 bytes of k, for 2 · Count tokens: a multiple of 16. A `Fresh` product replaces the sums. A kernel with
+/// 8-bit T includes wgmma_8bit.cuh.
+template <class T, bool Fresh = false, int Count>
 void wgmma(SumOf<T> (&sums)[Count], u64 weights, u64 x) {
-  WgmmaForm<T, false, u64>::template start<0>(sums, weights, x, 0);
+  WgmmaForm<T, false, u64>::template start<0, Fresh>(sums, weights, x, 0);
 }
 
 /// Starts 64 bytes of k, with weights at 2:4 and `metadata` as for `mma_sparse`.
-template <class T, int Selector, int Count>
+template <class T, int Selector, bool Fresh = false, int Count>
 void wgmma_sparse(SumOf<T> (&sums)[Count], u64 weights, u64 x, u32 metadata) {
-  WgmmaForm<T, true, u64>::template start<Selector>(sums, weights, x, metadata);
+  WgmmaForm<T, true, u64>::template start<Selector, Fresh>(sums, weights, x, metadata);
 }
 
 /// The same two, with each warp's 16 rows in registers, as for `mma`. They and the metadata are written before
 /// `begin_products`, and stay as they are until the wait. A kernel that uses these includes wgmma_registers.cuh.
-template <class T, int Count>
+template <class T, bool Fresh = false, int Count>
 void wgmma(SumOf<T> (&sums)[Count], const Words4& weights, u64 x) {
-  WgmmaForm<T, false, Words4>::template start<0>(sums, weights, x, 0);
+  WgmmaForm<T, false, Words4>::template start<0, Fresh>(sums, weights, x, 0);
 }
 
-template <class T, int Selector, int Count>
+template <class T, int Selector, bool Fresh = false, int Count>
 void wgmma_sparse(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, u32 metadata) {
-  WgmmaForm<T, true, Words4>::template start<Selector>(sums, weights, x, metadata);
+  WgmmaForm<T, true, Words4>::template start<Selector, Fresh>(sums, weights, x, metadata);
 }
 
 }  // namespace kernels::ptx

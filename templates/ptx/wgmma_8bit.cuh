@@ -5,7 +5,7 @@
 
 namespace kernels::ptx {
 
-NMGEN_WGMMA_FROM_SHARED(int8, "k32", "k64", ".s32.s8.s8", "1", NMGEN_INT_SUMS)
-NMGEN_WGMMA_FROM_SHARED(fp8, "k32", "k64", ".f32.e4m3.e4m3", "1, 1, 1", NMGEN_FLOAT_SUMS)
+NMGEN_WGMMA_FROM_SHARED(int8, "k32", "k64", ".s32.s8.s8", "", NMGEN_INT_SUMS)
+NMGEN_WGMMA_FROM_SHARED(fp8, "k32", "k64", ".f32.e4m3.e4m3", ", 1, 1", NMGEN_FLOAT_SUMS)
 
 }  // namespace kernels::ptx

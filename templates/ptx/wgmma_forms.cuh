@@ -44,26 +44,26 @@ struct WgmmaForm;
 #define NMGEN_FLOAT_SUMS(...) NMGEN_BIND_SUMS("+f", __VA_ARGS__)
 #define NMGEN_INT_SUMS(...) NMGEN_BIND_SUMS("+r", __VA_ARGS__)
 
-// `name_inputs` closes the list of sums. `options` begins with the 1 that keeps the old sums.
+// `name_inputs` closes the list of sums. `options` follow the operand that says whether to keep the old ones.
 #define NMGEN_WGMMA_WIDTH(width, kind, depth_and_types, name_inputs, options, bind_sums, ...)  \
   if constexpr (Count == width / 2)                                                            \
     asm volatile("wgmma.mma_async" kind ".sync.aligned.m64n" #width depth_and_types " {"       \
                  NMGEN_OPERANDS_##width(NMGEN_NAME_SUMS, name_inputs) options ";"              \
                  : NMGEN_OPERANDS_##width(bind_sums, NMGEN_NOTHING)                            \
-                 : "l"(x), "r"(metadata), "n"(Selector), __VA_ARGS__);
+                 : "l"(x), "r"(metadata), "n"(Selector), "n"(Fresh ? 0 : 1), __VA_ARGS__);
 #define NMGEN_WGMMA_FORM(T, sparse, Weights, ...)                                              \
   template <>                                                                                  \
   struct WgmmaForm<T, sparse, Weights> {                                                       \
-    template <int Selector, int Count>                                                         \
+    template <int Selector, bool Fresh, int Count>                                             \
     static void start(SumOf<T> (&sums)[Count], const Weights& weights, u64 x, u32 metadata) {  \
       static_assert(Count % 8 == 0 && Count <= 128 && Selector < sizeof(T));                   \
       NMGEN_EACH_WIDTH(NMGEN_WGMMA_WIDTH, __VA_ARGS__)                                         \
     }                                                                                          \
   };
 
-#define NMGEN_NAME_DENSE(_, x, metadata, selector, weights, ...) "}, %" #weights ", %" #x ", "
-#define NMGEN_NAME_SPARSE(_, x, metadata, selector, weights, ...) \
-  "}, %" #weights ", %" #x ", %" #metadata ", %" #selector ", "
+#define NMGEN_NAME_DENSE(_, x, metadata, selector, keeps, weights, ...) "}, %" #weights ", %" #x ", %" #keeps
+#define NMGEN_NAME_SPARSE(_, x, metadata, selector, keeps, weights, ...) \
+  "}, %" #weights ", %" #x ", %" #metadata ", %" #selector ", %" #keeps
 #define NMGEN_WGMMA_FROM_SHARED(T, depth, sparse_depth, types, options, bind_sums)                                  \
   NMGEN_WGMMA_FORM(T, false, u64, "", depth types, NMGEN_NAME_DENSE, options, bind_sums, "l"(weights))              \
   NMGEN_WGMMA_FORM(T, true, u64, ".sp", sparse_depth types, NMGEN_NAME_SPARSE, options, bind_sums, "l"(weights))

@@ -9,9 +9,9 @@ template <class T>
 struct Transposed : T {};
 
 // clang-format off
-NMGEN_WGMMA_FORM(Transposed<fp16>, false, u64, "", "k16.f32.f16.f16", NMGEN_NAME_DENSE, "1, 1, 1, 0, 1",
+NMGEN_WGMMA_FORM(Transposed<fp16>, false, u64, "", "k16.f32.f16.f16", NMGEN_NAME_DENSE, ", 1, 1, 0, 1",
                  NMGEN_FLOAT_SUMS, "l"(weights))
-NMGEN_WGMMA_FORM(Transposed<bf16>, false, u64, "", "k16.f32.bf16.bf16", NMGEN_NAME_DENSE, "1, 1, 1, 0, 1",
+NMGEN_WGMMA_FORM(Transposed<bf16>, false, u64, "", "k16.f32.bf16.bf16", NMGEN_NAME_DENSE, ", 1, 1, 0, 1",
                  NMGEN_FLOAT_SUMS, "l"(weights))
 // clang-format on
 
@@ -22,7 +22,7 @@ void wgmma_transposed(float (&sums)[Count], u64 weights, const void* x) {
   constexpr u64 bytes_between_tokens = 8192;
   constexpr u64 implied = u64{1} << 16;
   const u64 descriptor = describe_x(x) - implied + (bytes_between_tokens >> 4 << 16);
-  WgmmaForm<Transposed<T>, false, u64>::template start<0>(sums, weights, descriptor, 0);
+  WgmmaForm<Transposed<T>, false, u64>::template start<0, false>(sums, weights, descriptor, 0);
 }
 
 }  // namespace kernels::ptx

@@ -29,6 +29,41 @@ struct Emulated {
   }
 };
 
+/// The other rows, and the other features of those rows, keep their bits.
+void check_isolation(Device& device) {
+  constexpr int d = 24;
+  Random random(1);
+  const HostGraph host = graph_of_communities(150, 3, 70, /*are_interleaved=*/true, random);
+  const AttentionOptions options{1, d, GENERATE(DType::fp16, DType::bf16)};
+  const AttentionProblem problem(options, Pass::forward, GraphKind::of(host.rows, host.edges(), count_tiles(host)));
+  const std::vector<Candidate> candidates = problem.candidates(device.target());
+  const auto windows = std::ranges::find(candidates, "windows", &Candidate::family);
+  REQUIRE(windows != candidates.end());
+  const Plan plan(device, problem.recipe(*windows, device.target()), [&](const Kernel& kernel) {
+    return std::shared_ptr(device.load(kernel, device.compiler().compile(kernel, device.target()).binary));
+  });
+  Dispatcher dispatcher(device, {});
+  const auto graph = upload_graph(dispatcher, host);
+  const auto out_of = [&](const AttentionInputs& inputs) {
+    return to_floats(AttentionWorkload(device, *graph, host, problem, inputs).results(plan).front(), options.dtype);
+  };
+
+  AttentionInputs inputs = random_attention_inputs(host, options);
+  const std::vector<float> clean = out_of(inputs);
+  std::vector<bool> is_reached(host.rows * d);
+  for (const auto& [column, feature, value] : {std::tuple{0, 1, NAN}, {7, 23, INFINITY}, {209, 8, -INFINITY}}) {
+    inputs.v[column * d + feature] = value;
+    for (int64_t edge = 0; edge < host.edges(); ++edge) {
+      if (host.sources[edge] == column) is_reached[host.targets[edge] * d + feature] = true;
+    }
+  }
+  const std::vector<float> out = out_of(inputs);
+  int wrong = 0;
+  for (size_t i = 0; i < is_reached.size(); ++i)
+    wrong += (is_reached[i] ? std::isfinite(out[i]) : out[i] != clean[i]) ? 1 : 0;
+  CHECK(wrong == 0);
+}
+
 }  // namespace
 
 TEST_CASE("a graph with no edges, rows or columns gives zeros or nothing") {
@@ -50,6 +85,17 @@ TEST_CASE("a bias may mask edges, and whole rows, with -inf or the lowest number
     if (i % 3 == 0 || host.targets[i / 2] == 19 || host.targets[i / 2] == 3) inputs.bias[i] = mask;
   }
   CHECK_THAT(Emulated().fault(host, options, GENERATE(Pass::forward, Pass::backward), inputs), no_fault());
+}
+
+TEST_CASE("a NaN or infinity in v reaches only the rows that have an edge to it on the emulator") {
+  emulator::EmulatedDevice device;
+  check_isolation(device);
+}
+
+TEST_CASE("a NaN or infinity in v reaches only the rows that have an edge to it on the GPU", "[gpu]") {
+  if (!has_gpu()) return skip("no GPU");
+  const Context context;
+  check_isolation(current_device());
 }
 
 TEST_CASE("untuned, graphs of every size and degree share their kernels") {

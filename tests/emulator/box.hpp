@@ -19,6 +19,7 @@ class Box {
   /// As a barrier counts them.
   int bytes() const { return matrix_.box_rows * row_bytes(); }
 
+  const void* matrix() const { return matrix_.data; }
   size_t shared_offset() const { return shared_offset_; }
 
   /// A row that is narrower than its swizzle's span still takes all of it.

@@ -85,6 +85,7 @@ TEST_CASE("load_transposed_matrices deals columns out to lanes", "[gpu]") {
 TEST_CASE("an index is read before the previous kernel has ended", "[gpu]") {
   const TinyKernel tiny{.body = R"(
     prefetch_line(in + 5 * t);
+    prefetch_to_l2(in4 + t);
     const Words4 four = read_index(in4 + t);
     const int one = read_index(reinterpret_cast<const int*>(in) + 128 + t);
     wait_for_previous_kernel();

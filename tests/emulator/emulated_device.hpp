@@ -26,6 +26,9 @@ class EmulatedDevice : public Device {
   /// If set, rewrites the generated source and each template before they are compiled, to plant a fault.
   Tamper tamper;
 
+  /// What the kernel before the next launch writes. If that launch overlaps, reading there before its wait is a fault.
+  std::vector<std::span<const std::byte>> pending_writes;
+
   /// Calls of `compiler().compile`, whether or not the disk cache had the result.
   int compilations() const { return compiler_.compilations(); }
 

@@ -48,6 +48,7 @@ struct WeightFragment {
   int selector;
   bool sparse;
   Factor type;
+  bool is_fresh = false;  ///< The product replaces the sums.
 };
 
 /// Where x lies in shared memory.
@@ -69,7 +70,9 @@ void check_access(Access access, const void* address, u64 bytes, u64 alignment);
 
 void sync_warp(Site site);
 void sync_block(Site site);
+bool any_in_block(bool condition, Site site);
 void sync_warps(int barrier, int threads, Site site);
+void arrive_at_warps(int barrier, int threads, Site site);
 u32 shuffle(u32 value, u32 lane, Site site);
 u32 lanes_with_same(u32 value, Site site);
 u32 warp_maximum(u32 value, Site site);
@@ -83,8 +86,9 @@ u32 round_to_fp8_pair(float low, float high, Site site);
 int round_to_int(float value);
 
 u32 shared_address(const void* pointer);
-/// A load that may come before the wait for the previous kernel.
+/// A load that may come before the wait for the previous kernel, unless that one writes there.
 void read_early(void* to, const void* from, int bytes, Site site);
+void prefetch_to_l2(const void* from, Site site);
 void copy_async(void* to, const void* from, int bytes, Site site);
 void commit_copies();
 void wait_for_copies(int pending);

@@ -29,6 +29,7 @@ struct Launch {
   const Target& target;
   int64_t blocks;
   std::span<const std::byte> arguments;
+  std::vector<std::span<const std::byte>> pending_writes;  ///< Of the previous kernel.
 };
 
 struct Instruction {
@@ -54,6 +55,7 @@ struct AsyncProduct {
   std::optional<u64> weights_descriptor;  ///< Moved on to this warp's rows. None for weights in registers.
   PerLane<const Words4*> fragments;       ///< Where those were. They may be gone, and are never read again.
   PerLane<Words4> weights_at_issue;
+  bool is_fresh;
   std::vector<WeightTile::Activations> x_at_issue;  ///< For every eight tokens.
 };
 
@@ -120,6 +122,7 @@ struct Thread : Place {
   AsyncGroups<AsyncCopy> copies;
   AsyncGroups<Box> stores;
   int publications = 0;
+  u64 votes = 0;
   u64 cluster_arrivals = 0;
   u64 cluster_waits = 0;
 };
@@ -152,6 +155,7 @@ struct Block {
   int live_warps = 0;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<size_t, Mbarrier> mbarriers;  ///< By offset.
+  std::array<u64, 2> last_true_votes{};  ///< Even and odd, since a thread may be one vote ahead of another.
   int spare_registers = 0;
   bool previous_kernel_done = false;
   bool peers_have_started = false;  ///< As far as this block can know.

@@ -50,6 +50,12 @@ void check_rounding(const std::string& type) {
   check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
 }
 
+void check_finite_rounding() {
+  const TinyKernel tiny = map_words("round_to_finite_bf16_pair(x, as_float(in[i ^ 1]))", floats_to_round());
+  const auto rounded = [&](int i) { return gpu_bits<Bf16>(std::clamp(Fp32::to_float(tiny.input[i]), -0x1.fep127F, 0x1.fep127F)); };
+  check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
+}
+
 template <class Element>
 void check_pair_arithmetic(const std::string& type) {
   CAPTURE(type);
@@ -101,6 +107,7 @@ TEST_CASE("every 16-bit number widens exactly", "[gpu]") {
 TEST_CASE("pairs are rounded to nearest, with ties to even", "[gpu]") {
   check_rounding<Fp16>("fp16");
   check_rounding<Bf16>("bf16");
+  check_finite_rounding();
 }
 
 TEST_CASE("every 8-bit number widens exactly", "[gpu]") {

@@ -318,6 +318,22 @@ TEST_CASE("terms are cut 25 bits below the largest, and the total is cut toward 
                     {Fp32::from_float(1 + 2 * 0x1p-23F), Fp32::from_float(1), Fp32::from_float(1 + 7 * 0x1p-23F)});
 }
 
+TEST_CASE("a fresh wgmma replaces the sums", "[gpu]") {
+  const TinyKernel tiny{.body = R"(
+    for (int i = t; i < 512; i += 128) shared[i] = 0x38383838;
+    publish_to_copy_engine();
+    sync_block();
+    Words4 ones = {0x38383838, 0x38383838, 0x38383838, 0x38383838};
+    float sums[8];
+    for (float& sum : sums) sum = as_float(~0U);
+    pin(ones), pin(sums), begin_products();
+    wgmma<fp8, true>(sums, ones, describe_x(shared));
+    commit_products(), wait_for_products<0>(), pin(sums);
+    out[t] = as_bits(sums[t % 2 * 7]);)",
+                        .threads = 128};
+  check_conformance(tiny, Needs::hopper, Words(128, Fp32::from_float(32)));
+}
+
 TEST_CASE("32 fp8 terms are cut at once, 13 bits below the largest, and so is the total", "[gpu]") {
   // Every weight is 2^-6, every x is the block's first input, and the old sum is its second.
   const std::string product = GENERATE(as<std::string>{}, "wgmma<fp8>(sums, weights, describe_x(shared));",

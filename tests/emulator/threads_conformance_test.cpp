@@ -52,10 +52,24 @@ TEST_CASE("barriers order a warp, some warps and a block", "[gpu]") {
   check_conformance(tiny, Needs::sm80, tabulate(128, [&](int t) { return tiny.input[127 - t]; }));
 }
 
-TEST_CASE("a kernel that overlaps waits for the previous one", "[gpu]") {
-  const TinyKernel tiny{.body = "release_next_kernel(); wait_for_previous_kernel(); out[t] = in[t];",
-                        .overlap = true,
+TEST_CASE("a warp that arrives at a barrier lets another past it", "[gpu]") {
+  const TinyKernel tiny{.body = R"(
+    if (t < 32) shared[t] = in[t], arrive_at_warps(3, 64);
+    if (t >= 32) sync_warps(3, 64), out[t - 32] = shared[t - 32];)",
+                        .threads = 64,
                         .input = random_words(32)};
+  check_conformance(tiny, Needs::sm80, tiny.input);
+}
+
+TEST_CASE("a block learns whether any of its threads meets a condition", "[gpu]") {
+  const TinyKernel tiny{.body = "for (int i = 0; i < 4; ++i) out[64 * i + t] = any_in_block(t == 25 * i + 20);",
+                        .threads = 64};
+  check_conformance(tiny, Needs::sm80, tabulate(256, [](int i) { return i < 128 ? 1U : 0U; }));
+}
+
+TEST_CASE("a kernel that overlaps waits for the previous one", "[gpu]") {
+  const TinyKernel tiny{
+      .body = "wait_for_previous_kernel(); out[t] = in[t];", .overlap = true, .input = random_words(32)};
   check_conformance(tiny, Needs::sm90, tiny.input);
 }
 

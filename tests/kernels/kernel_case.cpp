@@ -1,15 +1,14 @@
 #include "tests/kernels/kernel_case.hpp"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 
 #include "cache/optional_cache.hpp"
 #include "formats/activation.hpp"
 #include "formats/activation_quant.hpp"
-#include "generator/family_search.hpp"
-#include "generator/linear/family.hpp"
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
+#include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
 #include "tuner/operands.hpp"
@@ -55,8 +54,9 @@ std::optional<Quant> any_quant(std::string_view preset, DType dtype, Random& ran
 }
 
 /// Where the quant keeps outliers, there are a few or more than it keeps, depending on m.
-std::vector<std::byte> random_x(const WeightInfo& info, int64_t m) {
+std::vector<std::byte> random_x(const WeightInfo& info, int64_t m, bool one_signed) {
   std::vector<float> x = random_floats(m * info.k, 1);
+  for (float& value : x) value = one_signed ? std::abs(value) : value;
   Random random(5);
   for (int64_t i = 0; info.quant.outliers > 0 && i < m + 2; ++i) x[random.below(static_cast<int>(x.size()))] *= 20;
   return from_floats(x, info.dtype);
@@ -79,6 +79,7 @@ class PlacedMatrix {
         memory_(device.allocate(size_)) {}
 
   std::byte* data() const { return memory_.get() + offset_; }
+  std::span<const std::byte> memory() const { return {memory_.get(), size_}; }
   int64_t stride() const { return stride_; }
 
   void set(std::span<const std::byte> rows) const {
@@ -115,10 +116,11 @@ class PlacedMatrix {
 }  // namespace
 
 std::string KernelCase::text() const {
-  return fmt::format("{} {} on sm_{} x{}: {}, m={} {} bias={} residual={} x+{}/{} y+{}/{} codes={}", candidate.family,
-                     candidate.tiling.text(), target.arch, target.multiprocessors, problem.key(), m,
-                     name_of(problem.activation), bias, static_cast<int>(residual), x.offset, x.row_padding, y.offset,
-                     y.row_padding, passes_codes);
+  return fmt::format(
+      "{} {} on sm_{} x{}: {}, m={} {} bias={} residual={} x+{}/{} y+{}/{} codes={} constant={} one_signed={}",
+      candidate.family, candidate.tiling.text(), target.arch, target.multiprocessors, problem.key(), m,
+      name_of(problem.activation), bias, static_cast<int>(residual), x.offset, x.row_padding, y.offset, y.row_padding,
+      passes_codes, constant_weights, one_signed);
 }
 
 std::optional<KernelCase> draw_case(std::string_view family, const Target& target, const Wanted& wanted,
@@ -140,7 +142,7 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
     const auto activation = one_of({Activation::none, Activation::none, Activation::relu, Activation::gelu,
                                     Activation::gelu_tanh, Activation::silu},
                                    random);
-    const LinearProblem problem(weight, m, activation, gated);
+    const LinearProblem problem(weight, m, activation, gated, fp32_products(false, random.below(4) == 0));
     Target smaller = target;
     smaller.multiprocessors = one_of({target.multiprocessors, 4}, random);
     std::vector<Candidate> candidates = problem.candidates(smaller);
@@ -156,7 +158,9 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
                       one_of({Residual::none, Residual::none, Residual::separate, Residual::in_place}, random),
                       any_placement(random),
                       any_placement(random),
-                      quant->activations != Number::none && quant->outliers == 0 && random.below(3) == 0};
+                      quant->activations != Number::none && quant->outliers == 0 && random.below(3) == 0,
+                      random.below(3) == 0,
+                      !quant->zero_points && random.below(4) == 0};
   }
   return std::nullopt;
 }
@@ -177,16 +181,12 @@ CaseRunner::CaseRunner(Device& device, std::span<const KernelCase> cases)
   binaries_.compile_missing();
 }
 
-std::string CaseRunner::fault(const KernelCase& tested) const {
+std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLayer& host,
+                                       std::span<const std::byte> x_values,
+                                       std::span<const std::byte> residual_values) const {
   const WeightInfo& info = tested.problem.weight;
   const int64_t columns = tested.problem.output_columns();
-  const auto values = [&](int64_t count, uint64_t seed) { return from_floats(random_floats(count, seed), info.dtype); };
-  const auto x_values = random_x(info, tested.m);
-  const auto bias = values(tested.bias ? info.n : 0, 2);
-  const auto residual_values = values(tested.residual == Residual::none ? 0 : tested.m * columns, 3);
-
-  const LinearLayer layer({random_weight(info, 4), SharedBytes::own(bias)}, tested.problem.activation,
-                          tested.problem.gated);
+  const LinearLayer layer(host, tested.problem.activation, tested.problem.gated);
   const auto weights = device_.allocate(layer.device_bytes());
   const auto workspace = device_.allocate(tested.problem.workspace_bytes(tested.m));
   const int element = size_of(info.dtype);
@@ -209,31 +209,43 @@ std::string CaseRunner::fault(const KernelCase& tested) const {
   const Plan plan(device_, tested.recipe(), [&](const Kernel& kernel) -> std::shared_ptr<const Function> {
     return device_.load(kernel, binaries_.binary(binaries_.key_of(kernel)));
   });
-  std::array<std::vector<std::byte>, 2> results;
-  for (auto& result : results) {
-    y.set({});
-    residual.set(residual_values);
-    plan.run(layer.bind({.weights = weights.get(),
-                         .x = x.data(),
-                         .y = y.data(),
-                         .m = tested.m,
-                         .residual = tested.residual == Residual::none ? nullptr : residual.data(),
-                         .x_stride = x.stride(),
-                         .y_stride = y.stride(),
-                         .residual_stride = residual.stride(),
-                         .workspace = workspace.get(),
-                         .workspace_bytes = tested.problem.workspace_bytes(tested.m),
-                         .x_scales = reinterpret_cast<const float*>(x_scales.get())}));
-    result = y.get();
-    if (result.empty()) return "it wrote outside the rows of y";
+  y.set({});
+  residual.set(residual_values);
+  if (auto* emulated = dynamic_cast<emulator::EmulatedDevice*>(&device_)) {
+    emulated->pending_writes = {x.memory(), {weights.get(), tested.constant_weights ? 0 : layer.device_bytes()}};
   }
-  if (results[0] != results[1]) return "two runs gave different bits";
+  plan.run(layer.bind({.weights = weights.get(),
+                       .x = x.data(),
+                       .y = y.data(),
+                       .m = tested.m,
+                       .residual = tested.residual == Residual::none ? nullptr : residual.data(),
+                       .x_stride = x.stride(),
+                       .y_stride = y.stride(),
+                       .residual_stride = residual.stride(),
+                       .workspace = workspace.get(),
+                       .workspace_bytes = tested.problem.workspace_bytes(tested.m),
+                       .x_scales = reinterpret_cast<const float*>(x_scales.get()),
+                       .constant_weights = tested.constant_weights}));
+  return y.get();
+}
 
+std::string CaseRunner::fault(const KernelCase& tested) const {
+  const WeightInfo& info = tested.problem.weight;
+  const int64_t columns = tested.problem.output_columns();
+  const auto values = [&](int64_t count, uint64_t seed) { return from_floats(random_floats(count, seed), info.dtype); };
+  const auto x = random_x(info, tested.m, tested.one_signed);
+  const auto bias = values(tested.bias ? info.n : 0, 2);
+  const auto residual = values(tested.residual == Residual::none ? 0 : tested.m * columns, 3);
+  const PackedWeight weight = random_weight(info, 4);
+  const PackedLayer host{tested.one_signed ? without_signs(weight) : weight, SharedBytes::own(bias)};
+
+  const std::vector<std::byte> y = run(tested, host, x, residual);
+  if (y.empty()) return "it wrote outside the rows of y";
+  if (run(tested, host, x, residual) != y) return "two runs gave different bits";
   const Reference reference = linear_reference(
-      layer.host().weight, {to_floats(x_values, info.dtype), to_floats(bias, info.dtype),
-                            to_floats(residual_values, info.dtype), tested.problem.activation, tested.problem.gated,
-                            !family_named(linear_families(), tested.candidate.family)->uses_tensor_cores});
-  return compare(reference, indices_below(tested.m), results[0], columns).fault;
+      host.weight, {to_floats(x, info.dtype), to_floats(bias, info.dtype), to_floats(residual, info.dtype),
+                    tested.problem.activation, tested.problem.gated, tested.problem.fp32});
+  return compare(reference, indices_below(tested.m), y, columns).fault;
 }
 
 void check_cases(Device& device, std::span<const KernelCase> cases) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/packed_model.hpp"
 #include "formats/random.hpp"
 #include "formats/reference.hpp"
 #include "generator/linear/linear_problem.hpp"
@@ -30,6 +31,8 @@ struct KernelCase {
   Placement x;
   Placement y;
   bool passes_codes = false;  ///< The caller has quantised x.
+  bool constant_weights = false;
+  bool one_signed = false;
 
   Recipe recipe() const { return problem.recipe(candidate, target); }
   std::string text() const;
@@ -56,6 +59,10 @@ KernelCase fixed_case(const LinearProblem& problem, int64_t m, const Target& tar
 class CaseRunner {
  public:
   CaseRunner(Device& device, std::span<const KernelCase> cases);
+
+  /// y, or nothing if the kernel wrote outside its rows.
+  std::vector<std::byte> run(const KernelCase& tested, const PackedLayer& host, std::span<const std::byte> x_values,
+                             std::span<const std::byte> residual_values = {}) const;
 
   /// What is wrong, or nothing. It runs twice, since the same input must give the same bits.
   std::string fault(const KernelCase& tested) const;

@@ -53,6 +53,14 @@ TEST_CASE("a copy that is not waited for fails") {
   CHECK_THAT(fault_with(plant, decode_case()), contains("in flight"));
 }
 
+TEST_CASE("a read of weights before the previous kernel has ended fails, unless they are constant") {
+  const Plant plant{"linear/sliced_tile.cuh", "if (arguments_.constant_weights)", "if (true)"};
+  KernelCase tested = decode_case();
+  CHECK_THAT(fault_with(plant, tested), contains("what the previous kernel writes"));
+  tested.constant_weights = true;
+  CHECK_THAT(fault_with(plant, tested), no_fault());
+}
+
 TEST_CASE("a read past the last row of x fails, though its sums are never stored") {
   const Plant plant{"linear/x_tile.cuh", "token < tokens_", "token <= tokens_"};
   CHECK_THAT(fault_with(plant, decode_case()), contains("allocation"));

@@ -28,9 +28,9 @@ WeightInfo info_of(int64_t n, int64_t k, std::string_view quant, bool permuted =
 
 /// One call of a layer, with its operands on the device.
 struct LayerCall {
-  LayerCall(Device& on, const PackedWeight& weight, std::span<const float> x_values, bool exact_fp32 = false)
+  LayerCall(Device& on, const PackedWeight& weight, std::span<const float> x_values)
       : device(on),
-        layer({weight}, Activation::none, false, exact_fp32),
+        layer({weight}),
         m(std::ssize(x_values) / weight.info.k),
         problem(layer.problem(m)),
         weights(device.allocate(layer.device_bytes())),
@@ -54,7 +54,7 @@ struct LayerCall {
 
   /// Runs only the steps before the product.
   kernels::LinearArguments stage() const {
-    const Staging staging(problem.weight, /*for_tensor_cores=*/true);
+    const Staging staging(problem, /*for_tensor_cores=*/true);
     const Plan plan(device, {staging.steps(device.target().has_clusters())}, [&](const Kernel& kernel) {
       return std::shared_ptr(device.load(kernel, device.compiler().compile(kernel, device.target()).binary));
     });
@@ -164,22 +164,6 @@ TEST_CASE("an infinity or a NaN makes its own token NaN, and no other, on the GP
   check_non_finite_tokens(current_device());
 }
 
-TEST_CASE("an infinity makes its token NaN in three bf16 products, and stays one in exact fp32") {
-  constexpr int m = 128;
-  constexpr int n = 128;
-  constexpr int k = 512;
-  Target small = Target::named("H100");
-  small.multiprocessors = 1;  // So that this is work enough for the tensor cores.
-  emulator::EmulatedDevice device(small);
-  std::vector<float> x = random_floats(m * k, 1);
-  x[k + 3] = std::numeric_limits<float>::infinity();
-  const bool is_exact = GENERATE(false, true);
-  const std::vector<float> y = LayerCall(device, random_weight({n, k, DType::fp32}, 1), x, is_exact).run();
-  const auto token = std::span(y).subspan(n, n);
-  CHECK(std::ranges::all_of(token, [&](float value) { return is_exact ? std::isinf(value) : std::isnan(value); }));
-  CHECK(std::ranges::count_if(y, [](float value) { return !std::isfinite(value); }) == n);
-}
-
 TEST_CASE("outliers rescue a layer that plain int8 ruins") {
   // As in large language models, a few columns are hundreds of times the rest. They take the whole range of int8.
   constexpr int n = 256;
@@ -214,7 +198,7 @@ TEST_CASE("outliers rescue a layer that plain int8 ruins") {
 TEST_CASE("the kernels that quantise x compile with NVRTC") {
   for (const WeightInfo& info : awkward_layers()) {
     const Target target = Target::of_arch(info.quant.activations == Number::fp8 ? "sm_89" : "sm_80");
-    for (const Step& step : Staging(info, /*for_tensor_cores=*/true).steps(false)) {
+    for (const Step& step : Staging({info, 1}, /*for_tensor_cores=*/true).steps(false)) {
       CHECK(!Nvrtc::newest().compile(step.kernel, target).binary.empty());
     }
   }

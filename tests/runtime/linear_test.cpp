@@ -123,12 +123,13 @@ TEST_CASE("two permuted layers make a gated one only if they share the permutati
   CHECK_THROWS_WITH(Linear(model, "gate", "other", {}), contains("different permutations"));
 }
 
-TEST_CASE("an exact fp32 layer asks for a problem of its own at every batch size") {
-  const auto key = [](DType dtype, bool exact) {
-    return PlannedLayer({random_weight({8, 64, dtype, {2, 4}}, 1)}, {.exact_fp32 = exact}).layer.problem(100).key();
+TEST_CASE("an exact or fast fp32 layer asks for a problem of its own") {
+  const auto key = [](DType dtype, const LinearOptions& options) {
+    return PlannedLayer({random_weight({8, 64, dtype, {2, 4}}, 1)}, options).layer.problem(100).key();
   };
-  CHECK(key(DType::fp32, true) == key(DType::fp32, false) + " exact=1");
-  CHECK(key(DType::bf16, true) == key(DType::bf16, false));
+  CHECK(key(DType::fp32, {.fast_fp32 = true}) == key(DType::fp32, {}) + " fast=1");
+  CHECK(key(DType::fp32, {.exact_fp32 = true, .fast_fp32 = true}) == key(DType::fp32, {}) + " exact=1");
+  CHECK(key(DType::bf16, {.exact_fp32 = true}) == key(DType::bf16, {}));
 }
 
 TEST_CASE_METHOD(HostLayer, "two threads run one layer on two streams, in their own arenas", "[gpu]") {

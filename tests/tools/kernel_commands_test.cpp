@@ -117,11 +117,13 @@ TEST_CASE_METHOD(Commands, "a gate and its up projection are one problem, unless
   CHECK(emit(model) == emit({"--shape=1024x256"}));
 }
 
-TEST_CASE_METHOD(Commands, "--exact-fp32 is part of an fp32 problem, and of no other") {
-  const auto emit = [](const std::string& dtype) {
-    return run_nmgen({"emit", "--shape", "64x64", "--batch", "1", "--arch", "sm_90", "--dtype", dtype, "--exact-fp32"});
+TEST_CASE_METHOD(Commands, "--exact-fp32 and --fast-fp32 are part of an fp32 problem, and of no other") {
+  const std::string way = GENERATE("exact", "fast");
+  const auto emit = [&](const std::string& dtype) {
+    return run_nmgen(
+        {"emit", "--shape", "64x64", "--batch", "1", "--arch", "sm_90", "--dtype", dtype, "--" + way + "-fp32"});
   };
-  CHECK_THAT(emit("fp32").out, contains("dtype=fp32 exact=1\n"));
+  CHECK_THAT(emit("fp32").out, contains("dtype=fp32 " + way + "=1\n"));
   const CommandResult other = emit("bf16");
   CHECK_THAT(other.out, contains("dtype=bf16\n"));
   CHECK_THAT(other.err, contains("no layer is fp32"));

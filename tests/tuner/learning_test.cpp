@@ -80,7 +80,8 @@ TEST_CASE("a linear problem is read back from its key, and no other text is") {
   const WeightInfo quantised{96, 256, DType::fp16, {2, 4}, Quant::parse("w4a16,group=64", DType::fp16), true};
   const WeightInfo blocks{128, 256, DType::fp32, Pattern::parse("2:4/64x64")};
   for (const LinearProblem& problem : {LinearProblem(quantised, 100, Activation::silu, true),
-                                       LinearProblem(blocks, 1, Activation::none, false, true)}) {
+                                       LinearProblem(blocks, 1, Activation::none, false, Fp32Products::exact),
+                                       LinearProblem(blocks, 1, Activation::none, false, Fp32Products::fast)}) {
     CHECK(linear_problem_of(problem.key()).value().weight == problem.weight);
     CHECK_FALSE(linear_problem_of(problem.key() + " later=1"));
   }

@@ -7,6 +7,7 @@
 
 #include "cache/contents_text.hpp"
 #include "formats/errors.hpp"
+#include "runtime/dispatcher.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/scoped_variable.hpp"
 #include "tests/tuner/scripted_search.hpp"
@@ -41,6 +42,22 @@ TEST_CASE_METHOD(ScriptedSearch, "a longer search that was cut short before its 
   }
   CHECK(!search(database, trials).settled(problem));
   CHECK(tune().tiling == tiling(trials - 1));
+}
+
+TEST_CASE("a candidate in fp8 or fp32 is also checked on operands of one sign") {
+  const auto [dtype, quant] = GENERATE(std::pair(DType::bf16, "w8a8-fp8"), std::pair(DType::fp32, "none"));
+  emulator::EmulatedDevice device;
+  // Only sums of one sign grow past this.
+  device.tamper = [](const Kernel&, std::string_view, std::string text) {
+    constexpr std::string_view right = "activations::none(x)";
+    const size_t at = text.find(right);
+    return at == std::string::npos ? text : text.replace(at, right.size(), "smaller(x, 10.0F)");
+  };
+  const LinearOperands operands(device,
+                                LinearLayer({random_weight({16, 512, dtype, {}, Quant::parse(quant, dtype)}, 1)}), 0);
+  const LinearWorkload workload(operands, 1);
+  Dispatcher dispatcher(device, {});
+  CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, contains("on operands of one sign"));
 }
 
 TEST_CASE_METHOD(ScriptedSearch, "the fastest candidate does not win if one of its outputs is wrong") {

@@ -161,6 +161,12 @@ Cost cost_of(const Shape& shape, const LinearProblem& problem, const Target& tar
           .idle_cycles = waves * (1500 + (shape.split > 1 ? 1000 + outputs / 6 : outputs / 8))};
 }
 
+/// After how many steps the sums are set aside. Zero if they are short enough as they are.
+int run_steps(const Shape& shape, const LinearProblem& problem) {
+  const int steps = std::max(1, longest_fp32_sum / 2 / shape.values());
+  return problem.weight.dtype == DType::fp32 && shape.steps() / shape.split > 2 * steps ? steps : 0;
+}
+
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   if (is_in_atoms(problem.weight) || problem.weight.quant.activations != Number::none || problem.batch < 16) return {};
   std::vector<int> token_tiles = {32, 64, 128};
@@ -207,6 +213,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                               {"staggers", shape.staggers},
                               {"load_values", shape.load_values},
                               {"unrolled_runs", unrolled_runs(shape)},
+                              {"run_steps", run_steps(shape, problem)},
                               {"split", shape.split}},
                 .threads = shape.threads(),
                 .shared_bytes = shared_bytes,

@@ -41,7 +41,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                     .steps = layout.steps(),
                     .registers = tiling["depth"] * (rows * layout.words() + x_loads) + (rows + 1) * tokens,
                     .step_bytes = 2.0 * rows * layout.chunk_bytes() + tokens * layout.columns() * x_size,
-                    .step_cycles = rows * layout.values() * std::max(shuffles, instructions / 3) + 2 * x_loads}
+                    .step_cycles = rows * layout.values() * std::max(shuffles, instructions / 3) + 2 * x_loads,
+                    .step_terms = layout.values()}
       .design(problem, target);
 }
 

@@ -58,7 +58,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                     .steps = static_cast<int>(ceil_div(layout.k, layout.group * layout.grain_columns) * group_steps),
                     .registers = tiling["depth"] * registers + values + 3 * tokens,
                     .step_bytes = 4.0 * warp_size * registers + tokens * values * x_size * std::min(bands, 4),
-                    .step_cycles = std::max(l1_cycles, instructions / 3)}
+                    .step_cycles = std::max(l1_cycles, instructions / 3),
+                    .step_terms = values}
       .design(
           problem, target,
           {{"step_grains", grains}, {"step_width", width}, {"load_values", load_values}, {"run_values", run_values}});

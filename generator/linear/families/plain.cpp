@@ -18,7 +18,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                     .depth = 1,
                     .steps = static_cast<int>(ceil_div(problem.weight.k, step_columns)),
                     .registers = tokens,
-                    .step_cycles = step_columns * (20.0 + tokens)}
+                    .step_cycles = step_columns * (20.0 + tokens),
+                    .step_terms = step_columns}
       .design(problem, target);
 }
 

@@ -36,7 +36,7 @@ bool has_kernel(const Shape& shape) {
 }
 
 bool divides(const Shape& shape) {
-  const bool splits_a_block = shape.has_block_scales && shape.split > 1 && shape.steps() % shape.chunk_steps != 0;
+  const bool splits_a_block = shape.has_block_scales && shape.split > 1 && shape.steps() % shape.run_steps() != 0;
   const bool has_aligned_boxes = shape.weight_bytes() / shape.token_peers % 128 == 0;
   return !splits_a_block && has_aligned_boxes && shape.step.steps % (shape.split * shape.turns) == 0 &&
          shape.box_tokens() % (shape.boxes > 0 ? 8 : 1) == 0 && shape.tokens % (8 * shape.split) == 0 &&
@@ -100,7 +100,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const int budget = (target.shared_bytes() + 1024) / shape.resident - 1024 - fixed_bytes;
   const int stages =
       std::min(budget / (shape.stage_bytes() + barrier_bytes), 16 * shape.turns) / shape.turns * shape.turns;
-  if (stages < 3 || stages < 2 * shape.turns || shape.partial_sum_bytes() > stages * shape.stage_bytes()) {
+  if (stages < 3 || stages < 2 * shape.turns * std::max(shape.run_steps(), 1) ||
+      shape.partial_sum_bytes() > stages * shape.stage_bytes()) {
     return std::nullopt;
   }
 
@@ -114,7 +115,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                               {"turns", shape.turns},
                               {"skips", shape.skips()},
                               {"stages", stages},
-                              {"chunk_steps", shape.chunk_steps},
+                              {"run_blocks", shape.run_blocks},
+                              {"expands_early", shape.expands_early()},
                               {"boxes", shape.boxes},
                               {"box_tokens", shape.box_tokens()},
                               {"consumer_registers", registers->consumer},

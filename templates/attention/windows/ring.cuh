@@ -62,7 +62,7 @@ class WindowRing {
       ptx::wait_for_copies<Config::stages - 2>();
       ptx::sync_block();
       fetch(step + Config::stages - 1);
-      const Stage& ready = stage(step % Config::stages);
+      Stage& ready = stage(step % Config::stages);
       visit(ready.rows, ready.rows + Config::step, ready.edges);
     }
   }

@@ -97,6 +97,34 @@ void add_weighted(FeatureSums<Config>& sums, const Scores<Config>& weights, cons
   }
 }
 
+/// Adds a step's values that are not finite to the sums of the rows that have an edge to them, and leaves zeros in their
+/// place. The whole block calls it.
+template <class Config>
+void isolate_non_finite(FeatureSums<Config>& sums, SharedRow<Config>* values, const u32 (*edges)[window_rows]) {
+  using T = typename Config::Value;
+  constexpr int features = 8 * SharedRow<Config>::chunks;
+  const auto value = [&](int column, int feature) -> T& { return reinterpret_cast<T*>(values + column)[feature]; };
+  const auto is_finite = [](float number) { return 0 * number == 0; };
+#pragma unroll 1
+  for (int column = 0; column < Config::step; ++column) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if ((edges[column / 32][window_row(row)] >> column % 32 & 1) == 0) continue;
+#pragma unroll
+      for (int i = 0; i < sums.lane_columns; ++i) {
+        const float own = ptx::to_float(value(column, window_column(i)));
+        if (!is_finite(own)) sums(row, i) += own;
+      }
+    }
+  }
+  ptx::sync_block();
+#pragma unroll 1
+  for (int i = ptx::thread_index(); i < Config::step * features; i += Config::threads) {
+    if (T& own = value(i / features, i % features); !is_finite(ptx::to_float(own))) own = {};
+  }
+  ptx::sync_block();
+}
+
 /// Which of a lane's scores in a step are edges.
 template <class Config>
 class LaneEdges {

@@ -41,19 +41,22 @@ struct AtomWeights : AtomProducts<Scaling, Layout> {
 
   static Fetched fetch(const void* shared, int lane) { return Base::read_positions(shared, lane); }
 
-  template <int Count>
-  static void multiply_async(typename Base::Sum (&sums)[Count], const void* slab, const Fetched& positions,
-                             int /*tile*/, const void* x_tile, Fragments& /*expanded*/) {
+  static void expand(const Fetched& /*positions*/, int /*k_block*/, Fragments& /*expanded*/) {}
+
+  template <bool Fresh, int Count>
+  static void start_products(typename Base::Sum (&sums)[Count], const void* slab, const Fetched& positions,
+                             Fragments& /*expanded*/, const void* x_tile, int /*k_block*/) {
     const u64 weights = ptx::describe_weights(slab, layout().half_bytes());
     const u64 x = ptx::describe_x(x_tile);
     ptx::begin_products();
     if constexpr (Layout.sparse) {
-      ptx::wgmma_sparse<Operand, 0>(sums, weights, x, positions.at[0]);
+      ptx::wgmma_sparse<Operand, 0, Fresh>(sums, weights, x, positions.at[0]);
       ptx::wgmma_sparse<Operand, Base::second_selector>(sums, weights + weights_step, x + Base::x_step,
                                                         positions.at[Base::positions_word(0, 1)]);
     } else {
+      ptx::wgmma<Operand, Fresh>(sums, weights, x);
 #pragma unroll
-      for (int i = 0; i < Base::tile_fragments; ++i) {
+      for (int i = 1; i < Base::tile_fragments; ++i) {
         ptx::wgmma<Operand>(sums, weights + i * weights_step, x + i * Base::x_step);
       }
     }

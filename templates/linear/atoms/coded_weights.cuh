@@ -67,14 +67,7 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   static constexpr bool products_read_fetched = Layout.sparse;
 
   static Fetched fetch(const void* shared, int lane) { return read(shared, lane); }
-
-  /// `weights` must stay as they are until the product has ended.
-  template <int Count>
-  static void multiply_async(typename Base::Sum (&sums)[Count], const void* /*slab*/, const Fetched& atom, int tile,
-                             const void* x_tile, Fragments& weights) {
-    weights = decode(atom, tile);
-    Base::start_products(sums, weights, x_tile);
-  }
+  static void expand(const Fetched& atom, int k_block, Fragments& expanded) { expanded = decode(atom, k_block); }
 
   // For any kernel.
 

@@ -27,7 +27,7 @@ struct BandWeights : Atoms {
 #pragma unroll 1
     for (i64 i = i64{ptx::thread_index()} * ptx::block_count() + ptx::block_index(); i < sectors;
          i += i64{ptx::block_count()} * block_threads) {
-      ptx::prefetch_line(weights + Layout.first_byte + i * sector_bytes);
+      ptx::prefetch_to_l2(weights + Layout.first_byte + i * sector_bytes);
     }
   }
 
@@ -37,12 +37,13 @@ struct BandWeights : Atoms {
   }
 
   /// As the atoms', but where an entry is one column, x is transposed.
-  template <int Count>
-  static void multiply_async(typename Atoms::Sum (&sums)[Count], const void* slab,
-                             const typename Atoms::Fetched& fetched, int tile, const void* x_tile,
-                             typename Atoms::Fragments& expanded) {
+  template <bool Fresh, int Count>
+  static void start_products(typename Atoms::Sum (&sums)[Count], const void* slab,
+                             const typename Atoms::Fetched& fetched, typename Atoms::Fragments& expanded,
+                             const void* x_tile, int k_block) {
+    static_assert(!Fresh, "sums of 16 bits and of integers are never promoted");
     if constexpr (entry_columns > 1) {
-      Atoms::multiply_async(sums, slab, fetched, tile, x_tile, expanded);
+      Atoms::template start_products<Fresh>(sums, slab, fetched, expanded, x_tile, k_block);
     } else {
       constexpr int fragment_x_bytes = 16 * 128;
       const u64 weights = ptx::describe_weights(slab, Atoms::layout().half_bytes());

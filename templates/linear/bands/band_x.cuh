@@ -17,11 +17,10 @@ class NextEntries {
   NextEntries(const u8* weights, const XShare& share, int first_entry)
       : own_(Weights::entries(weights, share.first_row) + first_entry),
         first_step_(share.first_step),
-        stride_(share.step_stride) {
-    load(first_step_);
-  }
+        stride_(share.step_stride) {}
 
   int operator[](int i) const { return columns_[i]; }
+  void start() { load(first_step_); }
   void move_past(int ahead) { load(first_step_ + ahead + stride_); }
 
  private:
@@ -63,6 +62,8 @@ requires(Weights::entry_columns > 1) class XCopier<Weights, Tokens, Threads> {
         from_(static_cast<const Operand*>(arguments.x) + (share.first_token + token_) * stride_),
         columns_(arguments.weights, share, piece_) {}
 
+  void start() { columns_.start(); }
+
   void copy(Tile* tile, int ahead) {
     const bool exists = columns_[0] < Weights::x_columns;
     const Operand* from = from_ + (exists ? columns_[0] : 0);
@@ -99,6 +100,8 @@ requires(Weights::entry_columns == 1) class XCopier<Weights, Tokens, Threads> {
         stride_(arguments.x_stride),
         from_(static_cast<const Operand*>(arguments.x) + share.first_token + piece_ * Tile::piece_tokens),
         columns_(arguments.weights, share, smaller(column_, Tile::columns - count)) {}
+
+  void start() { columns_.start(); }
 
   void copy(Tile* tile, int ahead) {
     if (Threads / lanes > Tile::columns && column_ >= Tile::columns) return;

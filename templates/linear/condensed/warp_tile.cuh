@@ -29,6 +29,28 @@ class WarpTile {
 
   float sums[thread_tokens][thread_rows] = {};
 
+  /// Rounding errors grow with the terms of one fp32 sum, so a long one is set aside now and then, in local memory.
+  using Totals = Four[thread_tokens * thread_rows / 4];
+
+  void add_to(Four* totals) {
+#pragma unroll
+    for (int i = 0; i < thread_tokens * thread_rows; i += 4) {
+      float* own = &sums[i / thread_rows][i % thread_rows];
+      const Four old = totals[i / 4];
+      totals[i / 4] = {old.at[0] + own[0], old.at[1] + own[1], old.at[2] + own[2], old.at[3] + own[3]};
+      own[0] = own[1] = own[2] = own[3] = 0;
+      if (i % 16 == 12) ptx::sync_warp();  // Or all the loads would come first, and take as many registers as the sums.
+    }
+  }
+
+  void add(const Four* totals) {
+#pragma unroll
+    for (int i = 0; i < thread_tokens * thread_rows; ++i) {
+      sums[i / thread_rows][i % thread_rows] += totals[i / 4].at[i % 4];
+      if (i % 16 == 15) ptx::sync_warp();
+    }
+  }
+
   void multiply(const Stage& stage) {
 #pragma unroll(Config::unrolled_runs)
     for (int run = 0; run < Stage::runs; ++run) {

@@ -9,10 +9,10 @@
 
 namespace kernels {
 
-/// `Decoder` derives from this, and has `decode(atom, tile)`. A span of fp32 meets twice as many columns of bf16.
-template <class Decoder, class Value, RecordLayout Layout, bool Sparse>
+/// `Decoder` derives from this, and has `decode(atom, k_block)`. A span meets `SpanColumns` of x, as it is staged.
+template <class Decoder, class Value, RecordLayout Layout, bool Sparse, int SpanColumns = RecordLayout::span_columns>
 struct RecordAtoms : TileProducts<Unscaled<Value>, typename Conditional<is_same<Value, fp32>, bf16, Value>::Type,
-                                  Sparse, Layout.atom_spans() * RecordLayout::span_columns * sizeof(Value) / 2> {
+                                  Sparse, Layout.atom_spans() * SpanColumns> {
   static constexpr int atom_bytes = Layout.atom_records() * Layout.chunk_bytes();
   static constexpr int steps = Layout.atoms();
   static constexpr bool spreads_x =
@@ -51,11 +51,9 @@ struct RecordAtoms : TileProducts<Unscaled<Value>, typename Conditional<is_same<
   static Atom read(const void* shared, int lane) { return {static_cast<const u8*>(shared), lane}; }
   static Fetched fetch(const void* shared, int lane) { return read(shared, lane); }
 
-  template <int Count, class Fragments>
-  static void multiply_async(float (&sums)[Count], const void* /*slab*/, const Fetched& atom, int tile,
-                             const void* x_tile, Fragments& weights) {
-    weights = Decoder::decode(atom, tile);
-    Decoder::start_products(sums, weights, x_tile);
+  template <class Fragments>
+  static void expand(const Fetched& atom, int k_block, Fragments& expanded) {
+    expanded = Decoder::decode(atom, k_block);
   }
 };
 

@@ -19,7 +19,7 @@ struct RecordPlace {
       : chunk(weights + Weights::layout().chunk_offset(weight_row / RecordLayout::rows, record)),
         row(weight_row % RecordLayout::rows) {}
 
-  /// A load that `streams` passes L1 by, and may come before the wait for the previous kernel.
+  /// A load that `streams` passes L1 by.
   template <int Count>
   Vector<u32, Count> words(int first, bool streams) const {
     const u8* from = chunk + Weights::layout().word_offset(row, first);

@@ -20,6 +20,8 @@ struct RecordWeights {
   static constexpr int window_grains = Layout.window_grains();
   static constexpr int windows = Layout.windows();
 
+  static void prefetch_tables(const u8* /*weights*/, int /*block_threads*/) {}
+
   struct Record {
     u32 words[Layout.words()];
   };

@@ -1,7 +1,11 @@
-// Multiplies fp32 records of any pattern as three products in bf16.
+// Multiplies fp32 records of any pattern as several products in bf16.
 //
-// Each number is the sum of a high and a low part, and w·x ≈ w_high·x_high + w_low·x_high + w_high·x_low. A tile of x
-// holds one span, its high parts and then its low ones. The weights' fragments lie likewise.
+// Each number is the sum of `Parts`, and each part is 2⁸ times smaller than the one before. Part i of a weight meets
+// part j of x unless i + j ≥ Parts. So three parts make six products, which leave out less than fp32 rounds away, and
+// two make three.
+//
+// A k-block is one span, and each part of its x is half a tile. The smallest terms go first, since the tensor cores
+// truncate each to the precision of the sum so far. That is also the order of the parts of x.
 #pragma once
 
 #include "linear/records/record_atoms.cuh"
@@ -9,43 +13,58 @@
 
 namespace kernels {
 
-template <class Value, RecordLayout Layout>
-struct SplitRecords : RecordAtoms<SplitRecords<Value, Layout>, Value, Layout, false> {
-  using Base = RecordAtoms<SplitRecords, Value, Layout, false>;
-  using typename Base::Fragments;
+template <int Parts, RecordLayout Layout>
+struct SplitRecords : RecordAtoms<SplitRecords<Parts, Layout>, fp32, Layout, false, Layout.split_span_columns(Parts)> {
+  using Base = RecordAtoms<SplitRecords, fp32, Layout, false, Layout.split_span_columns(Parts)>;
 
-  static Fragments decode(const typename Base::Atom& atom, int tile) {
+  static constexpr int k_blocks = Layout.atom_spans();
+  static constexpr int x_halves = Parts;
+
+  /// Each part's, for the span's first and second 16 columns.
+  struct Fragments {
+    Words4 values[Parts][2];
+  };
+
+  static Fragments decode(const typename Base::Atom& atom, int k_block) {
     Fragments fragments = {};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const Span<Value, Layout> span(atom.record(row, tile), tile, atom.lane % 4 * 2);
+      const Span<fp32, Layout> span(atom.record(row, k_block), k_block, atom.lane % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto pair = span.pair(i);
-        const SplitPair parts(ptx::as_float(pair.first), ptx::as_float(pair.second));
-        fragments.values[i / 2].at[i % 2 * 2 + row] = parts.high;
-        fragments.values[2 + i / 2].at[i % 2 * 2 + row] = parts.low;
+        const Words4 parts = split_pair<Parts>(ptx::as_float(pair.first), ptx::as_float(pair.second));
+#pragma unroll
+        for (int part = 0; part < Parts; ++part) fragments.values[part][i / 2].at[i % 2 * 2 + row] = parts.at[part];
       }
     }
     return fragments;
   }
 
   static void multiply(float* sums, const Fragments& weights, int half, const Words4& x) {
-    if (half == 0) Base::multiply(sums, weights, 1, x);
-    Base::multiply(sums, weights, 0, x);
+#pragma unroll
+    for (int part = half; part >= 0; --part) {
+      ptx::mma<bf16>(sums, weights.values[part][0], x.at[0], x.at[1]);
+      ptx::mma<bf16>(sums, weights.values[part][1], x.at[2], x.at[3]);
+    }
   }
 
-  template <int Count>
-  static void start_products(float (&sums)[Count], Fragments& weights, const void* x_tile) {
-    const u64 x = ptx::describe_x(x_tile);
+  template <bool Fresh, int Count>
+  static void start_products(float (&sums)[Count], const void* /*slab*/, const typename Base::Fetched& /*atom*/,
+                             Fragments& weights, const void* step_x, int k_block) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::pin(weights.values[i]);
+    for (int i = 0; i < 2 * Parts; ++i) ptx::pin(weights.values[i / 2][i % 2]);
     ptx::begin_products();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      ptx::wgmma<bf16>(sums, weights.values[i], x + i * Base::x_step);
-      ptx::wgmma<bf16>(sums, weights.values[2 + i], x + i * Base::x_step);
-      ptx::wgmma<bf16>(sums, weights.values[i], x + (2 + i) * Base::x_step);
+    for (int half = 0; half < Parts; ++half) {
+      const int place = k_block * Parts + half;
+      const u64 x = Base::template describe_tile<Count>(step_x, place / 2) + place % 2 * 2 * Base::x_step;
+#pragma unroll
+      for (int part = half; part >= 0; --part) {
+        half == 0 ? ptx::wgmma<bf16, Fresh>(sums, weights.values[part][0], x)
+                  : ptx::wgmma<bf16>(sums, weights.values[part][0], x);
+        ptx::wgmma<bf16>(sums, weights.values[part][1], x + Base::x_step);
+      }
     }
   }
 };

@@ -10,6 +10,7 @@ struct StagingArguments {
   const void* x;
   i64 m;
   i64 x_stride;
+  bool constant_weights;  ///< As in LinearArguments.
 
   // The rest is the workspace.
   void* staged_x;        ///< [m, padded_k], in the order of the layout's columns.

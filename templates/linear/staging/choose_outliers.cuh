@@ -31,7 +31,6 @@ void choose_outliers(const StagingArguments& arguments) {
   const int first = ptx::block_index() * warp_size;
   const bool is_writer = ptx::thread_index() == 0;
 
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
   const float own_maximum = arguments.column_maxima[first + ptx::thread_index() % warp_size];
 

@@ -19,7 +19,6 @@ void column_maxima(const StagingArguments& arguments) {
   const int first = ptx::block_index() * warp_size + thread % pieces * piece_columns;
   const T* x = static_cast<const T*>(arguments.x);
 
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
   float largest[piece_columns] = {};
   const auto search = [&](bool is_aligned) {

@@ -24,7 +24,6 @@ void outlier_products(const StagingArguments& arguments) {
   const int tokens = static_cast<int>(smaller<i64>(arguments.m - first_token, Config::token_tile));
   auto& values = ptx::shared_memory<Vector<float, width>[Config::token_tile][places / width]>();
 
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
   const int count = *arguments.outlier_count;
   const int place = thread % places;

@@ -119,13 +119,9 @@ void quantise_x(const StagingArguments& arguments) {
   constexpr int rounds = ceil_div(Config::padded_k, HeldPieces<Config>::round_columns);
   const i64 token = ptx::block_index();
 
-  ptx::release_next_kernel();
-  float scale = 0;
-  if constexpr (Config::has_x_scale) {
-    scale =
-        ptx::as_float(ptx::stream_weights(reinterpret_cast<const u32*>(arguments.weights + Config::x_scale_offset)));
-  }
   ptx::wait_for_previous_kernel();
+  float scale = 0;
+  if constexpr (Config::has_x_scale) scale = *reinterpret_cast<const float*>(arguments.weights + Config::x_scale_offset);
 
   HeldPieces<Config> held;
   u32 largest = 0;

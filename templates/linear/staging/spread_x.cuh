@@ -1,5 +1,6 @@
 // Lays x out as the tensor cores take records: each record's columns, padded with zeros to whole spans. A span of fp32
-// becomes its high parts and then its low ones. A block owns a run of one token, and a thread eight columns of a span.
+// becomes its `parts` in bf16, the smallest first. A block owns a run of one token, and a thread eight columns of a
+// span.
 #pragma once
 
 #include "layouts/records.cuh"
@@ -23,23 +24,21 @@ void spread_x(const StagingArguments& arguments) {
   const T* row = static_cast<const T*>(arguments.x) + token * arguments.x_stride;
   u16* to = static_cast<u16*>(arguments.staged_x) + token * arguments.staged_stride;
 
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
   if (first >= Config::spans * span) return;
   const int count = smaller(Config::record_columns - in_record, Config::k - column);
   const Vector<T, piece_columns> values = load_some(row + column, count);
   if constexpr (is_same<T, fp32>) {
-    Words4 high;
-    Words4 low;
+    Words4 parts[Config::parts];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const SplitPair parts(values.at[2 * i], values.at[2 * i + 1]);
-      high.at[i] = parts.high;
-      low.at[i] = parts.low;
+      const Words4 split = split_pair<Config::parts>(values.at[2 * i], values.at[2 * i + 1]);
+#pragma unroll
+      for (int part = 0; part < Config::parts; ++part) parts[Config::parts - 1 - part].at[i] = split.at[part];
     }
-    to += first + first / span * span;
-    *reinterpret_cast<Words4*>(to) = high;
-    *reinterpret_cast<Words4*>(to + span) = low;
+    to += first / span * Config::split_span_columns + first % span;
+#pragma unroll
+    for (int part = 0; part < Config::parts; ++part) *reinterpret_cast<Words4*>(to + part * span) = parts[part];
   } else {
     *reinterpret_cast<Vector<T, piece_columns>*>(to + first) = values;
   }

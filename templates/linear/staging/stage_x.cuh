@@ -18,7 +18,7 @@ void stage_x(const StagingArguments& arguments) {
   const T* from = static_cast<const T*>(arguments.x) + token * arguments.x_stride;
   T* to = static_cast<T*>(arguments.staged_x) + token * Config::padded_k;
 
-  ptx::release_next_kernel();
+  if (!arguments.constant_weights) ptx::wait_for_previous_kernel();
   int sources[count] = {};
 #pragma unroll
   for (int i = 0; i < count; ++i) {

@@ -60,7 +60,6 @@ void transpose_x(const StagingArguments& arguments) {
   const auto column_at = [&](int i) { return static_cast<int>(block % column_blocks * side + i) * piece_columns; };
   auto& pieces = ptx::shared_memory<Words4[piece_columns][side][side]>();
 
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
   const TokenPatch<T> patch(static_cast<const T*>(arguments.x) + token_at(slow) * arguments.x_stride + column_at(fast),
                             arguments.x_stride, arguments.m - token_at(slow), Config::k - column_at(fast));

@@ -6,7 +6,6 @@
 // fetches one atom ahead, unless that would hold a stage that the ring cannot spare.
 #pragma once
 
-#include "linear/strip_sums.cuh"
 #include "linear/warpgroup/ring.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -34,38 +33,8 @@ class WarpgroupMainloop {
   WarpgroupMainloop(const Stages<Config>& stages, StageBarriers<Config>& barriers)
       : stages_(stages), barriers_(barriers) {}
 
-  /// Adds the products of the tile that starts at `row` to `sums`.
-  void run(Sums& sums, const u8* weights, int row) {
-    constexpr int chunk = Config::chunk_steps;
-    if constexpr (chunk == 0) {
-      multiply<steps>(sums);
-    } else {
-      const int first = Schedule().slice * Schedule::steps;
-#pragma unroll 1
-      for (int step = 0; step + chunk <= steps; step += chunk) add_chunk<chunk>(sums, weights, row, first + step);
-      if constexpr (steps % chunk > 0) add_chunk<steps % chunk>(sums, weights, row, first + steps - 1);
-    }
-  }
-
- private:
-  /// Sums keep too few bits for fp8 and fp32, and blocks have scales, so each chunk's are moved to other registers.
-  template <int Steps>
-  void add_chunk(Sums& sums, const u8* weights, int row, int step) {
-    Vector<float, 2> scales[slabs];
-#pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) {
-      scales[slab] =
-          Weights::block_scales(weights, row + Schedule::strip(slab) * AtomLayout::rows + lane_row(lane_), step);
-    }
-    Sums part = {};
-    multiply<Steps>(part);
-#pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) add_scaled(sums[slab], part[slab], scales[slab]);
-  }
-
-  template <int Steps>
-  void multiply(Sums& sums) {
-    constexpr int atoms = Steps * slabs;
+  void run(Sums& sums, const u8* /*weights*/, int /*row*/) {
+    constexpr int atoms = steps * slabs;
     constexpr int looped = atoms > lead ? (atoms - lead) / period * period : 0;
     for (auto& slab : sums) ptx::pin(slab);
 #pragma unroll
@@ -79,25 +48,27 @@ class WarpgroupMainloop {
     for (int i = looped; i < atoms; ++i) multiply_atom(sums, i, i > 0, i + lead < atoms);
     ptx::wait_for_products<0>();
     for (auto& slab : sums) ptx::pin(slab);
-    release();
+    releaser_.release();
   }
 
+ private:
   /// `atom` need be right only modulo `period`, and is a constant once the loops are unrolled.
   void multiply_atom(Sums& sums, int atom, bool follows_another, bool fetches) {
     const int slab = atom % slabs;
     if (lead == 0) fetch(atom);
 #pragma unroll
     for (int tile = 0; tile < Weights::x_tiles; ++tile) {
-      Weights::multiply_async(sums[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
-                              fetched_[atom % buffers], tile, stages_.x[multiplying_.stage][tile],
-                              expanded_[(atom * Weights::x_tiles + tile) % buffers]);
+      auto& expanded = expanded_[(atom * Weights::x_tiles + tile) % buffers];
+      Weights::expand(fetched_[atom % buffers], tile, expanded);
+      Weights::template start_products<false>(sums[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
+                                              fetched_[atom % buffers], expanded, stages_.x[multiplying_.stage], tile);
       ptx::commit_products();
       if (tile == Weights::x_tiles - 1) {
         if (slab == slabs - 1) multiplying_.advance();
         if (lead > 0 && fetches) fetch(atom + lead);
       }
       ptx::wait_for_products<1>();
-      if (follows_another && slab == 0 && tile == 0) release();
+      if (follows_another && slab == 0 && tile == 0) releaser_.release();
     }
   }
 
@@ -109,25 +80,14 @@ class WarpgroupMainloop {
     if (slab == slabs - 1) fetching_.advance();
   }
 
-  void release() {
-    const int stage = releasing_.stage;
-    releasing_.advance();
-    if constexpr (Schedule::partners == 1) {
-      if (lane_ == 0) ptx::arrive(&barriers_.empty[stage]);
-    } else if (lane_ < Schedule::partners) {
-      ptx::arrive_at_peer(&barriers_.empty[stage], partner_);
-    }
-  }
-
   const Stages<Config>& stages_;
   StageBarriers<Config>& barriers_;
   const int lane_ = ptx::thread_index() % warp_size;
   /// The shuffle shows the compiler that lanes agree.
   const int first_strip_ = ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;
-  const int partner_ = Schedule().rank_of_partner(lane_);
+  StageReleaser<Config> releaser_{barriers_};
   Cursor fetching_{Schedule::turn()};
   Cursor multiplying_ = fetching_;
-  Cursor releasing_ = fetching_;
   typename Weights::Fetched fetched_[buffers];
   typename Weights::Fragments expanded_[buffers];
 };

@@ -16,8 +16,9 @@ class Producer {
       : arguments_(arguments), stages_(stages), barriers_(barriers) {}
 
   void run() {
-    // Weights do not depend on the previous kernel, so the first are on their way while it ends.
-    int head_start = smaller(Config::stages, Schedule::steps);
+    // The first of constant weights are on their way while the previous kernel ends.
+    int head_start = arguments_.call.constant_weights ? smaller(Config::stages, Schedule::steps) : 0;
+    if (head_start == 0) ptx::wait_for_previous_kernel();
     schedule_.for_each_tile(arguments_.call.m, [&](int row, int token) {
       const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
                                 schedule_.token_peer);

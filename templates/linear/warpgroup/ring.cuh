@@ -44,4 +44,29 @@ struct RingCursor {
   }
 };
 
+/// Hands a consumer warp's stages back to the producers, in order.
+template <class Config>
+class StageReleaser {
+  using Schedule = TileSchedule<Config>;
+
+ public:
+  explicit StageReleaser(StageBarriers<Config>& barriers) : barriers_(barriers) {}
+
+  void release() {
+    const int stage = cursor_.stage;
+    cursor_.advance();
+    if constexpr (Schedule::partners == 1) {
+      if (lane_ == 0) ptx::arrive(&barriers_.empty[stage]);
+    } else if (lane_ < Schedule::partners) {
+      ptx::arrive_at_peer(&barriers_.empty[stage], partner_);
+    }
+  }
+
+ private:
+  StageBarriers<Config>& barriers_;
+  const int lane_ = ptx::thread_index() % warp_size;
+  const int partner_ = Schedule().rank_of_partner(lane_);
+  RingCursor<Config::stages, Config::turns> cursor_{Schedule::turn()};
+};
+
 }  // namespace kernels

@@ -105,8 +105,8 @@ class SkippingMainloop {
       users = ptx::shuffle(leads_warp ? barriers_.users[cursor_.stage] : 0, 0);
       if (users >> band_ & 1) {
         typename Weights::Fragments unused;
-        Weights::multiply_async(sums[0], stages_.atoms[cursor_.stage][4 * band_], {}, 0, stages_.x[cursor_.stage],
-                                unused);
+        Weights::template start_products<false>(sums[0], stages_.atoms[cursor_.stage][4 * band_], {}, unused,
+                                                stages_.x[cursor_.stage], 0);
         ptx::commit_products();
         ptx::wait_for_products<0>();
       }

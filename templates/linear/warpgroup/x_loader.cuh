@@ -60,7 +60,9 @@ requires Config::Weights::gathers_x class XLoader<Config> {
 
   XLoader(const WarpgroupArguments& arguments, const TileSchedule<Config>& schedule, int row, int token)
       : copier_(arguments.call, {row, token, smaller(Config::token_tile, static_cast<int>(arguments.call.m) - token),
-                                 schedule.step_of_k(0), 1, ptx::thread_index() % threads}) {}
+                                 schedule.step_of_k(0), 1, ptx::thread_index() % threads}) {
+    copier_.start();
+  }
 
   int counted_bytes() const { return 0; }
 

@@ -51,6 +51,15 @@ void check_previous_kernel_is_done(const Thread& thread, std::string_view access
   }
 }
 
+void check_early_read(const Thread& thread, const void* from) {
+  const auto* byte = static_cast<const std::byte*>(from);
+  for (const std::span<const std::byte> written : thread.cluster().launch.pending_writes) {
+    if (byte >= written.data() && byte < written.data() + written.size()) {
+      check_previous_kernel_is_done(thread, "a load of what the previous kernel writes");
+    }
+  }
+}
+
 bool gather_lanes(Thread& thread, Lanes lanes, void* operands) {
   Warp& warp = thread.warp;
   if (warp.arrived_lanes++ == 0) {

@@ -26,6 +26,7 @@ Mbarrier& barrier_in(Block& block, const Thread& thread, const void* own);
 
 /// Faults if the previous kernel may still be running.
 void check_previous_kernel_is_done(const Thread& thread, std::string_view access);
+void check_early_read(const Thread& thread, const void* from);
 
 /// Which lanes a collective instruction needs.
 enum class Lanes {

@@ -13,9 +13,14 @@ u32 shared_address(const void* pointer) {
 }
 
 void read_early(void* to, const void* from, int bytes, Site site) {
-  enter("an early load", site);
+  check_early_read(enter("an early load", site), from);
   check_global("a load", from, bytes, bytes);
   std::memcpy(to, from, bytes);
+}
+
+void prefetch_to_l2(const void* from, Site site) {
+  enter("prefetch_to_l2", site);
+  check_global("a prefetch", from, 1);
 }
 
 void copy_async(void* to, const void* from, int bytes, Site site) {
@@ -23,6 +28,7 @@ void copy_async(void* to, const void* from, int bytes, Site site) {
   if (bytes < 0 || bytes > 16) fault("it copies 0 to 16 bytes, not {}", bytes);
   thread.own_block().shared.check("a store", to, sizeof(Words4), sizeof(Words4));
   check_global("a load", from, bytes, sizeof(Words4));
+  if (bytes > 0) check_early_read(thread, from);
   std::memset(to, poison, sizeof(Words4));
   thread.copies.start({to, from, bytes});
 }

@@ -16,6 +16,7 @@ Box checked_box(const Thread& thread, const void* map, int column, int row, cons
 }
 
 void start_load(Block& block, const Thread& thread, const Box& box, const void* own_barrier) {
+  check_early_read(thread, box.matrix());
   Mbarrier& barrier = barrier_in(block, thread, own_barrier);
   std::memset(block.shared.data() + box.shared_offset(), poison, box.shared_bytes());
   barrier.started_bytes += box.bytes();

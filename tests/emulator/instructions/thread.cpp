@@ -9,7 +9,7 @@ namespace {
 constexpr int whole_block = 0;
 
 /// The hardware counts warps, and a warp that has exited holds up no barrier of the whole block.
-void sync(Thread& thread, int number, int threads) {
+void sync(Thread& thread, int number, int threads, bool waits = true) {
   Block& block = thread.own_block();
   NamedBarrier& barrier = block.named_barriers[number];
   const auto is_full = [&] {
@@ -32,8 +32,15 @@ void sync(Thread& thread, int number, int threads) {
     ++barrier.arrived_warps;
     if (is_full()) release();
   });
+  if (!waits) return;
   thread.wait_until([&] { return barrier.phase != phase || is_full(); });
   if (barrier.phase == phase) release();
+}
+
+void sync_named(Thread& thread, int barrier, int threads, bool waits) {
+  if (barrier < 1 || barrier > 15) fault("barriers run from 1 to 15, not to {}", barrier);
+  if (threads <= 0 || threads % warp_size != 0) fault("{} threads are not whole warps", threads);
+  sync(thread, barrier, threads, waits);
 }
 
 }  // namespace
@@ -42,11 +49,21 @@ void sync_warp(Site site) { gather_lanes(enter("sync_warp", site), Lanes::live, 
 
 void sync_block(Site site) { sync(enter("sync_block", site), 0, whole_block); }
 
+bool any_in_block(bool condition, Site site) {
+  Thread& thread = enter("any_in_block", site);
+  Block& block = thread.own_block();
+  const u64 vote = ++thread.votes;
+  if (condition) block.last_true_votes[vote % 2] = vote;
+  sync(thread, 0, whole_block);
+  return block.last_true_votes[vote % 2] == vote;
+}
+
 void sync_warps(int barrier, int threads, Site site) {
-  Thread& thread = enter("sync_warps", site);
-  if (barrier < 1 || barrier > 15) fault("barriers run from 1 to 15, not to {}", barrier);
-  if (threads <= 0 || threads % warp_size != 0) fault("{} threads are not whole warps", threads);
-  sync(thread, barrier, threads);
+  sync_named(enter("sync_warps", site), barrier, threads, /*waits=*/true);
+}
+
+void arrive_at_warps(int barrier, int threads, Site site) {
+  sync_named(enter("arrive_at_warps", site), barrier, threads, /*waits=*/false);
 }
 
 u32 shuffle(u32 value, u32 lane, Site site) {

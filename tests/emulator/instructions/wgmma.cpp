@@ -76,6 +76,9 @@ void finish(const AsyncProduct& product, const SharedMemory& shared) {
     const PerLane<Words4> weights = read_weights(shared, *product.weights_descriptor);
     if (std::memcmp(&weights, &product.weights_at_issue, sizeof weights) != 0) fault("weights changed under a wgmma");
   }
+  if (product.is_fresh) {
+    for (void* sums : product.sums) std::memset(sums, 0, product.x_at_issue.size() * 4 * sizeof(float));
+  }
   for (int group = 0; group < std::ssize(product.x_at_issue); ++group) {
     WeightTile::Activations x = read_x(shared, product, group);
     const WeightTile::Activations& earlier = product.x_at_issue[group];
@@ -124,7 +127,7 @@ void wgmma(void* sums, int tokens, WeightFragment a, const Words4* fragment, u64
       fragments[lane].values = values[lane];
       all_sums[lane] = lanes[lane]->sums;
     }
-    AsyncProduct product{WeightTile(fragments), all_sums, x, own_rows, places, values};
+    AsyncProduct product{WeightTile(fragments), all_sums, x, own_rows, places, values, a.is_fresh};
     if (offset_of(x) % group_bytes + (x.is_transposed ? token_bytes : product.weights.depth_bytes()) > token_bytes) {
       fault("x at byte {} is misaligned: its steps must lie in the first 128 bytes from a multiple of 1024",
             offset_of(x));

@@ -27,6 +27,8 @@ inline void prefetch_line(const void* from, Site site = {}) {
   host::read_early(&unused, from, 1, site);
 }
 
+inline void prefetch_to_l2(const void* from, Site site = {}) { host::prefetch_to_l2(from, site); }
+
 inline void copy_async(Words4* to, const void* from, int bytes, Site site = {}) {
   host::copy_async(to, from, bytes, site);
 }

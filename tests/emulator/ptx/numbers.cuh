@@ -22,6 +22,13 @@ u32 round_to_pair(float low, float high) {
   return round(low) | u32{round(high)} << 16;
 }
 
+inline u32 round_to_finite_bf16_pair(float low, float high) {
+  const auto held = [](float value) {
+    return __builtin_fabsf(value) > 0x1.fep127F ? __builtin_copysignf(0x1.fep127F, value) : value;
+  };
+  return round_to_pair<bf16>(held(low), held(high));
+}
+
 inline u32 round_to_fp8_pair(float low, float high, Site site = {}) { return host::round_to_fp8_pair(low, high, site); }
 inline int round_to_int(float value) { return host::round_to_int(value); }
 

@@ -15,11 +15,12 @@ T& shared_memory() {
 }
 
 using host::wait_for_previous_kernel;
-inline void release_next_kernel() {}
 
 inline void sync_warp(Site site = {}) { host::sync_warp(site); }
 inline void sync_block(Site site = {}) { host::sync_block(site); }
+inline bool any_in_block(bool condition, Site site = {}) { return host::any_in_block(condition, site); }
 inline void sync_warps(int barrier, int threads, Site site = {}) { host::sync_warps(barrier, threads, site); }
+inline void arrive_at_warps(int barrier, int threads, Site site = {}) { host::arrive_at_warps(barrier, threads, site); }
 inline u32 shuffle(u32 value, u32 lane, Site site = {}) { return host::shuffle(value, lane, site); }
 inline float exchange(float value, int bits, Site site = {}) {
   return __builtin_bit_cast(float, host::shuffle(__builtin_bit_cast(u32, value), thread_index() ^ bits, site));
