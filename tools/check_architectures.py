@@ -15,6 +15,7 @@ Parameters and buffers must be equal. Outputs are compared too, where an input c
 import argparse
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import multiprocessing
@@ -38,10 +39,10 @@ import _nmgen_command
 import nmgen
 
 SAME, SAME_PARAMETERS, REFUSED, WRONG = "same", "same parameters, not run", "refused", "WRONG"
-NOT_BUILT, NO_LAYERS = "could not be built", "has no layer to prune"
+NOT_BUILT, NO_MODEL, NO_LAYERS = "could not be built", "only a part of another", "has no layer to prune"
 TRIPS = ("pack", "fp16", "save", "save_pretrained")
 
-MOST_PARAMETERS = 40e6
+MOST_PARAMETERS = 80e6
 MOST_MEMORY = 5 << 30
 MOST_SECONDS = 600
 HEADS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "OBJECT_DETECTION")
@@ -51,19 +52,36 @@ PARTS = {  # Of the composite models that have no default. GPT-2 brings Conv1D l
     "speech-encoder-decoder": {"encoder": "wav2vec2", "decoder": "gpt2"},
     "vision-text-dual-encoder": {"vision_config": "vit", "text_config": "bert"},
 }
+BLANKS = {  # For the settings that some default configs leave at None, though their models need them.
+    "head_dim": 32,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+    "prediction_length": 4,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "vocabulary_map": {"<image>": 1},
+    "layer_types": ["full_attention"] * 2,
+}
+DERIVED = {"per_layer_config", "out_features", "out_indices", "stage_names", "_name_or_path", "output_attentions"}
 
 # The largest value of each setting whose name ends so. The first match counts.
 COUNTS = {
+    r"index_topk": 16,
     r"experts_per_tok(en)?|top_?k(_experts)?|moe_k": 2,
     r"n_group|topk_group|first_k_dense_replace|shared_experts": 1,
     r"experts": 4,
     r"kv_shared_layers": 0,
     r"layers?|depths?|blocks": 2,
-    r"vocab_size.*": 512,
+    r"vocab_size.*|hash_group_vocab": 512,
     r"max_position_embeddings": 512,
 }
 WIDTHS = {
-    r"heads?": 2,
+    r"mamba_(n|num)_heads": 4,
+    r"heads|n_head": 2,
+    r"n_groups": 1,
+    r"upsample_groups": 64,
+    r"rotary_dim": 16,
     r"head_(dim|size)|d_kv|d_head|kv_channels|lora_rank": 32,
     r"hidden_(size|dim)|d_model|n_embd|emb(ed|edding)?_(dim|size)|^dim|d_embed|projection_dim|width": 64,
 }
@@ -75,24 +93,32 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def shrunk(settings: dict[str, Any], limits: dict[str, int]) -> dict[str, Any]:
+def shrunk(settings: dict[str, Any], limits: dict[str, int], repairs: bool) -> dict[str, Any]:
+    """With `repairs`, it also fills the BLANKS, and leaves the config to work out what is DERIVED."""
     depth = settings.get("num_hidden_layers")
     result = {}
     for key, value in settings.items():
         limit = next((limit for ending, limit in limits.items() if re.search(f"({ending})$", key)), None)
-        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
-            value = shrunk(value, limits)
+        if key in DERIVED and repairs:
+            continue
+        if value is None and repairs:
+            value = BLANKS.get(key)
+        elif isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            value = shrunk(value, limits, repairs)
         elif type(value) is int and re.search("token_(id|index)$", key) and value >= 512:
             value = 256 + value % 256
         elif type(value) is int and limit is not None:
             value = min(value, limit)
         elif isinstance(value, list | tuple) and key.endswith("depths"):
             value = [min(count, 2) for count in value]
-        elif isinstance(value, list | tuple) and len(value) == depth and depth > 4:  # One for each block.
-            value = [value[0], next((other for other in value if other != value[0]), value[0])]
-        elif key == "mrope_section" and limits.keys() & WIDTHS.keys():
-            value = [4, 6, 6]
+        elif isinstance(value, list | tuple) and len(value) == depth and depth > 4 and limits.keys() & COUNTS.keys():
+            value = [value[0], next((other for other in value if other != value[0]), value[0])]  # Each kind of block.
         result[key] = value
+    if settings.get("model_type") == "mamba2":
+        result["num_heads"] = result["hidden_size"] * result["expand"] // result["head_dim"]
+    if settings.get("rope_parameters") and re.search("_vl|omni|glm4v|glm_(image|ocr)", settings.get("model_type", "")):
+        half = (result.get("head_dim") or 32) * settings["rope_parameters"].get("partial_rotary_factor", 1) // 2
+        result["rope_parameters"]["mrope_section"] = [int(half * share) for share in (3 / 8, 3 / 8, 1 / 4)]
     return result
 
 
@@ -103,13 +129,13 @@ def class_of(model_type: str) -> Any:
     config_class = transformers.CONFIG_MAPPING[model_type]
     for mapping in (*(f"MODEL_FOR_{head}_MAPPING_NAMES" for head in HEADS), "MODEL_MAPPING_NAMES"):
         if name := getattr(modeling_auto, mapping).get(model_type):
-            return getattr(transformers, name if isinstance(name, str) else name[0])
+            return getattr(transformers, name if isinstance(name, str) else name[0], None)
     package = sys.modules[config_class.__module__.rpartition(".")[0]]
     classes = [getattr(package, name) for name in package.__all__ if re.search("Model|For|Backbone|coder$", name)]
     for found in classes:
         if getattr(found, "config_class", None) is config_class and "PreTrained" not in found.__name__:
             return found
-    raise LookupError("it is only a part of another model")
+    return None
 
 
 def tiny_models(model_type: str) -> Iterator[Callable[[], Any]]:
@@ -121,8 +147,8 @@ def tiny_models(model_type: str) -> Iterator[Callable[[], Any]]:
     if "decoder" in parts:
         parts["decoder"] |= {"is_decoder": True, "add_cross_attention": True}
 
-    def build(limits: dict[str, int]) -> Any:
-        config = config_class.from_dict(shrunk(parts or config_class().to_dict(), limits))
+    def build(limits: dict[str, int], repairs: bool) -> Any:
+        config = config_class.from_dict(shrunk(parts or config_class().to_dict(), limits, repairs))
         with torch.device("meta"):
             size = class_of(model_type)(copy.deepcopy(config)).num_parameters()
         if size > MOST_PARAMETERS:
@@ -134,7 +160,7 @@ def tiny_models(model_type: str) -> Iterator[Callable[[], Any]]:
         return model
 
     for limits in (COUNTS | WIDTHS | MLP_WIDTHS, COUNTS | MLP_WIDTHS, WIDTHS | MLP_WIDTHS, COUNTS, {}):
-        yield lambda limits=limits: build(limits)
+        yield from (functools.partial(build, limits, repairs) for repairs in (False, True))
 
 
 def guessed_inputs(model: Any) -> Iterator[dict[str, Tensor]]:
@@ -144,11 +170,11 @@ def guessed_inputs(model: Any) -> Iterator[dict[str, Tensor]]:
         return value if isinstance(value, int) else value[0]
 
     tokens, side = torch.arange(3, 11)[None], min(setting("image_size", 64), 512)
-    bins = setting("num_mel_bins", 80)
+    image, bins = torch.randn(1, setting("num_channels", 3), side, side), setting("num_mel_bins", 80)
     choices = {
         "input_ids": [tokens],
         "decoder_input_ids": [tokens],
-        "pixel_values": [torch.randn(1, setting("num_channels", 3), side, side)],
+        "pixel_values": [image, image[:, None].repeat(1, min(setting("num_frames", 2), 16), 1, 1, 1)],
         "input_values": [torch.randn(1, 4000), torch.randn(1, 1, 4000)],
         "input_features": [torch.randn(1, bins, 2 * setting("max_source_positions", 32)), torch.randn(1, 64, bins)],
     }
@@ -270,6 +296,8 @@ def check(model_type: str) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
+            if class_of(model_type) is None:
+                return dict.fromkeys(TRIPS, Outcome(NO_MODEL))
             trips = Trips(model_type, Path(folder))
         except Exception as error:
             return dict.fromkeys(TRIPS, Outcome(NOT_BUILT, repr(error)))
@@ -310,7 +338,7 @@ def main() -> None:
             print(f"{model_type} ({trips}): {outcome.verdict}", *outcome.reason[:300].split(), flush=True)
 
     print(f"\n{'':26}" + "".join(f"{trip:>17}" for trip in TRIPS))
-    for verdict in (SAME, SAME_PARAMETERS, NO_LAYERS, REFUSED, NOT_BUILT, WRONG):
+    for verdict in (SAME, SAME_PARAMETERS, NO_LAYERS, NO_MODEL, REFUSED, NOT_BUILT, WRONG):
         print(f"{verdict:26}" + "".join(f"{counts[trip, verdict]:17}" for trip in TRIPS))
     sys.exit(any(verdict == WRONG for _, verdict in counts))
 

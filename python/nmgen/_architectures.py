@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ._core import Error
 
@@ -37,9 +38,11 @@ def optional_pooler(model: Any) -> set[str]:
 
 
 def layers_touched_by_parents(model: nn.Module) -> set[nn.Module]:
-    """Those that a sparse layer cannot replace, since their weight is read at each call, or written."""
+    """Those that a sparse layer cannot replace, since a parent uses their weight, or keeps them in a plain list."""
     layers: set[nn.Module] = set()
     for module in model.modules():
+        attributes = [value for name, value in vars(module).items() if name != "_modules"]
+        layers |= {value for value in tree_leaves(attributes) if isinstance(value, nn.Module)}
         if isinstance(module, nn.MultiheadAttention):
             layers.add(module.out_proj)
         elif type(module).__name__ == "RwkvBlock":  # For inference, RWKV scales these in place.

@@ -209,6 +209,19 @@ def test_a_packed_embedding_and_head_are_tied_only_if_equal(tmp_path):
         assert_near(logits(nmgen.load(packed)), logits(type(model).from_pretrained(tmp_path / "plain")))
 
 
+def test_a_layer_that_its_parent_also_keeps_in_a_list_stays_dense(tmp_path):
+    import transformers
+
+    class Listing(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.projections = [self.model.layers[0].mlp.down_proj]
+
+    with pytest.warns(UserWarning, match=r"(?s)stay dense.*0\.mlp\.down_proj"):
+        model = nmgen.load(pruned_source(tiny_model("llama"), tmp_path), model_class=Listing)
+    assert model.projections == [model.model.layers[0].mlp.down_proj]
+
+
 def test_a_model_knows_its_folder_and_an_old_configs_generation_settings(tmp_path):
     change_config(pruned_source(tiny_model("llama"), tmp_path), num_beams=3)
     (tmp_path / "generation_config.json").unlink()
