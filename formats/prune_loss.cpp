@@ -19,7 +19,7 @@ template <class Element>
 Totals totals_of(std::span<const std::byte> values) {
   using Bits = typename Element::Bits;
   constexpr int64_t lanes = 256;  // Each has a sum of its own, so that the loop is vectorised.
-  const auto infinity = static_cast<Bits>(Element::from_float(INFINITY) << 1);
+  const Bits infinity = Element::from_float(INFINITY);
   const int64_t count = std::ssize(values) / static_cast<int64_t>(sizeof(Bits));
   std::array<double, lanes> squares{};
   Totals totals;
@@ -27,7 +27,8 @@ Totals totals_of(std::span<const std::byte> values) {
     Bits non_zeros = 0;
     for (int64_t lane = 0; lane < std::min(lanes, count - first); ++lane) {
       const auto bits = load<Bits>(values.data(), first + lane);
-      const double value = Element::to_float(static_cast<Bits>(bits << 1) < infinity ? bits : Bits{0});
+      const auto if_finite = static_cast<Bits>(-static_cast<Bits>((bits & infinity) != infinity));
+      const double value = Element::to_float(bits & if_finite);
       non_zeros += is_zero(bits) ? 0 : 1;
       squares[lane] += value * value;
     }

@@ -43,15 +43,16 @@ bool mentions_any(std::string_view text, Words words) {
   return std::ranges::any_of(words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
 }
 
+bool is_named_as_weight(std::string_view name) { return mentions_any(name_parts(name).back(), {"weight", "proj"}); }
+
 /// Whether it may be a quantised weight. Models keep integers too, but as indices, masks and counts.
 bool may_be_codes(const TensorInfo& tensor) {
-  if (tensor.dtype() || is_one_of(tensor.type, {"F64", "C64"}) || tensor.size_in_bytes() == 0) return false;
+  if (tensor.dtype() || is_one_of(tensor.type, {"F64", "C64", "BOOL"}) || tensor.size_in_bytes() == 0) return false;
   const std::string_view last = name_parts(tensor.name).back();
-  if (last == "weight") return true;
-  if (last == tensor.name && !mentions_any(last, {"weight", "proj"})) return false;  // It belongs to no module.
+  if (is_named_as_weight(tensor.name)) return true;
+  if (last == tensor.name) return false;  // It belongs to no module.
   if (tensor.type.starts_with('F')) return true;
-  if (tensor.shape.size() < 2 || tensor.type == "BOOL") return false;
-  if (tensor.type == "I64") return mentions_any(last, {"weight", "proj"});
+  if (tensor.shape.size() < 2 || tensor.type == "I64") return false;
   return last != "bias" && !mentions_any(last, {"mask", "_ids", "index", "indices", "idx", "2eid"});
 }
 
@@ -104,7 +105,7 @@ void refuse_stray_parts(const ModelTensors& tensors) {
     for (const char* suffix : stray_suffixes) {
       if (name.ends_with(suffix)) refuse_part(name);
     }
-    if (tensor.shape.size() < 2) continue;
+    if (tensor.shape.size() < 2 || !(is_named_as_weight(name) || mentions_any(name, {"expert"}))) continue;
     for (const char separator : {'_', '.'}) {
       for (const std::string& other : names_after(tensors, name + separator)) {
         if (mentions_any(other.substr(name.size()), {"scale", "zero_point", "zeros"})) refuse_part(other);
