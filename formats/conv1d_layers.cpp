@@ -52,10 +52,11 @@ bool Conv1dLayers::contains(std::string_view layer) const {
   if (!has_conv1d_name(layer)) return false;
   if (const auto found = by_shapes_.find(block_of(layer)); found != by_shapes_.end()) return found->second;
   // The innermost module with a config of its own decides. Where names match none, any config does.
-  const std::vector<std::string_view> parts = name_parts(layer);
-  for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
+  std::vector<std::string_view> parts = name_parts(layer);
+  std::ranges::reverse(parts);
+  for (const std::string_view part : parts) {
     for (const auto& [key, type] : model_types_) {
-      if (configures(key, *part)) return has_conv1d_layers(type);
+      if (configures(key, part)) return has_conv1d_layers(type);
     }
   }
   return std::ranges::any_of(model_types_, [](const auto& entry) { return has_conv1d_layers(entry.second); });

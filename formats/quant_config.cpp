@@ -317,7 +317,7 @@ Description read_method(const Json& json) {
 
 /// Such as ChatGLM's `quantization_bit` and MLX's `quantization`. Audio codecs' `num_quantizers` is not about weights.
 bool is_unread_setting(const std::string& key, const Json& value) {
-  const bool is_off = value.empty() || value == false || value == 0 || value == "";
+  const bool is_off = value.empty() || value == false || value == 0 || value.dump() == R"("")";
   const bool is_named_so = key.starts_with("quant") || key.ends_with("_quant") || key.ends_with("quant_config") ||
                            key.ends_with("quantization_config");
   return !is_off && is_named_so && !key.starts_with("quantile") && !key.starts_with("quantizer_") &&
