@@ -31,27 +31,11 @@ bool is_config_file(const fs::path& name) {
 }
 
 bool is_tokenizer_file(const fs::path& name) {
-  return matches(name, {"tokenizer*.json",
-                        "tokenizer.model*",
-                        "*.tokenizer",
-                        "*.model",
-                        "*.spm",
-                        "*.tiktoken",
-                        "*vocab*.json",
-                        "*vocab*.txt",
-                        "merges.txt",
-                        "bpe.codes",
-                        "dict.txt",
-                        "added_tokens.json",
-                        "special_tokens_map.json",
-                        "normalizer.json",
-                        "byte_maps.json",
-                        "emoji.json",
-                        "word_shape.json",
-                        "word_pronunciation.json",
-                        "tekken.json",
-                        "chat_template.json",
-                        "*.jinja"});
+  return matches(name, {"tokenizer*.json", "tokenizer.model*", "*.tokenizer", "*.model", "*.spm", "*.tiktoken",
+                        "*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes", "dict.txt", "*.jinja"}) ||
+         matches(name,
+                 {"added_tokens.json", "special_tokens_map.json", "normalizer.json", "byte_maps.json", "emoji.json",
+                  "word_shape.json", "word_pronunciation.json", "tekken.json", "chat_template.json"});
 }
 
 bool is_code_file(const fs::path& name) {
