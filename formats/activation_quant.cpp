@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "formats/element.hpp"
 #include "formats/errors.hpp"
@@ -49,7 +50,7 @@ QuantisedActivations quantise_activations(std::span<const float> x, int64_t k, c
     const float scale = quant.static_activations ? static_scale : largest / largest_code(quant.activations);
     result.scales.push_back(scale);
     if (scale == 0) continue;
-    const float inverse = 1 / scale;
+    const float inverse = std::min(1 / scale, std::numeric_limits<float>::max());  // So that a zero stays one.
     for (int64_t column = 0; column < k; ++column) {
       result.codes[first + column] = nearest_code(quant.activations, token[column] * inverse);
     }

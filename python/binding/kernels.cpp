@@ -15,9 +15,9 @@ namespace {
 /// The kernels of all layers of one kind. It holds no weight.
 class Kernels {
  public:
-  Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32)
+  Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32)
       : planned_({.weight = {.info = info}},
-                 {.activation = parse_activation(activation), .gated = gated, .exact_fp32 = exact_fp32}),
+                 {.activation = parse_activation(activation), .gated = gated, .exact_fp32 = exact_fp32, .fast_fp32 = fast_fp32}),
         expand_(info) {}
 
   size_t workspace_bytes(int64_t m) const { return planned_.layer.problem(m).workspace_bytes(m); }
@@ -70,7 +70,7 @@ class Kernels {
 
 void bind_kernels(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<const WeightInfo&, std::string_view, bool, bool>())
+      .def(nb::init<const WeightInfo&, std::string_view, bool, bool, bool>())
       .def("workspace_bytes", &Kernels::workspace_bytes)
       .def("run", &Kernels::run, WithoutGil())
       .def("expand", &Kernels::expand, WithoutGil())

@@ -220,8 +220,8 @@ void bind_weights(nb::module_& module) {
       .def_static("between", prune_loss, WithoutGil())
       .def("add", &PruneLoss::add)
       .def_prop_ro("share_removed", &PruneLoss::share_removed)
-      .def_prop_ro("error", &PruneLoss::error)
-      .def_prop_ro("is_large", &PruneLoss::is_large);
+      .def_prop_ro("error", &PruneLoss::error);
+  module.attr("LARGE_PRUNING_ERROR") = PruneLoss::large_error;
 
   module.def("detect_pattern", detect, WithoutGil());
   module.def("search_permutation", search, WithoutGil());

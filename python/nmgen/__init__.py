@@ -10,7 +10,7 @@ from ._graph import Graph
 from ._linear import Plan, SparseLinear
 from ._loading import load
 from ._pruning import mask
-from ._report import ConvertedLayer, Report
+from ._report import ConvertedLayer, Pruning, Report
 from ._saving import save
 from ._sparsify import sparsify_
 from ._tuning import tune, warm_up
@@ -37,6 +37,7 @@ __all__ = [
     "Error",
     "Graph",
     "Plan",
+    "Pruning",
     "Report",
     "SparseLinear",
     "TransformerConv",

@@ -33,11 +33,12 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales:
         x_scales = x_scales.contiguous()
         y = x.new_empty(*leading, kind.outputs, dtype=kind.dtype)
     x_address = x.data_ptr()
+    kernels = kind.kernels
     workspace = None
     if kind.always_stages_x or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
-        workspace = packed.new_empty(kind.kernels.workspace_bytes(m))
+        workspace = packed.new_empty(kernels.workspace_bytes(m))
     gpu = packed.get_device()
-    kind.kernels.run(
+    kernels.run(
         gpu,
         torch._C._cuda_getCurrentRawStream(gpu),
         packed.data_ptr(),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 __version__: str
 LARGEST_BATCH_BUCKET: int
+LARGE_PRUNING_ERROR: float
 OUTLIER_THRESHOLD: float
 PACKED_FILE_PREFIX: str
 
@@ -76,11 +77,11 @@ class PruneLoss:
     def share_removed(self) -> float: ...
     @property
     def error(self) -> float: ...
-    @property
-    def is_large(self) -> bool: ...
 
 class Kernels:
-    def __init__(self, info: WeightInfo, activation: str, gated: bool, exact_fp32: bool, /) -> None: ...
+    def __init__(
+        self, info: WeightInfo, activation: str, gated: bool, exact_fp32: bool, fast_fp32: bool, /
+    ) -> None: ...
     def workspace_bytes(self, m: int, /) -> int: ...
     def run(
         self, gpu: int, stream: int, weights: int, bias: int, x: int, y: int, m: int, workspace: int, x_scales: int, /

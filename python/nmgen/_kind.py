@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,7 +38,8 @@ class Kind:
         self.exact_fp32 = "exact_fp32" in flags
         self.gated = "gated" in flags  # The layout interleaves the rows of a gate with those of its up projection.
         self.info = WeightInfo(int(n), int(k), dtype, pattern, quant, self.permuted)
-        self.kernels = Kernels(self.info, activation, self.gated, self.exact_fp32)
+        self._may_split = dtype == "fp32" and quant == "none" and not self.exact_fp32
+        self._kernels = [Kernels(self.info, activation, self.gated, self.exact_fp32, fast) for fast in (False, True)]
         self.n = self.info.n
         self.k = self.info.k
         self.outputs = self.n // 2 if self.gated else self.n
@@ -54,6 +56,15 @@ class Kind:
         # The same product with no activation or gate. It has a column for each row of the layout.
         self.bare: Kind = self if activation == "none" else Kind.of(self.info, "none", self.exact_fp32)
 
+    @property
+    def is_fast_fp32(self) -> bool:
+        """Whether PyTorch's setting, as it now stands, allows three bfloat16 products in place of six."""
+        return self._may_split and _allows_tf32()
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._kernels[self.is_fast_fp32]
+
     @staticmethod
     def of(info: WeightInfo, activation: str, exact_fp32: bool, gated: bool = False) -> "Kind":
         if activation not in ACTIVATIONS:
@@ -67,6 +78,12 @@ class Kind:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return kind_named, (self.key,)
+
+
+def _allows_tf32() -> bool:
+    """`fp32_precision` came with PyTorch 2.9. Once it has been set, the older settings refuse to be read."""
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 @functools.cache

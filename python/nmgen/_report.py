@@ -7,6 +7,21 @@ from dataclasses import dataclass
 
 import torch
 
+from ._core import LARGE_PRUNING_ERROR, PruneLoss
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """What pruning removed: a share of the weights that were not zero, and the change that this made, relative to the
+    weights in the Frobenius norm."""
+
+    removed: float
+    error: float
+
+    @staticmethod
+    def of(loss: PruneLoss) -> "Pruning":
+        return Pruning(loss.share_removed, loss.error)
+
 
 @dataclass(frozen=True)
 class ConvertedLayer:
@@ -26,6 +41,7 @@ class ConvertedLayer:
     quant: str
     loss: float
     kept: tuple[float, float] | None = None
+    pruning: Pruning | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +50,7 @@ class Report:
 
     converted: dict[str, ConvertedLayer]
     skipped: dict[str, str]
+    pruning: Pruning | None = None  # Of all the pruned layers together.
 
     @property
     def bytes_saved(self) -> int:
@@ -48,6 +65,12 @@ class Report:
         lines = [heading, table((name, _describe(layer)) for name, layer in self.converted.items())]
         if self.skipped:
             lines += ["Skipped:", table(self.skipped.items())]
+        if self.pruning is not None:
+            lines.append(f"In all, {_describe_pruning(self.pruning)}.")
+        if any(layer.pruning and layer.pruning.error >= LARGE_PRUNING_ERROR for layer in self.converted.values()):
+            lines.append(
+                "The model's answers will change, and may be far worse: measure its accuracy before you use it."
+            )
         return "\n".join(lines)
 
 
@@ -65,8 +88,13 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
 
 def _describe(layer: ConvertedLayer) -> str:
     quant = "" if layer.quant == "none" else f" {layer.quant}, loss {layer.loss:.2%}"
+    pruning = "" if layer.pruning is None else f", {_describe_pruning(layer.pruning)}"
     kept = "" if layer.kept is None else f", keeps {layer.kept[1]:.2%}, or {layer.kept[0]:.2%} unpermuted"
-    return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}{kept}"
+    return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}{pruning}{kept}"
+
+
+def _describe_pruning(pruning: Pruning) -> str:
+    return f"pruning removed {pruning.removed:.0%} of the weights, for an error of {pruning.error:.1%}"
 
 
 def _size(count: int) -> str:

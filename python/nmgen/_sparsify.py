@@ -9,11 +9,11 @@ from . import _dense_layers
 from ._adapters import Adapters, forget_transposition
 from ._calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
 from ._conversion import Conversion, Replacement, by_parent
-from ._core import Error, WeightInfo, prune_patterns
+from ._core import Error, PruneLoss, WeightInfo, prune_patterns
 from ._linear import SparseLinear
-from ._packing import pack
+from ._packing import pack, prune_loss
 from ._pruning import FoundPermutation, find_permutations
-from ._report import ConvertedLayer, Report, table
+from ._report import ConvertedLayer, Pruning, Report, table
 from ._selection import select_layers
 
 
@@ -81,18 +81,21 @@ def sparsify_(
         return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
 
     found = find_permutations(patterns, scores_of) if permute else {}
-    losses = {}
+    losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
     def replacement_of(name: str) -> Replacement:
-        matrix = _dense_layers.matrix_of(layers[name])
-        device = matrix.device
+        matrix = original = _dense_layers.matrix_of(layers[name])
         permutation = found[name].columns if name in found else []
         if name in patterns and name in sizes:
             matrix = prune_by_scores(matrix, scores_of(name), patterns[name], permutation, f"{name}.weight")
         weight = pack(matrix, f"{name}.weight", pattern, patterns.get(name), quant, permutation)
+        if patterns.get(name, "dense") != "dense":
+            removed = prune_loss(original, weight)
+            whole_pruning.add(removed)
+            prunings[name] = Pruning.of(removed)
         scale = static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale
         weight, losses[name] = weight.quantised(quant, f"{name}.weight", scale)
-        return Replacement(layers[name], weight, device)
+        return Replacement(layers[name], weight, original.device)
 
     conversion = Conversion(model, fuse, exact_fp32)
     for names in by_parent(layers):
@@ -111,18 +114,23 @@ def sparsify_(
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
     conversion.commit()
     forget_transposition(model)
-    return Report(
-        {name: _summary(sparse, losses[name], found.get(name)) for name, sparse in converted.items()}, skipped
-    )
+    summaries = {
+        name: _summary(sparse, losses[name], prunings.get(name), found.get(name)) for name, sparse in converted.items()
+    }
+    return Report(summaries, skipped, Pruning.of(whole_pruning) if prunings else None)
 
 
 def _globs(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _summary(layer: SparseLinear, loss: float, found: FoundPermutation | None) -> ConvertedLayer:
+def _summary(
+    layer: SparseLinear, loss: float, pruning: Pruning | None, found: FoundPermutation | None
+) -> ConvertedLayer:
     kind, whole = layer._kind, layer._holder._kind
     dense_bytes = kind.n * kind.x_row_bytes
     packed_bytes = whole.layout_bytes * kind.n // whole.n
     kept = None if found is None else (found.kept_unpermuted, found.kept_permuted)
-    return ConvertedLayer(kind.n, kind.k, kind.dtype, kind.pattern, dense_bytes, packed_bytes, kind.quant, loss, kept)
+    return ConvertedLayer(
+        kind.n, kind.k, kind.dtype, kind.pattern, dense_bytes, packed_bytes, kind.quant, loss, kept, pruning
+    )

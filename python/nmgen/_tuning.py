@@ -22,6 +22,7 @@ def tune(model: nn.Module, batch: int | Sequence[int] | None = None, *, trials: 
     """Runs `nmgen tune` for the model's sparse layers, on the GPUs that hold them. Later calls use the winners.
 
     Each layer is tuned as it runs: with its own pattern, quant, permutation and `exact_fp32`, or in its fusion.
+    A float32 layer follows `torch.set_float32_matmul_precision` as it now stands.
 
     Args:
         model: A SparseLinear, or a module that holds some.
@@ -73,6 +74,7 @@ def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, tri
             *(["--gated"] if kind.gated else []),
             *(["--permute"] if kind.permuted else []),
             *(["--exact-fp32"] if kind.exact_fp32 and kind.dtype is torch.float32 else []),
+            *(["--fast-fp32"] if kind.is_fast_fp32 else []),
         )
         shapes[shared].append(f"--shape={kind.n}x{kind.k}")
     return [["tune", *own, *shared, *options] for shared, own in shapes.items()]

@@ -48,4 +48,3 @@ def test_the_loss_of_pruning_is_what_pytorch_measures(dtype):
     assert loss.error == pytest.approx(
         ((matrix[:, permutation] - kept).double().norm() / matrix.double().norm()).item()
     )
-    assert loss.is_large

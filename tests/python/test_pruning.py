@@ -96,6 +96,48 @@ def test_tune_names_each_layers_permutation_and_exactness():
     assert [key.partition("dtype=")[2] for key in keys] == ["fp32 permuted=1 exact=1", "fp32"]
 
 
+@pytest.fixture
+def high_matmul_precision():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_pytorchs_precision_setting_chooses_what_is_tuned(high_matmul_precision):
+    layers = [nmgen.SparseLinear(K, N), nmgen.SparseLinear(K, N, exact_fp32=True), nmgen.SparseLinear(K, N).half()]
+    commands = tune_arguments([layer._kind for layer in layers], batch=1, trials=None)
+    assert ["--fast-fp32" in command for command in commands] == [True, False, False]
+
+
+@pytest.mark.gpu
+def test_an_fp32_layer_takes_three_products_only_where_pytorch_allows_tf32(high_matmul_precision):
+    layer = nmgen.SparseLinear.from_linear(nn.Linear(2048, 1024, bias=False, device="cuda"), prune="2:4")
+    x = torch.randn(512, 2048, device="cuda")
+    wanted = x.double() @ layer.weight.double().t()
+    fast = layer(x)
+    torch.set_float32_matmul_precision("highest")
+    errors = [((y - wanted).norm() / wanted.norm()).item() for y in (layer(x), fast)]
+    assert errors[0] < 1e-6 < errors[1] < 1e-5
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_the_report_says_what_pruning_removed(calibrates):
+    model = nn.Sequential(nn.Linear(K, K), nn.Linear(K, N), nn.Linear(N, N))
+    before = [layer.weight.detach().clone() for layer in model[:2]]
+    calibration = [torch.randn(8, K)] if calibrates else None
+    report = nmgen.sparsify_(model, prune={"0": "2:4", "1": "6:8", "2": "dense"}, calibration=calibration)
+    changes = [(layer.weight - weight).norm() ** 2 for layer, weight in zip(model, before, strict=False)]
+    sizes = [weight.norm() ** 2 for weight in before]
+
+    for name, removed, change, size in zip("01", (0.5, 0.25), changes, sizes, strict=True):
+        pruning = report.converted[name].pruning
+        assert (pruning.removed, pruning.error) == pytest.approx((removed, (change / size).sqrt().item()), rel=1e-4)
+    assert report.pruning.error == pytest.approx((sum(changes) / sum(sizes)).sqrt().item(), rel=1e-4)
+    assert f"an error of {report.pruning.error:.1%}" in str(report)
+    assert "answers will change" in str(report)
+    assert nmgen.sparsify_(nn.Sequential(nn.Linear(K, N)), quant="w4a16").pruning is None
+
+
 def test_exactness_stays_with_a_layer(tmp_path):
     layer = nmgen.SparseLinear.from_linear(nn.Linear(K, N), prune="2:4", exact_fp32=True)
     layer.load_state_dict(nmgen.SparseLinear(K, N, pattern="1:4").state_dict())

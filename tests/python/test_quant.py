@@ -261,3 +261,10 @@ def test_tune_names_the_quant():
     ((_, *arguments),) = tune_arguments([layer._kind], batch=None, trials=None)
     arguments.remove("--activation=none")
     assert json.loads(run_command("inspect", *arguments, "--json"))["layers"][0]["quant"] == "w4a16,group=64"
+
+
+def test_a_row_of_the_smallest_numbers_stays_finite_through_fp8(device):
+    layer = nmgen.SparseLinear.from_linear(nn.Linear(K, N, dtype=torch.bfloat16, device=device), quant="w8a8-fp8")
+    x = torch.zeros(1, K, dtype=torch.bfloat16, device=device)
+    x[0, 0] = 1e-38
+    assert torch.equal(layer(x)[0], layer.bias)
