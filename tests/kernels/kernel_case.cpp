@@ -58,7 +58,10 @@ std::vector<std::byte> random_x(const WeightInfo& info, int64_t m, bool one_sign
   std::vector<float> x = random_floats(m * info.k, 1);
   for (float& value : x) value = one_signed ? std::abs(value) : value;
   Random random(5);
-  for (int64_t i = 0; info.quant.outliers > 0 && i < m + 2; ++i) x[random.below(static_cast<int>(x.size()))] *= 20;
+  for (int64_t i = 0; info.quant.outliers > 0 && i < m + 2; ++i) {
+    float& value = x[random.below(static_cast<int>(x.size()))];
+    if (std::abs(value) < outlier_threshold) value *= 20;
+  }
   return from_floats(x, info.dtype);
 }
 

@@ -80,14 +80,12 @@ std::vector<KernelCase> draw_patterns(const Target& target, bool in_every_family
 }
 
 /// A section for each family, so that `-c FAMILY` runs one: a sanitizer is slow on them all.
-void check_by_family(Device& device, std::vector<KernelCase> cases) {
+void check_by_family(Device& device, const std::vector<KernelCase>& cases) {
   for (const LinearFamily& family : linear_families()) {
-    const auto is_other = [&](const KernelCase& drawn) { return drawn.candidate.family != family.name; };
-    if (std::ranges::all_of(cases, is_other)) continue;
-    DYNAMIC_SECTION(family.name) {
-      std::erase_if(cases, is_other);
-      check_cases(device, cases);
-    }
+    std::vector<KernelCase> own = cases;
+    std::erase_if(own, [&](const KernelCase& drawn) { return drawn.candidate.family != family.name; });
+    if (own.empty()) continue;
+    DYNAMIC_SECTION(family.name) { check_cases(device, own); }
   }
 }
 
