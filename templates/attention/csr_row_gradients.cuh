@@ -31,7 +31,8 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   RowWalk<Config> walk(arguments.index, team.piece);
   ptx::wait_for_previous_kernel();
 
-  const int row = team.piece.row;
+  // A row with no edge reads nothing, since a NaN in its own operands is no part of any result.
+  const int row = team.piece.begin < team.piece.end ? team.piece.row : -1;
   const SoftmaxTotals statistics = row >= 0 ? operands.statistics[team.place(row)] : SoftmaxTotals{};
   const auto query = team.scaled(operands.scale, team.load(operands.q, row));
   const auto gradient = team.scaled(1, team.load(operands.out_gradient, row));
@@ -63,8 +64,7 @@ void csr_row_gradients(const AttentionArguments& arguments) {
     }
   });
 
-  if (team.piece.begin == team.piece.end) sum = {};  // Zero times a NaN in its gradient is no part of an empty row.
-  if (row >= 0) team.store(team.destination(arguments), 0, sum, operands.scale);
+  if (team.piece.row >= 0) team.store(team.destination(arguments), 0, sum, operands.scale);
 }
 
 }  // namespace kernels
