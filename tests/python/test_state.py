@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import struct
 import zlib
 
@@ -254,6 +255,8 @@ def train_on_rank(rank, folder):
     assert_near(*gradients)
     with pytest.raises(nmgen.Error, match="ranks' sparse layers differ"):
         nn.parallel.DistributedDataParallel(layer_pair(keep=2 - rank)[1])
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads may abort a process whose interpreter shuts down around them.
 
 
 def test_distributed_ranks_take_the_first_ones_weight_and_never_send_it_again(tmp_path, monkeypatch):
