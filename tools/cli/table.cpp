@@ -1,4 +1,4 @@
-#include "tools/table.hpp"
+#include "tools/cli/table.hpp"
 
 #include <algorithm>
 

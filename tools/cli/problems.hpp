@@ -9,7 +9,7 @@
 
 #include "formats/model_layers.hpp"
 #include "runtime/linear_layer.hpp"
-#include "tools/graph_problems.hpp"
+#include "tools/cli/graph_problems.hpp"
 
 namespace nmgen {
 

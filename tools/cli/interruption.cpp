@@ -1,4 +1,4 @@
-#include "tools/interruption.hpp"
+#include "tools/cli/interruption.hpp"
 
 #include <atomic>
 

@@ -1,13 +1,13 @@
-#include "tools/survey_text.hpp"
+#include "tools/cli/survey_text.hpp"
 
 #include <algorithm>
 
 #include <fmt/ranges.h>
 
 #include "formats/pattern_detection.hpp"
-#include "tools/expected_gain.hpp"
-#include "tools/quantities.hpp"
-#include "tools/table.hpp"
+#include "tools/cli/expected_gain.hpp"
+#include "tools/cli/quantities.hpp"
+#include "tools/cli/table.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,11 +1,11 @@
-#include "tools/graph_text.hpp"
+#include "tools/cli/graph_text.hpp"
 
 #include <algorithm>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "tools/table.hpp"
+#include "tools/cli/table.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,13 +1,13 @@
-#include "tools/bench_report.hpp"
+#include "tools/cli/bench_report.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "formats/json.hpp"
 #include "generator/linear/weight_layout.hpp"
-#include "tools/problems.hpp"
-#include "tools/quantities.hpp"
-#include "tools/table.hpp"
+#include "tools/cli/problems.hpp"
+#include "tools/cli/quantities.hpp"
+#include "tools/cli/table.hpp"
 
 namespace nmgen {
 namespace {

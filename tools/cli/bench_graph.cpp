@@ -1,12 +1,12 @@
-#include "tools/bench_graph.hpp"
+#include "tools/cli/bench_graph.hpp"
 
 #include "formats/errors.hpp"
 #include "formats/json.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
-#include "tools/bench_report.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/table.hpp"
+#include "tools/cli/bench_report.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/table.hpp"
 #include "tuner/attention_workload.hpp"
 
 namespace nmgen {

@@ -1,4 +1,4 @@
-#include "tools/tune.hpp"
+#include "tools/cli/tune.hpp"
 
 #include <algorithm>
 #include <set>
@@ -9,11 +9,11 @@
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/gpus.hpp"
-#include "tools/compile.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/quantities.hpp"
-#include "tools/table.hpp"
+#include "tools/cli/compile.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/quantities.hpp"
+#include "tools/cli/table.hpp"
 #include "tuner/attention_workload.hpp"
 #include "tuner/learning.hpp"
 #include "tuner/linear_jobs.hpp"

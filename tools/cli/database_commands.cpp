@@ -1,4 +1,4 @@
-#include "tools/database_commands.hpp"
+#include "tools/cli/database_commands.hpp"
 
 #include <algorithm>
 
@@ -7,9 +7,9 @@
 #include "formats/errors.hpp"
 #include "formats/json.hpp"
 #include "formats/layer_names.hpp"
-#include "tools/quantities.hpp"
-#include "tools/table.hpp"
-#include "tools/text_output.hpp"
+#include "tools/cli/quantities.hpp"
+#include "tools/cli/table.hpp"
+#include "tools/cli/text_output.hpp"
 #include "tuner/database_upkeep.hpp"
 
 namespace nmgen {

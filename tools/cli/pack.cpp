@@ -1,14 +1,14 @@
-#include "tools/pack.hpp"
+#include "tools/cli/pack.hpp"
 
 #include <algorithm>
 
 #include "formats/errors.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/interruption.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/quantities.hpp"
-#include "tools/survey_text.hpp"
-#include "tools/table.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/interruption.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/quantities.hpp"
+#include "tools/cli/survey_text.hpp"
+#include "tools/cli/table.hpp"
 
 namespace nmgen {
 namespace {

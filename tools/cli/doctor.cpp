@@ -1,4 +1,4 @@
-#include "tools/doctor.hpp"
+#include "tools/cli/doctor.hpp"
 
 #include <functional>
 
@@ -11,9 +11,9 @@
 #include "runtime/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "runtime/gpus.hpp"
-#include "tools/compile.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/quantities.hpp"
+#include "tools/cli/compile.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/quantities.hpp"
 #include "tuner/linear_workload.hpp"
 #include "tuner/peers/peer.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/bench.hpp"
+#include "tools/cli/bench.hpp"
 
 namespace nmgen {
 

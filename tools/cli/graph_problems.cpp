@@ -1,10 +1,10 @@
-#include "tools/graph_problems.hpp"
+#include "tools/cli/graph_problems.hpp"
 
 #include <fmt/core.h>
 
 #include "formats/dtype.hpp"
 #include "formats/graph_file.hpp"
-#include "tools/progress_bar.hpp"
+#include "tools/cli/progress_bar.hpp"
 
 namespace nmgen {
 

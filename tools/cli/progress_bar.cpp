@@ -1,4 +1,4 @@
-#include "tools/progress_bar.hpp"
+#include "tools/cli/progress_bar.hpp"
 
 #include <algorithm>
 #include <atomic>

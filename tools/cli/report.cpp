@@ -1,4 +1,4 @@
-#include "tools/report.hpp"
+#include "tools/cli/report.hpp"
 
 #include <algorithm>
 #include <set>
@@ -8,11 +8,11 @@
 #include "cache/database.hpp"
 #include "formats/errors.hpp"
 #include "formats/layer_names.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/html.hpp"
-#include "tools/line_chart.hpp"
-#include "tools/problems.hpp"
-#include "tools/text_output.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/html.hpp"
+#include "tools/cli/line_chart.hpp"
+#include "tools/cli/problems.hpp"
+#include "tools/cli/text_output.hpp"
 #include "tuner/database_upkeep.hpp"
 #include "tuner/stored_problem.hpp"
 

@@ -1,4 +1,4 @@
-#include "tools/compile.hpp"
+#include "tools/cli/compile.hpp"
 
 #include "generator/attention/graph_jobs.hpp"
 #include "generator/compiler_processes.hpp"
@@ -9,9 +9,9 @@
 #include "runtime/chooser.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/gpus.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/quantities.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/quantities.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/bench.hpp"
+#include "tools/cli/bench.hpp"
 
 #include <algorithm>
 #include <ctime>
@@ -8,10 +8,10 @@
 #include "formats/stacking.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
-#include "tools/bench_graph.hpp"
-#include "tools/bench_report.hpp"
-#include "tools/database_commands.hpp"
-#include "tools/progress_bar.hpp"
+#include "tools/cli/bench_graph.hpp"
+#include "tools/cli/bench_report.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/progress_bar.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/tensor_parallel.hpp"
+#include "tools/cli/tensor_parallel.hpp"
 
 #include <sstream>
 

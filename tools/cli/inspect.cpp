@@ -1,4 +1,4 @@
-#include "tools/inspect.hpp"
+#include "tools/cli/inspect.hpp"
 
 #include <cmath>
 
@@ -7,10 +7,10 @@
 
 #include "formats/graph_file.hpp"
 #include "formats/pattern_detection.hpp"
-#include "tools/expected_gain.hpp"
-#include "tools/graph_text.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/survey_text.hpp"
+#include "tools/cli/expected_gain.hpp"
+#include "tools/cli/graph_text.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/survey_text.hpp"
 
 namespace nmgen {
 namespace {

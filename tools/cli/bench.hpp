@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/tune.hpp"
+#include "tools/cli/tune.hpp"
 
 namespace nmgen {
 

@@ -1,4 +1,4 @@
-#include "tools/expected_gain.hpp"
+#include "tools/cli/expected_gain.hpp"
 
 #include <algorithm>
 

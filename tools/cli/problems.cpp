@@ -1,4 +1,4 @@
-#include "tools/problems.hpp"
+#include "tools/cli/problems.hpp"
 
 #include <algorithm>
 #include <iterator>
@@ -7,8 +7,8 @@
 #include "formats/errors.hpp"
 #include "formats/graph_file.hpp"
 #include "formats/permutation.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/tensor_parallel.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/tensor_parallel.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/problems.hpp"
+#include "tools/cli/problems.hpp"
 #include "tuner/search.hpp"
 #include "tuner/shard.hpp"
 

@@ -1,11 +1,11 @@
-#include "tools/line_chart.hpp"
+#include "tools/cli/line_chart.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include <fmt/core.h>
 
-#include "tools/html.hpp"
+#include "tools/cli/html.hpp"
 
 namespace nmgen {
 namespace {
