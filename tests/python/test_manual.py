@@ -93,15 +93,26 @@ def test_python_runs(code, device, among_files, monkeypatch):
 def test_cpp_compiles(code):
     source = f"""
         #include <nmgen/nmgen.hpp>
-        void *weights, *w, *x, *y, *codes, *workspace, *stream, *q, *v, *out;
-        {"void*" if "Attention" in code else "int64_t"} k;
-        int64_t m, n, rows, columns, edges;
+        void *weights, *x, *y, *workspace, *stream, *q, *k, *v, *out;
+        int64_t m, rows, columns, edges;
         int32_t *row_offsets, *column_ids;
-        float* scales;
         void example() {{ {code} }}"""
     compiler = ["c++", "-std=c++20", "-fsyntax-only", "-I", ROOT / "include", "-x", "c++", "-"]
     result = subprocess.run(compiler, input=source, text=True, capture_output=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_options_that_the_manual_names_exist():
+    """It leaves their details to --help."""
+    in_prose = re.findall(r"`(--[\w-]+)", "".join(page.read_text() for page in FOR_USERS))
+    names = ["inspect", "pack", "tune", "compile", "bench", "db export", "db prune"]
+    helps = [subprocess.check_output([_nmgen_command.PROGRAM, *name.split(), "--help"], text=True) for name in names]
+    assert set(in_prose) <= set(re.findall(r"--[\w-]+", "".join(helps)))
+
+
+def test_the_manual_has_every_public_name():
+    words = re.findall(r"\w+", "".join(page.read_text() for page in FOR_USERS))
+    assert set(nmgen.__all__) <= set(words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
