@@ -15,6 +15,7 @@ namespace kernels {
 template <class Config, class Scratch = u8>
 class SlicedTile {
   using Pair = Vector<typename Config::Weights::Sum, 2>;
+  static constexpr bool has_scratch = !is_same<Scratch, u8>;
   static constexpr int row_tiles = ceil_div(Config::n, Config::row_tile);
   static constexpr int pairs = Config::row_tile / 2;
   static constexpr int owned_pairs = pairs / Config::split;
@@ -63,8 +64,11 @@ class SlicedTile {
       return turn < steps / slices || (turn < turns && first_step < steps % slices);
     };
 
-    // Prefetching other weights to L2 would hold up x, and gains nothing after a kernel that does not release this one.
-    if (arguments_.constant_weights) {
+    // Only constant weights are read before the wait. Prefetching others to L2 would hold up x, and gains nothing after
+    // a kernel that does not release this one. Asynchronous copies are awaited in order, so those go slot by slot.
+    const bool interleaves = has_scratch && !arguments_.constant_weights;
+    if (!has_scratch && !arguments_.constant_weights) ptx::wait_for_previous_kernel();
+    if (!interleaves) {
 #pragma unroll
       for (int slot = 0; slot < depth; ++slot) {
         if (exists(slot)) mainloop.load_weights(slot, slot * slices);
@@ -75,7 +79,7 @@ class SlicedTile {
     ptx::wait_for_previous_kernel();
 #pragma unroll
     for (int slot = 0; slot < depth; ++slot) {
-      if (exists(slot) && !arguments_.constant_weights) mainloop.load_weights(slot, slot * slices);
+      if (exists(slot) && interleaves) mainloop.load_weights(slot, slot * slices);
       exists(slot) ? mainloop.load_x(slot, slot * slices) : mainloop.skip();
     }
     const Epilogue<Config> epilogue(arguments_, first_row + 2 * (ptx::thread_index() % pairs));

@@ -67,6 +67,7 @@ class PromotingMainloop {
   /// Adds the products of the tile that starts at `row` to `sums`.
   void run(Sums& sums, const u8* weights, int row) {
     Tile tile{sums, weights, row + lane_row(lane_)};
+    tile.next_scales = scales_of(tile, 0, 0);
     ptx::pin(tile.part);
 #pragma unroll 1
     for (int first = 0; first + period <= k_blocks; first += period) multiply<period>(tile, first);
@@ -84,6 +85,7 @@ class PromotingMainloop {
     int own_row;
     float part[Config::token_tile / 2] = {};
     Vector<float, 2> scales = {1, 1};
+    Vector<float, 2> next_scales;  ///< They come from L2, which takes longer than a run.
   };
 
   /// Its k-blocks are counted from the period's first. Each field is a constant once the loops are unrolled.
@@ -143,8 +145,15 @@ class PromotingMainloop {
     order_.pass();
 
     if (run.slab == 0 && run.k_block(0) == 0 && first + run.offset > 0) release<run_blocks>();
-    tile.scales = Weights::block_scales(tile.weights, tile.own_row + Schedule::strip(run.slab) * AtomLayout::rows,
-                                        first_step_ + (first + run.offset) / step_blocks);
+    tile.scales = tile.next_scales;
+    tile.next_scales =
+        scales_of(tile, (run.slab + 1) % slabs, first + run.offset + (run.slab + 1) / slabs * run_blocks);
+  }
+
+  /// The k-block may be past the last.
+  Vector<float, 2> scales_of(const Tile& tile, int slab, int k_block) const {
+    return Weights::block_scales(tile.weights, tile.own_row + Schedule::strip(slab) * AtomLayout::rows,
+                                 first_step_ + smaller(k_block, k_blocks - 1) / step_blocks);
   }
 
   static void promote(Tile& tile, int slab) {
