@@ -37,17 +37,22 @@ def optional_pooler(model: Any) -> set[str]:
     return set(pooler.state_dict(prefix="pooler.")) if is_optional and pooler is not None else set()
 
 
-def layers_touched_by_parents(model: nn.Module) -> set[nn.Module]:
-    """Those that a sparse layer cannot replace, since a parent uses their weight, or keeps them in a plain list."""
-    layers: set[nn.Module] = set()
+def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
+    """Those that a sparse layer cannot replace, with the reasons. Any of them may be inside an adapter's wrapper."""
+    reasons: dict[nn.Module, str] = {}
     for module in model.modules():
-        attributes = [value for name, value in vars(module).items() if name != "_modules"]
-        layers |= {value for value in tree_leaves(attributes) if isinstance(value, nn.Module)}
+        parent = type(module).__name__
+        for name, value in vars(module).items():
+            for layer in tree_leaves(value) if name != "_modules" else ():
+                if isinstance(layer, nn.Module):
+                    reasons[layer] = f"{parent} also keeps it in `{name}`, where it would stay dense"
         if isinstance(module, nn.MultiheadAttention):
-            layers.add(module.out_proj)
-        elif type(module).__name__ == "RwkvBlock":  # For inference, RWKV scales these in place.
-            layers |= {module.get_submodule("attention.output"), module.get_submodule("feed_forward.value")}
-    return layers
+            reason = "nn.MultiheadAttention reads its weight and never calls it"
+            reasons |= dict.fromkeys(module.out_proj.modules(), reason)
+        elif parent == "RwkvBlock":
+            for layer in map(module.get_submodule, ("attention.output", "feed_forward.value")):
+                reasons |= dict.fromkeys(layer.modules(), "RWKV scales its weight in place")
+    return reasons
 
 
 def _class_for(folder: Path, auto_class: Any) -> Any:

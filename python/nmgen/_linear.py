@@ -30,6 +30,7 @@ class SparseLinear(PackedModule, nn.Linear):
     """
 
     _was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
+    _is_hf_initialized = True  # Or a transformers model that is built around this layer would try to randomise it.
 
     def __init__(
         self,
@@ -86,8 +87,6 @@ class SparseLinear(PackedModule, nn.Linear):
         if not isinstance(linear, SparseLinear) and (obstacle := _dense_layers.obstacle(linear)):
             raise Error(f"cannot convert the layer: {obstacle}")
         matrix = _dense_layers.matrix_of(linear)
-        if isinstance(matrix, WeightView):
-            matrix = matrix.clone()
         permutation = []
         if isinstance(linear, SparseLinear):
             permutation = linear._permutation()
@@ -235,8 +234,9 @@ class SparseLinear(PackedModule, nn.Linear):
         values = entries[name if is_dense else f"{name}.values"]
         if values.is_meta and self._packed.is_meta:
             return
-        if is_dense and self._was_transposed:
-            entries = {name: values.t()}
+        if is_dense:
+            matrix = _dense_layers.values_of(values)
+            entries = {name: matrix.t() if self._was_transposed else matrix}
         weight = _state.read_weight(entries, self._kind, name, self._permutation() if is_dense else ())
         if not assigns:
             self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)

@@ -54,7 +54,8 @@ def load(
             error.
         exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
         fuse: Whether layers that read the same input, such as q_proj, k_proj and v_proj, run as one kernel. By default
-            they do in the architectures that are known. True goes by their names in any other.
+            they do in the architectures that are known. True joins them in any other too, where the source of their
+            parent's `forward` shows that it calls them all on one unchanged input.
     """
     adapter = Path(path) if Path(path, ADAPTER_CONFIG).is_file() else None
     base = _base_of(adapter) if adapter and not (adapter / "config.json").is_file() else path
@@ -206,8 +207,9 @@ def _require_weights(folder: Path, model: Any, missing: set[str], untrained: Seq
         named = sorted(missing)[:8]
         others = f" and {len(missing) - len(named)} more" * (len(missing) > len(named))
         raise Error(
-            f"{folder} lacks {', '.join(named)}{others}, which {type(model).__name__} would fill at random; if that is "
-            "meant, as for a new head, name the module in `untrained`"
+            f"{folder} lacks {', '.join(named)}{others}, which {type(model).__name__} would fill at random; give a "
+            "`model_class` that lacks them too, such as transformers.AutoModel, or name in `untrained` any that may "
+            "start at random"
         )
 
 

@@ -189,7 +189,7 @@ def _rewritten(forward: Callable[..., Any], groups: Sequence[Group]) -> Callable
         match node:
             # A result is a slice of the product, which `view` cannot give every shape.
             case ast.Call(ast.Attribute(_, "view") as method, [_, _, *_] | [ast.Tuple() | ast.UnaryOp()]):
-                method.attr = "reshape"
+                method.attr = _child(node, function) or "reshape"  # The parent may have a `view` of its own.
     code = _compiled(ast.fix_missing_locations(tree), forward.__code__)
     assert code is not None
     rewritten = FunctionType(code, forward.__globals__, None, forward.__defaults__, forward.__closure__)

@@ -7,6 +7,7 @@ from torch import nn
 
 from . import _dense_layers
 from ._adapters import Adapters, layers_read_by_adapters
+from ._architectures import layers_touched_by_parents
 from ._core import reasons_to_skip
 from ._linear import SparseLinear
 
@@ -24,8 +25,7 @@ def select_layers(
     paths = [path for path, _, _ in matrices]
     only, skip = ([glob for given in globs for glob in adapters.globs_for(given, paths)] for globs in (only, skip))
     reasons = reasons_to_skip({tensor: usual[plain[tensor]] for tensor in plain}, has_config, only, skip)
-    attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
-    read_by_parent = {layer for attention in attentions for layer in attention.out_proj.modules()}
+    touched_by_parents = layers_touched_by_parents(model)
     read_by_adapter = set(layers_read_by_adapters(model))
 
     selected, skipped = {}, {}
@@ -36,9 +36,7 @@ def select_layers(
             skipped[name] = "part of a PEFT adapter"
         elif owner in read_by_adapter:
             skipped[name] = "PEFT's target_parameters replaces its weight at each call"
-        elif owner in read_by_parent:
-            skipped[name] = "nn.MultiheadAttention reads its weight and never calls it"
-        elif reason := reasons[tensor] or _obstacle(owner):
+        elif reason := reasons[tensor] or _obstacle(owner) or touched_by_parents.get(owner):
             skipped[name] = reason
         else:
             selected[name] = owner

@@ -43,11 +43,20 @@ class Looping(Plain):
         return results
 
 
+class Viewing(Members):
+    def view(self, first, second):
+        return first + second
+
+    def forward(self, x):
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        return q, self.view(k, v)
+
+
 def results(model, x):
     return torch.cat([part.flatten() for part in model(x.clone())])
 
 
-@pytest.mark.parametrize(("parent", "products"), [(Plain, 1), (Normed, 3), (Looping, 4)])
+@pytest.mark.parametrize(("parent", "products"), [(Plain, 1), (Normed, 3), (Looping, 4), (Viewing, 1)])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_a_parent_that_changes_nothing_between_its_calls_has_one_product(device, kinds, parent, products, mode):
     dense, sparse = model_pair(parent().to(device), fuse=True)

@@ -159,3 +159,22 @@ def test_lora_trains_over_sparse_weights(device):
     assert_near(gradients[1], gradients[0], 1e-4)
     with pytest.raises(nmgen.Error, match="read-only"):
         adapted.merge_and_unload()
+
+
+def test_a_layer_that_its_parent_also_keeps_in_a_plain_list_stays_dense():
+    model = nn.Sequential(nn.Linear(K, K), nn.Linear(K, K))
+    model.steps = [model[0]]
+    report = nmgen.sparsify_(model, prune="2:4")
+    assert list(report.converted) == ["1"]
+    assert "`steps`" in report.skipped["0"]
+
+
+def test_a_transformers_model_can_be_built_around_a_converted_one():
+    import transformers
+
+    decoder = tiny_model("gpt2", add_cross_attention=True)
+    dense, sparse = (
+        transformers.EncoderDecoderModel(encoder=model.bert, decoder=decoder).eval()
+        for model in model_pair(tiny_model("bert"))
+    )
+    assert_near(logits(sparse), logits(dense))

@@ -44,6 +44,9 @@ def assert_converts(linear, weight):
     model = nn.Sequential(linear)
     assert nmgen.sparsify_(model).converted["0"].pattern == "2:4"
     assert torch.equal(model[0].weight, weight)
+    layer = nmgen.SparseLinear(128, 128, device=weight.device, dtype=weight.dtype)
+    layer.load_state_dict(linear.state_dict())
+    assert torch.equal(layer.weight, weight)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +88,8 @@ def test_a_weight_that_means_something_else_is_refused(convert, cause):
     assert_refused(linear, cause)
     with pytest.raises(nmgen.Error, match=cause):
         nmgen.mask(linear.weight, "2:4")
+    with pytest.raises(nmgen.Error, match=cause):
+        nmgen.SparseLinear(128, 128).load_state_dict(linear.state_dict())
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
