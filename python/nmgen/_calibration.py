@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ._core import OUTLIER_THRESHOLD, Error, WeightInfo
 from ._packing import pack, unpack
-from ._padding import Batch
+from ._padding import Batch, KeyPadding, inner_batches
 
 SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
 LARGEST_CODES = {"int8": 127, "fp8": 448}
@@ -35,8 +35,7 @@ def input_sizes(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iter
         model.eval()
         with torch.no_grad():
             for batch in batches:
-                for name, more in _measure_tokens(layers, Batch(model, batch)).items():
-                    _add(sizes, name, more)
+                _add(sizes, _measure_tokens(layers, Batch(model, batch)))
     finally:
         for module, training in modes.items():
             module.training = training
@@ -72,12 +71,16 @@ def prune_by_scores(matrix: Tensor, scores: Tensor, pattern: str, permutation: S
 
 def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:
     """A layer may see its tokens flattened, reordered or routed, so the sure way is to run them with no padding."""
-    if not batch.is_padded:
-        return _measure(layers, batch, [batch.arguments], _all_rows)
-    if (sequences := batch.sequences()) is not None:
+    if batch.is_padded and (sequences := batch.sequences()) is not None:
         with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # Some models take only one length.
             return _measure(layers, batch, sequences, _all_rows)
-    return _measure(layers, batch, [batch.arguments], batch.tokens_of)
+    with inner_batches(batch) as inner:
+        sizes = _measure(layers, batch, [batch.arguments], batch.tokens_of if batch.is_padded else _all_rows)
+    of_parts: dict[str, InputSizes] = {}
+    for own in inner:
+        inside = set(own.model.modules())
+        _add(of_parts, _measure_tokens({name: layer for name, layer in layers.items() if layer in inside}, own))
+    return sizes | of_parts
 
 
 def _measure(
@@ -88,13 +91,14 @@ def _measure(
 ) -> dict[str, InputSizes]:
     sizes: dict[str, InputSizes] = {}
 
-    def observe(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+    def observe(name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         (x,) = (*args, *kwargs.values())
-        rows = rows_of(x, name).float().abs()
+        rows = rows_of(key_padding.without(layer, x), name).float().abs()
         maxima = rows.amax(0) if len(rows) > 0 else rows.new_zeros(rows.shape[1])
-        _add(sizes, name, InputSizes(rows.square().sum(0), maxima))
+        _add(sizes, {name: InputSizes(rows.square().sum(0), maxima)})
 
     with contextlib.ExitStack() as hooks:
+        key_padding = KeyPadding(batch.model, hooks)
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(observe, name), with_kwargs=True))
         for arguments in calls:
@@ -106,7 +110,7 @@ def _all_rows(x: Tensor, layer: str) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _add(sizes: dict[str, InputSizes], name: str, more: InputSizes) -> None:
-    if name in sizes:
-        more = InputSizes(sizes[name].squares + more.squares, sizes[name].maxima.maximum(more.maxima))
-    sizes[name] = more
+def _add(sizes: dict[str, InputSizes], more: Mapping[str, InputSizes]) -> None:
+    for name, new in more.items():
+        old = sizes.get(name)
+        sizes[name] = new if old is None else InputSizes(old.squares + new.squares, old.maxima.maximum(new.maxima))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -23,8 +24,9 @@ def padded(rows, side="right", prefix=""):
     return {f"{prefix}input_ids": ids, f"{prefix}attention_mask": (ids != 0).long()}
 
 
-def assert_same_sizes(model, batch, unpadded):
-    layers = {name: layer for name, layer in model.named_modules() if nmgen._dense_layers.is_linear(layer)}
+def assert_same_sizes(model, batch, unpadded, inside=""):
+    modules = model.named_modules()
+    layers = {name: layer for name, layer in modules if inside in name and nmgen._dense_layers.is_linear(layer)}
     torch.testing.assert_close(*(input_sizes(model, layers, own) for own in ([batch], unpadded)), rtol=1e-4, atol=1e-5)
 
 
@@ -96,6 +98,51 @@ def test_a_batch_that_must_run_whole(more):
     rows = sequences()
     batch = padded(rows, "left")
     assert_same_sizes(Whole(), batch | more(batch["attention_mask"]), [row[None] for row in rows])
+
+
+def test_a_model_of_the_users_may_give_its_masks_any_names():
+    class Siamese(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = tiny_model("bert")
+
+        def forward(self, features):
+            return [self.encoder(features[side], features[side] != 0) for side in ("left", "right")]
+
+    left, right = sequences(), sequences([2, 7, 4])
+    batch = {"left": padded(left)["input_ids"], "right": padded(right)["input_ids"]}
+    unpadded = [{"left": one[None], "right": other[None]} for one, other in zip(left, right, strict=True)]
+    assert_same_sizes(Siamese(), batch, unpadded)
+
+
+def test_the_mask_of_a_text_does_not_hide_as_many_patches_of_an_image():
+    blocks = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1, "num_attention_heads": 2}
+    images = blocks | {"image_size": 8, "patch_size": 4}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=blocks, vision_config=images))
+    rows, pixels = sequences([5, 2]), torch.randn(2, 3, 8, 8)
+    unpadded = [{"input_ids": row[None], "pixel_values": own[None]} for row, own in zip(rows, pixels, strict=True)]
+    assert_same_sizes(model, padded(rows) | {"pixel_values": pixels}, unpadded, inside="layers")
+
+
+def test_speech_with_its_transcript():
+    config = transformers.Wav2Vec2Config(
+        hidden_size=K, num_hidden_layers=1, num_attention_heads=2, conv_dim=[8] * 7, intermediate_size=K
+    )
+    waves = [torch.randn(4000), torch.randn(2000)]
+    values = pad_sequence(waves, batch_first=True)
+    batch = {"input_values": values, "attention_mask": values != 0, "labels": torch.ones(2, 3, dtype=torch.long)}
+    assert_same_sizes(transformers.Wav2Vec2ForCTC(config), batch, [wave[None] for wave in waves], inside="wav2vec2")
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_key_padding_masks_of_pytorchs_transformer(batch_first):
+    model = nn.Transformer(K, 2, 2, 1, K, batch_first=batch_first)
+    sources, targets = ([torch.randn(length, K) for length in lengths] for lengths in (LENGTHS, [2, 7, 4]))
+    batch = {"src": pad_sequence(sources, batch_first), "tgt": pad_sequence(targets, batch_first)}
+    for name, rows in {"src": sources, "memory": sources, "tgt": targets}.items():
+        batch[f"{name}_key_padding_mask"] = ~pad_sequence(rows, batch_first=True).any(-1)
+    assert_same_sizes(model, batch, list(zip(sources, targets, strict=True)), inside="linear")
 
 
 def test_masks_that_cannot_be_told_apart_are_refused():
