@@ -16,7 +16,7 @@ from ._hooks import are_harmless
 from ._kind import Kind
 from ._linear import SparseLinear
 from ._packed_module import PackedModule
-from ._product import columns_of, product
+from ._product import columns_of, is_forward_mode, product
 
 
 def call_together(layers: Sequence[nn.Module] | nn.ModuleList, input: Tensor) -> list[Tensor]:
@@ -68,7 +68,8 @@ class _Product:
         if biases and biases[member._place] is not bias:  # DataParallel's replicas have biases of their own.
             biases = []
         self._has_bias = len(biases) > 0
-        if torch.is_grad_enabled():
+        self._has_own_gradients = torch.is_grad_enabled() and not is_forward_mode()
+        if self._has_own_gradients:
             with torch.no_grad():
                 self._y = product(input, scales, self._packed, biases, fusion._kind.bare)
         else:
@@ -78,7 +79,7 @@ class _Product:
         """One member's result. To autograd it has nothing to do with the others', so each allows a backward pass."""
         self.taken.append(place)
         rows = self.fusion.rows(place)
-        if torch.is_grad_enabled():
+        if self._has_own_gradients:
             added = bias if self._has_bias else None
             own = columns_of(self._y, rows, self.input, self._packed, added, self.fusion._kind)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _compute, _operators
 from ._kind import Kind
@@ -13,9 +14,16 @@ def product(input: Tensor, scales: Tensor | None, packed: Tensor, biases: Sequen
     """`packed` is the weight in the kernels' layout, and `biases` are the consecutive parts of the bias."""
     if scales is not None:
         input, scales = input.detach(), scales.detach()
+    if is_forward_mode():
+        return _multiply_dual(input, scales, packed, biases, kind)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := input.device.type):
         return _autocast(input, scales, packed, biases, kind, torch.get_autocast_dtype(device))
     return _multiply(input, scales, packed, biases, kind)
+
+
+def is_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return forward_ad._current_level >= 0  # type: ignore[no-any-return]
 
 
 def columns_of(y: Tensor, rows: slice, x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor:
@@ -66,6 +74,19 @@ def _multiply_dense(
     y = torch.nn.functional.linear(x.detach(), weight, None if bias is None else bias.detach())
     if torch.is_grad_enabled():
         y = columns_of(y, slice(0, kind.n, 1), x, packed, bias, kind)
+    return _compute.epilogue(y, kind)
+
+
+def _multiply_dual(x: Tensor, x_scales: Tensor | None, packed: Tensor, biases: Sequence[Tensor], kind: Kind) -> Tensor:
+    """A kernel would drop the tangents, and they would be taken for zero. So a dense product supplies them."""
+    if x_scales is not None:
+        x = _compute.dequantised(x, x_scales).to(kind.dtype)
+    bias = _compute.in_layout_order(torch.cat(list(biases)), kind) if biases else None
+    y = torch.nn.functional.linear(x, _operators.expand(packed, kind.bare.key), bias)
+    if kind.code_dtype is not None and x_scales is None:  # Derivatives pass straight through the rounding of x.
+        own_bias = None if bias is None else bias.detach().to(kind.dtype)
+        rounded = _operators.linear(x.detach().to(kind.dtype), packed, own_bias, kind.bare.key)
+        y = rounded.to(y.dtype) + (y - y.detach())
     return _compute.epilogue(y, kind)
 
 

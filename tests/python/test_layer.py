@@ -7,7 +7,7 @@ from torch.nn.utils import prune
 
 import nmgen
 from nmgen import SparseLinear
-from support import K, N, assert_near, exact, layer_pair, pruned_linear
+from support import K, N, assert_near, exact, layer_pair, model_pair, pruned_linear, tiny_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -79,6 +79,25 @@ def test_gradients_reach_the_input_and_the_bias(device):
     assert_near(found[0], expected[0])
     assert_near(found[1], expected[1])
     assert [name for name, _ in sparse.named_parameters()] == ["bias"]
+
+
+@pytest.mark.parametrize("quant", ["none", "w8a8-int8"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_forward_mode_gives_the_tangent(device, quant, mode):
+    sparse = SparseLinear.from_linear(pruned_linear(device, torch.float16), quant=quant)
+    x, tangent = torch.randn(2, 8, K, device=device, dtype=torch.float16)
+    with mode():
+        y, found = torch.func.jvp(sparse, (x,), (tangent,))
+    assert_near(y, sparse(x))
+    assert_near(found, tangent.double() @ sparse.weight.double().t())
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_forward_mode_passes_through_fused_layers(device, name):
+    models = model_pair(tiny_model(name, attn_implementation="eager").to(device))
+    x, tangent = torch.randn(2, 1, 8, K, device=device)
+    expected, found = (torch.func.jvp(lambda x, m=m: m(inputs_embeds=x).logits, (x,), (tangent,))[1] for m in models)
+    assert_near(found, expected)
 
 
 @pytest.mark.parametrize("layer_dtype", [torch.float32, torch.bfloat16])
