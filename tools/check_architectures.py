@@ -279,8 +279,8 @@ class Trips:
         except nmgen.Error:
             assert not folder.exists(), "the save failed after it wrote"
             raise
-        with contextlib.suppress(OSError, RuntimeError):
-            self.read(folder)
+        with contextlib.suppress(OSError, ValueError):
+            self.read(folder, ignore_mismatched_sizes=True)
             raise AssertionError("from_pretrained loads it")
         try:
             loaded = nmgen.load(folder)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ._core import Error
 from ._linear import SparseLinear
+from ._saving import guard_adapter_saving
 
 WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
 
@@ -57,17 +58,20 @@ def layers_read_by_adapters(model: nn.Module) -> Iterator[nn.Module]:
             yield from module.base_layer.modules()  # type: ignore[union-attr]
 
 
-def forget_transposition(model: nn.Module) -> None:
+def adapt_to_sparse_layers(model: nn.Module) -> None:
     """An adapter transposes a Conv1D's weight to read it, but the SparseLinear in its place has it as [n, k]."""
     for wrapper in filter(_is_pefts, model.modules()):
+        guard_adapter_saving()
         if hasattr(wrapper, "base_layer") and isinstance(wrapper.get_base_layer(), SparseLinear):  # type: ignore[operator]
             for part in wrapper.modules():
                 if vars(part).get("fan_in_fan_out"):
                     part.fan_in_fan_out = False  # type: ignore[assignment]
 
 
-def _keep_trainable(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
-    """`modules_to_save` trains a copy of a module, and would silently leave out a sparse weight, which is fixed."""
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    if name == "base_model" and _is_pefts(parent) and any(isinstance(part, SparseLinear) for part in child.modules()):
+        guard_adapter_saving()
+    # `modules_to_save` trains a copy of a module, and would silently leave out a sparse weight, which is fixed.
     if name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper":
         return _with_dense_layers(child)
     return None
@@ -93,4 +97,4 @@ def _with_dense_layers(module: nn.Module) -> nn.Module:
 
 
 # PEFT tells the module nothing, so this is the only notice that we get.
-nn.modules.module.register_module_module_registration_hook(_keep_trainable)  # type: ignore[arg-type]
+nn.modules.module.register_module_module_registration_hook(_on_wrapping)  # type: ignore[arg-type]

@@ -90,10 +90,11 @@ def _any_config(folder: Path) -> Any:
 
 
 def _without_quantisation(config: Any) -> Any:
-    """For that, transformers would build layers of another library."""
+    """For that, transformers would build layers of another library. Nor is it to look for a file of weights."""
     import transformers
 
     vars(config).pop("quantization_config", None)
+    vars(config).pop("transformers_weights", None)
     for part in vars(config).values():
         if isinstance(part, transformers.PreTrainedConfig):
             _without_quantisation(part)

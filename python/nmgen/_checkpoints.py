@@ -17,7 +17,11 @@ from . import _state
 from ._core import Error, LayerRecord, PackedWeight, SourceReader, is_packed, read_records
 from ._packing import DTYPES, SAFETENSORS_DTYPES, join_parts, parts_of
 
+ADAPTER_CONFIG = "adapter_config.json"
 COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+# What a saved state's config names as its file of weights. `from_pretrained` fails and quotes it, even with
+# `ignore_mismatched_sizes`, which would get past the layers' labels.
+NO_DENSE_WEIGHTS = "dense weights (its layers are sparse, so open it with nmgen.load)"
 
 
 class Checkpoint(ABC):
@@ -136,7 +140,13 @@ def transformers_weights(folder: Path) -> list[Path]:
 def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
     """It has at least one layer. Those that are not packed yet take `dtype`, if one is given."""
     with _as_safetensors(folder) as path:
-        checkpoint = PackedCheckpoint(path) if is_packed(path) else _saved_state(path) or SourceCheckpoint(path, dtype)
+        config = path / "config.json"
+        is_saved = config.is_file() and NO_DENSE_WEIGHTS.encode() in config.read_bytes()
+        checkpoint: Checkpoint
+        if not is_saved and is_packed(path):
+            checkpoint = PackedCheckpoint(path)
+        else:
+            checkpoint = _saved_state(path) or SourceCheckpoint(path, dtype)
         if not checkpoint.records:
             raise Error(
                 f"{folder} has no sparse or quantised layer; `nmgen inspect` says why, and `nmgen pack --prune 2:4` "
@@ -146,9 +156,12 @@ def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
 
 
 def _saved_state(folder: Path) -> SavedState | None:
-    from safetensors import safe_open
+    from safetensors import SafetensorError, safe_open
 
-    files = [safe_open(path, "pt") for path in transformers_weights(folder) or _weight_files(folder, "safetensors")]
+    try:
+        files = [safe_open(path, "pt") for path in transformers_weights(folder) or _weight_files(folder, "safetensors")]
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
+        raise Error(f"the weights in {folder} are damaged or incomplete: {error}") from error
     if not any(name.endswith(".weight.pattern") for file in files for name in file.offset_keys()):
         return None
     saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})

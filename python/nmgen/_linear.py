@@ -30,6 +30,7 @@ class SparseLinear(PackedModule, nn.Linear):
     """
 
     _was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
+    _has_changed = False  # It was pruned or quantised in memory, so the model's own checkpoint is another model.
     _is_hf_initialized = True  # Or a transformers model that is built around this layer would try to randomise it.
 
     def __init__(
@@ -99,7 +100,9 @@ class SparseLinear(PackedModule, nn.Linear):
             permutation = found.columns
         weight = pack(matrix, "the weight", pattern, prune, quant, permutation)
         weight, _ = weight.quantised(quant, "the weight", input_scale)
-        return cls._replacing(linear, weight, matrix.device, activation, exact_fp32)
+        layer = cls._replacing(linear, weight, matrix.device, activation, exact_fp32)
+        layer._has_changed = prune is not None or quant != "none" or getattr(linear, "_has_changed", False)
+        return layer
 
     @property
     def pattern(self) -> str:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _architectures, _dense_layers
-from ._checkpoints import Checkpoint, SavedState, open_checkpoint, outline_of
+from ._checkpoints import ADAPTER_CONFIG, Checkpoint, SavedState, open_checkpoint, outline_of
 from ._conversion import Conversion, Replacement, by_parent
 from ._core import Error, LayerRecord, PackedWeight
 from ._packing import DTYPES, dtype_name, unpack
@@ -26,8 +26,6 @@ from ._report import table
 from ._weight_view import WeightView
 
 DeviceMap = str | Mapping[str, torch.device | str | int]
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load(

@@ -23,7 +23,7 @@ def product(input: Tensor, scales: Tensor | None, packed: Tensor, biases: Sequen
 
 def is_forward_mode() -> bool:
     """Whether tensors may carry tangents, as under `torch.func.jvp`."""
-    return forward_ad._current_level >= 0  # type: ignore[no-any-return]
+    return forward_ad._current_level >= 0
 
 
 def columns_of(y: Tensor, rows: slice, x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor:

@@ -3,9 +3,10 @@
 import copy
 import functools
 import inspect
+import json
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _architectures, _dense_layers, _state
-from ._checkpoints import COMPILED_CHILD, SavedState, transformers_weights, unwrapped
+from ._checkpoints import ADAPTER_CONFIG, COMPILED_CHILD, NO_DENSE_WEIGHTS, SavedState, transformers_weights, unwrapped
 from ._core import PACKED_FILE_PREFIX, Error, LayerRecord, packed_metadata, write_folder
 from ._linear import SparseLinear
 from ._packing import parts_of
@@ -51,15 +52,17 @@ def guard_save_pretrained() -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_converted(self) or getattr(self, "_hf_peft_config_loaded", False):  # That saves the adapter alone.
+        if not _is_converted(self):
             return original(self, *args, **kwargs)
-        call = inspect.signature(original).bind(self, *args, **kwargs)
-        call.apply_defaults()
-        options = call.arguments
+        call = _bound(original, self, *args, **kwargs)
+        options, folder = call.arguments, Path(call.arguments["save_directory"])
+        if getattr(self, "_hf_peft_config_loaded", False):  # It saves the adapter alone.
+            original(self, *args, **kwargs)
+            return _name_changed_base(self, [folder]) if _is_writer(options) else None
         state = self.state_dict() if options["state_dict"] is None else options["state_dict"]
         if not _state.labels_in(state):
             return original(self, *args, **kwargs)
-        state, folder = _loadable(self, state), Path(options["save_directory"])
+        state = _loadable(self, state)
         if any(folder.glob(PACKED_FILES)) and not transformers_weights(folder):
             return _replace_packed(self, state, folder, options)
         # Trainer resumes by the modules' names, and transformers would join or reorder a weight's entries.
@@ -68,8 +71,51 @@ def guard_save_pretrained() -> None:
         original(*call.args, **call.kwargs)
         if _written_at(index) not in (None, index_before):  # An earlier model's one file would hide these shards.
             (folder / "model.safetensors").unlink(missing_ok=True)
+        if _is_writer(options) and not (options["variant"] and transformers_weights(folder)):
+            _amend(folder / "config.json", {"transformers_weights": NO_DENSE_WEIGHTS})
 
     PreTrainedModel.save_pretrained = save_pretrained
+
+
+@functools.cache
+def guard_adapter_saving() -> None:
+    from peft import PeftModel
+
+    original = PeftModel.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        options = _bound(original, self, *args, **kwargs).arguments
+        if options["is_main_process"]:
+            names = options["selected_adapters"] or self.peft_config
+            folders = [Path(options["save_directory"], "" if name == "default" else name) for name in names]
+            _name_changed_base(self.get_base_model(), folders)
+
+    PeftModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def _name_changed_base(base: nn.Module, folders: Iterable[Path]) -> None:
+    """An adapter names the model that its base was before pruning or quantising, and would silently load on that."""
+    name = getattr(base, "name_or_path", None)
+    if name and any(isinstance(layer, SparseLinear) and layer._has_changed for layer in base.modules()):
+        for config in (folder / ADAPTER_CONFIG for folder in folders):
+            if json.loads(config.read_bytes())["base_model_name_or_path"] == name:
+                _amend(config, {"base_model_name_or_path": f"{name} after nmgen.sparsify_"})
+
+
+def _amend(config: Path, settings: Mapping[str, str]) -> None:
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | settings, indent=2) + "\n")
+
+
+def _bound(function: Any, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call
+
+
+def _is_writer(options: Mapping[str, Any]) -> bool:
+    return options["is_main_process"] and not (torch.distributed.is_initialized() and torch.distributed.get_rank() > 0)
 
 
 def _written_at(file: Path) -> int | None:
@@ -159,7 +205,7 @@ def _replace_packed(model: Any, state: Mapping[str, Tensor], folder: Path, optio
     """The folder stays a packed one. Weights under transformers' own name would hide those that it has."""
     if options["variant"] or options["push_to_hub"]:
         raise Error(f"{folder} is a packed model, which takes no variant or push_to_hub; name another folder")
-    if not options["is_main_process"] or (torch.distributed.is_initialized() and torch.distributed.get_rank() > 0):
+    if not _is_writer(options):
         return
     old = sorted(folder.glob(PACKED_FILES))
     with tempfile.TemporaryDirectory(prefix=".nmgen-", dir=folder) as staging:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _dense_layers
-from ._adapters import Adapters, forget_transposition
+from ._adapters import Adapters, adapt_to_sparse_layers
 from ._calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
 from ._conversion import Conversion, Replacement, by_parent
 from ._core import Error, PruneLoss, WeightInfo, prune_patterns
@@ -113,7 +113,9 @@ def sparsify_(
         advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
     conversion.commit()
-    forget_transposition(model)
+    for name, sparse in converted.items():
+        sparse._has_changed = losses[name] > 0 or (name in prunings and prunings[name].error > 0)
+    adapt_to_sparse_layers(model)
     summaries = {
         name: _summary(sparse, losses[name], prunings.get(name), found.get(name)) for name, sparse in converted.items()
     }

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import nmgen
-from support import K, assert_near, logits, run_command, sparse_names, tiny_model
+from support import K, assert_near, logits, model_pair, run_command, sparse_names, tiny_model
 
 
 def converted(name="llama", dtype=torch.float32, seed=0, **options):
@@ -46,8 +46,10 @@ def test_save_pretrained_writes_what_only_nmgen_loads(device, name, options, tmp
     model = converted(name, torch.bfloat16, **options).to(device)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     assert_comes_back(tmp_path, model.cpu())
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
+        type(model).from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+    with pytest.raises(RuntimeError, match="mismatched"):  # The tensors refuse too, under another config.
+        type(model).from_pretrained(tmp_path, config=model.config)
 
 
 def test_from_pretrained_fails_in_a_process_without_nmgen(tmp_path):
@@ -55,7 +57,7 @@ def test_from_pretrained_fails_in_a_process_without_nmgen(tmp_path):
     code = "import sys, transformers; transformers.LlamaForCausalLM.from_pretrained(sys.argv[1])"
     result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert result.returncode == 1
-    assert "MISMATCH" in result.stderr
+    assert "open it with nmgen.load" in result.stderr
 
 
 def test_a_model_that_was_put_together_by_hand_comes_back(tmp_path):
@@ -74,7 +76,7 @@ def test_compiled_blocks_come_back_as_plain_ones(tmp_path):
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(nmgen.load(tmp_path)), expected)
     with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path)
+        type(model).from_pretrained(tmp_path, config=model.config)
 
 
 def test_shards_take_the_place_of_an_earlier_models_file_and_a_variant_loads(tmp_path):
@@ -210,7 +212,7 @@ def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
     other = copy.deepcopy(encoder)
     nmgen.sparsify_(encoder, prune="2:4")
     encoder.save(str(tmp_path / "out"), create_model_card=False)
-    with pytest.raises(RuntimeError, match="mismatched"):
+    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
         SentenceTransformer(str(tmp_path / "out"), device="cpu")
     other[0].model = nmgen.load(tmp_path / "out")
     assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (other, encoder)))
@@ -239,3 +241,36 @@ def test_an_adapter_comes_back_on_its_base_from_beside_it_or_apart(name, place, 
     save_file({key: tensor.clone() for key, tensor in load_file(file).items() if "lora_A" not in key}, file)
     with pytest.raises(nmgen.Error, match=r"adapter_model.* lacks .*lora_A"):
         nmgen.load(tmp_path / place)
+
+
+@pytest.mark.parametrize("options", [{"prune": "2:4"}, {"quant": "w4a16,group=32"}])
+@pytest.mark.parametrize("way", ["converted first", "wrapped first", "add_adapter"])
+def test_an_adapter_does_not_load_on_what_its_base_was_before_converting(way, options, tmp_path):
+    import peft
+
+    tiny_model("llama").save_pretrained(tmp_path / "dense")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    base, lora = copy.deepcopy(model), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    nmgen.sparsify_(base, **options)
+    if way == "wrapped first":
+        nmgen.sparsify_(model := peft.get_peft_model(model, lora), **options)
+    elif way == "converted first":
+        model = peft.get_peft_model(copy.deepcopy(base), lora)
+    else:
+        (model := copy.deepcopy(base)).add_adapter(lora)
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    for load in (nmgen.load, peft.AutoPeftModelForCausalLM.from_pretrained, transformers.AutoModel.from_pretrained):
+        with pytest.raises((nmgen.Error, OSError, ValueError), match=r"dense after nmgen\.sparsify_"):
+            load(str(adapter))
+    assert_near(logits(peft.PeftModel.from_pretrained(base, adapter)), logits(model))
+
+
+def test_an_adapter_keeps_the_name_of_a_base_that_converting_left_the_same(tmp_path):
+    import peft
+
+    model_pair(tiny_model("llama"))[0].save_pretrained(tmp_path / "pruned")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "pruned")
+    nmgen.sparsify_(model, prune="2:4")
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_near(logits(nmgen.load(tmp_path / "adapter")), logits(model))
