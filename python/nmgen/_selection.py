@@ -22,6 +22,7 @@ def select_layers(
     # What a matrix is for follows from the name that it had before PEFT wrapped it.
     plain = {_joined(path, key): _joined(adapters.plain_name(path), key) for path, key, _ in matrices}
     usual = reasons_to_skip({plain[tensor]: ties.get(tensor, "") for tensor in plain}, has_config, [], [])
+    usual |= dict.fromkeys(_sentence_heads(model), "outside the model's blocks")
     paths = [path for path, _, _ in matrices]
     only, skip = ([glob for given in globs for glob in adapters.globs_for(given, paths)] for globs in (only, skip))
     reasons = reasons_to_skip({tensor: usual[plain[tensor]] for tensor in plain}, has_config, only, skip)
@@ -67,6 +68,13 @@ def _ties(model: nn.Module) -> dict[str, str]:
         for key, parameter in module.named_parameters(recurse=False):
             names[id(parameter)].append(_joined(prefix, key))
     return {name: f"tied to {other}" for tied in names.values() for name in tied for other in tied if other != name}
+
+
+def _sentence_heads(model: nn.Module) -> Iterator[str]:
+    """sentence-transformers numbers its modules as if they were blocks, and saves a head where `load` does not look."""
+    for path, module in model.named_modules():
+        if type(module).__module__.startswith("sentence_transformers."):
+            yield from (_joined(path, f"{name}.weight") for name, _ in module.named_children())
 
 
 def _obstacle(owner: nn.Module) -> str:

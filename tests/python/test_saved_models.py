@@ -204,17 +204,19 @@ def test_accelerate_saves_every_fused_bias_and_loads_it(options, tmp_path):
 
 def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
     from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
 
     transformers.BertModel(tiny_model("bert").config).save_pretrained(source := tmp_path / "source")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "sparse"]
     transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(source)
     encoder = SentenceTransformer(str(source), device="cpu")
+    encoder.append(Dense(K, 32))
     other = copy.deepcopy(encoder)
     nmgen.sparsify_(encoder, prune="2:4")
     encoder.save(str(tmp_path / "out"), create_model_card=False)
     with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
         SentenceTransformer(str(tmp_path / "out"), device="cpu")
-    other[0].model = nmgen.load(tmp_path / "out")
+    other[0].model, other[2] = nmgen.load(tmp_path / "out"), Dense.load(str(tmp_path / "out" / "2_Dense"))
     assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (other, encoder)))
 
 
