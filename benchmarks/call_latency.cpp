@@ -8,13 +8,14 @@
 
 #include <nmgen/nmgen.hpp>
 
-#include "formats/errors.hpp"
-#include "formats/model_choice.hpp"
+#include "models/layers/selection.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/binary_set.hpp"
 #include "runtime/chooser.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

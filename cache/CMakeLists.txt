@@ -1,4 +1,4 @@
-nmgen_add_folder(cache nmgen_formats SQLite::SQLite3 PkgConfig::xxhash)
+nmgen_add_folder(cache nmgen_support SQLite::SQLite3 PkgConfig::xxhash)
 
 set(embed_script ${PROJECT_SOURCE_DIR}/cmake/embed_shipped.cmake)
 file(GLOB shipped CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/shipped/*.tsv)

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cache/cubin_table.hpp"
 #include "cache/schema.hpp"
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

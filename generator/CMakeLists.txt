@@ -1,4 +1,4 @@
-nmgen_add_folder(generator nmgen_formats PkgConfig::xxhash ${CMAKE_DL_LIBS})
+nmgen_add_folder(generator nmgen_compress PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 set(templates_folder ${PROJECT_SOURCE_DIR}/templates)
 set(embed_script ${PROJECT_SOURCE_DIR}/cmake/embed_templates.cmake)

@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 #include <xxhash.h>
 
-#include "formats/errors.hpp"
 #include "generator/templates.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

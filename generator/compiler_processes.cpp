@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "formats/errors.hpp"
-#include "formats/parallel.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,8 +5,8 @@
 #include <map>
 #include <sstream>
 
-#include "formats/errors.hpp"
 #include "generator/templates.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

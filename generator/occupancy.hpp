@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/integers.hpp"
 #include "generator/target.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 

@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,1 +1,1 @@
-nmgen_add_folder(runtime nmgen_generator nmgen_cache)
+nmgen_add_folder(runtime nmgen_generator nmgen_models nmgen_cache)

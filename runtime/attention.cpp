@@ -1,8 +1,8 @@
 #include "nmgen/attention.hpp"
 
-#include "formats/errors.hpp"
 #include "runtime/attention_call.hpp"
 #include "runtime/plan_table.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "formats/dtype.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "runtime/call_checks.hpp"
 
 namespace nmgen {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "formats/parallel.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "formats/errors.hpp"
 #include "generator/binaries.hpp"
 #include "generator/problem.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 

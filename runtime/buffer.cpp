@@ -1,6 +1,6 @@
-#include "formats/errors.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "formats/errors.hpp"
 #include "generator/problem.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 

@@ -1,6 +1,6 @@
 #include "runtime/chooser.hpp"
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

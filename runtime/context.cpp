@@ -1,6 +1,6 @@
-#include "formats/errors.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/driver.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen::cuda {
 

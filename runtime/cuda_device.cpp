@@ -2,11 +2,11 @@
 
 #include <map>
 
-#include "formats/errors.hpp"
 #include "generator/nvrtc.hpp"
 #include "runtime/cuda_function.hpp"
 #include "runtime/cuda_recording.hpp"
 #include "runtime/gpus.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,7 +1,7 @@
 #include "runtime/driver.hpp"
 
-#include "formats/errors.hpp"
 #include "runtime/device.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen::cuda {
 namespace {

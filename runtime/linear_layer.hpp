@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/packed_model.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "nmgen/linear.hpp"
 #include "runtime/device.hpp"
@@ -26,7 +26,5 @@ class LinearLayer {
   LinearProblem single_row_;
   size_t weight_bytes_;
 };
-
-PackedLayer pack_layer(const HostWeight& weight);
 
 }  // namespace nmgen

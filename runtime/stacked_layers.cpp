@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/errors.hpp"
-#include "formats/stacking.hpp"
+#include "formats/weight/slicing.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/packed_model.hpp"
+#include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
 

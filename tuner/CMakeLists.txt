@@ -1,1 +1,1 @@
-nmgen_add_folder(tuner nmgen_runtime)
+nmgen_add_folder(tuner nmgen_runtime nmgen_reference)

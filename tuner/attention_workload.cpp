@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include "formats/errors.hpp"
 #include "runtime/attention_call.hpp"
+#include "support/errors.hpp"
 #include "tuner/operands.hpp"
 
 namespace nmgen {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "formats/attention_reference.hpp"
+#include "reference/attention.hpp"
 #include "runtime/graph/device_graph.hpp"
 #include "tuner/workload.hpp"
 

@@ -5,8 +5,10 @@
 #include <numeric>
 #include <random>
 
-#include "formats/pattern.hpp"
-#include "formats/permutation.hpp"
+#include "formats/weight/packed_weight.hpp"
+#include "formats/weight/packing.hpp"
+#include "formats/weight/permutation.hpp"
+#include "reference/random_weight.hpp"
 #include "tuner/operands.hpp"
 #include "tuner/peers/peer.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/parallel.hpp"
 #include "generator/binaries.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 

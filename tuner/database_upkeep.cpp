@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "cache/contents.hpp"
-#include "formats/errors.hpp"
-#include "formats/parallel.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
 #include "tuner/stored_problem.hpp"
 
 namespace nmgen {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
-#include "formats/integers.hpp"
-#include "formats/random.hpp"
 #include "generator/source.hpp"
 #include "read_only_arguments.cuh"
+#include "support/integers.hpp"
+#include "support/random.hpp"
 #include "tuner/stopwatch.hpp"
 
 namespace nmgen {

@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "formats/parallel.hpp"
+#include "support/parallel.hpp"
 #include "tuner/cost_fit.hpp"
 #include "tuner/stored_problem.hpp"
 

@@ -1,5 +1,7 @@
 #include "tuner/linear_jobs.hpp"
 
+#include "reference/random_weight.hpp"
+
 namespace nmgen {
 namespace {
 

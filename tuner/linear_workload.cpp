@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/weight/codes.hpp"
 #include "tuner/operands.hpp"
 
 namespace nmgen {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "formats/activation_quant.hpp"
+#include "compress/activations.hpp"
 #include "runtime/linear_layer.hpp"
 #include "tuner/workload.hpp"
 

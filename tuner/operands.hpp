@@ -6,10 +6,10 @@
 #include <span>
 #include <vector>
 
-#include "formats/dtype.hpp"
-#include "formats/packed_weight.hpp"
-#include "formats/random.hpp"
+#include "formats/numbers/number_format.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "runtime/device.hpp"
+#include "support/random.hpp"
 
 namespace nmgen {
 

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
-#include "formats/errors.hpp"
 #include "generator/binaries.hpp"
 #include "runtime/chooser.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,7 +3,7 @@
 #include <charconv>
 #include <cstdlib>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

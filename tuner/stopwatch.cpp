@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/integers.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 

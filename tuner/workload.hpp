@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/reference.hpp"
+#include "reference/linear.hpp"
 #include "runtime/plan.hpp"
 #include "tuner/stopwatch.hpp"
 

@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-#include "formats/dtype.hpp"
-#include "formats/errors.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "generator/attention/sweep_steps.hpp"
 #include "generator/family_search.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "formats/integers.hpp"
 #include "generator/source.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <span>
 
-#include "formats/edge_groups.hpp"
-#include "formats/integers.hpp"
+#include "formats/graph/host_graph.hpp"
 #include "graph/window_jobs.cuh"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,7 +3,7 @@
 #include <compare>
 #include <cstdint>
 
-#include "formats/host_graph.hpp"
+#include "formats/graph/host_graph.hpp"
 
 namespace nmgen {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "formats/dtype.hpp"
-#include "formats/errors.hpp"
-#include "formats/integers.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "generator/binaries.hpp"
+#include "support/errors.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,7 +1,7 @@
 #include "generator/linear/band_packing.hpp"
 
-#include "formats/element.hpp"
-#include "formats/positions.hpp"
+#include "formats/numbers/codecs.hpp"
+#include "formats/weight/sparsity.hpp"
 #include "generator/linear/weight_layout.hpp"
 
 namespace nmgen {

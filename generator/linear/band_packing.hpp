@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/source.hpp"
 
 namespace nmgen {

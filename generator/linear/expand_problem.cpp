@@ -1,10 +1,10 @@
 #include "generator/linear/expand_problem.hpp"
 
-#include "formats/errors.hpp"
 #include "generator/linear/decoder.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "generator/source.hpp"
 #include "linear/arguments.cuh"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

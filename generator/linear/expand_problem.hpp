@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/fixed_problem.hpp"
 
 namespace nmgen {

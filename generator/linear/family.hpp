@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "formats/integers.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "generator/source.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 

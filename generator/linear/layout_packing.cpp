@@ -3,13 +3,13 @@
 #include <array>
 #include <optional>
 
-#include "formats/element.hpp"
-#include "formats/parallel.hpp"
-#include "formats/positions.hpp"
+#include "formats/numbers/codecs.hpp"
+#include "formats/weight/sparsity.hpp"
 #include "generator/linear/band_packing.hpp"
 #include "generator/linear/coded_atoms.hpp"
 #include "generator/linear/scale_packing.hpp"
 #include "generator/linear/weight_layout.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <atomic>
 
-#include "formats/activation.hpp"
-#include "formats/errors.hpp"
+#include "formats/weight/activation.hpp"
 #include "generator/binaries.hpp"
 #include "generator/family_search.hpp"
 #include "generator/linear/decoder.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/linear/staging.hpp"
 #include "generator/linear/weight_layout.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {
@@ -88,12 +88,6 @@ class TailFinder {
 };
 
 }  // namespace
-
-void require_valid_shape(const WeightInfo& info) {
-  if (std::min(info.n, info.k) < 1 || std::max(info.n, info.k) > max_dimension) {
-    fail("the weight is {}x{}, but n and k must be from 1 to {}", info.n, info.k, max_dimension);
-  }
-}
 
 std::string quant_field(const WeightInfo& info) {
   return info.quant.is_none() ? "" : " quant=" + info.quant.text(info.dtype);

@@ -2,10 +2,11 @@
 
 #include <array>
 
-#include "formats/packed_weight.hpp"
-#include "formats/precision.hpp"
+#include "formats/weight/activation.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/problem.hpp"
 #include "linear/arguments.cuh"
+#include "reference/verdict.hpp"
 
 namespace nmgen {
 
@@ -19,12 +20,6 @@ constexpr size_t bucket_index(int64_t m) {
   while (index + 1 < batch_buckets.size() && batch_buckets[index] < m) ++index;
   return index;
 }
-
-/// Kernels count rows and columns in 32 bits, with room to round them up.
-constexpr int64_t max_dimension = int64_t{1} << 30;
-
-/// Throws unless kernels can index the weight.
-void require_valid_shape(const WeightInfo& info);
 
 /// What a quant adds to a key: ` quant=TEXT`, or nothing.
 std::string quant_field(const WeightInfo& info);

@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
 #include "generator/linear/weight_layout.hpp"
 
 namespace nmgen {
@@ -51,10 +51,10 @@ void write(std::byte* at, Form form, float value) {
   }
 }
 
-using Tensor = SharedBytes PackedWeight::*;
+using Part = SharedBytes PackedWeight::*;
 
 struct Entry {
-  Tensor tensor;
+  Part tensor;
   int64_t index;
   Form portable;
   int64_t offset;
@@ -68,7 +68,7 @@ void for_each_entry(const WeightInfo& info, const ScaleLayout& scales, int row, 
   const bool has_two_levels = quant.has_two_levels();
   const int64_t own = info.scale_row(source);
   const int64_t first = own * info.scale_columns();
-  const Tensor of_groups = has_two_levels ? &PackedWeight::group_scales : &PackedWeight::scales;
+  const Part of_groups = has_two_levels ? &PackedWeight::group_scales : &PackedWeight::scales;
   const Form group_form = !has_two_levels                    ? form_of(quant.scale_dtype)
                           : quant.activations == Number::fp8 ? Form::fp8
                                                              : Form::uint8;
@@ -147,7 +147,7 @@ void write_scales(const PackedWeight& weight, bool gated, std::span<const int32_
 
 void read_scales(std::span<const std::byte> layout, bool gated, PackedWeight& weight) {
   const WeightInfo& info = weight.info;
-  std::array<std::pair<Tensor, std::vector<std::byte>>, 3> tensors = {
+  std::array<std::pair<Part, std::vector<std::byte>>, 3> tensors = {
       {{&PackedWeight::scales, std::vector<std::byte>(info.scale_bytes())},
        {&PackedWeight::group_scales, std::vector<std::byte>(info.group_scale_bytes())},
        {&PackedWeight::zero_points, std::vector<std::byte>(info.zero_point_bytes())}}};

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
 

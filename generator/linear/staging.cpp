@@ -1,7 +1,7 @@
 #include "generator/linear/staging.hpp"
 
-#include "formats/errors.hpp"
 #include "generator/linear/staging_kernels.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "formats/activation_quant.hpp"
+#include "compress/activations.hpp"
 #include "generator/linear/decoder.hpp"
 #include "generator/linear/staging_space.hpp"
 #include "generator/linear/weight_layout.hpp"

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/kernel.hpp"
 
 namespace nmgen {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <numeric>
 
-#include "formats/pattern.hpp"
+#include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/packed_weight.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "layouts/atoms.cuh"
 #include "layouts/bands.cuh"
 #include "layouts/records.cuh"

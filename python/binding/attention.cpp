@@ -13,7 +13,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "formats/dtype.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gpu_calls.hpp"
 #include "python/binding/tensor_allocator.hpp"

@@ -9,9 +9,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/errors.hpp"
-#include "formats/layer_writer.hpp"
+#include "models/pack/layer_writer.hpp"
 #include "python/binding/binding.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen::python {
 namespace {

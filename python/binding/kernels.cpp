@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "formats/activation.hpp"
+#include "formats/weight/activation.hpp"
 #include "generator/linear/expand_problem.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gpu_calls.hpp"
@@ -16,8 +16,10 @@ namespace {
 class Kernels {
  public:
   Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32)
-      : planned_({.weight = {.info = info}},
-                 {.activation = parse_activation(activation), .gated = gated, .exact_fp32 = exact_fp32, .fast_fp32 = fast_fp32}),
+      : planned_({.weight = {.info = info}}, {.activation = parse_activation(activation),
+                                              .gated = gated,
+                                              .exact_fp32 = exact_fp32,
+                                              .fast_fp32 = fast_fp32}),
         expand_(info) {}
 
   size_t workspace_bytes(int64_t m) const { return planned_.layer.problem(m).workspace_bytes(m); }

@@ -9,17 +9,15 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/activation.hpp"
-#include "formats/checksums.hpp"
-#include "formats/encoded/forms.hpp"
-#include "formats/errors.hpp"
-#include "formats/fused_layers.hpp"
-#include "formats/layer_names.hpp"
-#include "formats/layer_selection.hpp"
-#include "formats/packed_format.hpp"
-#include "formats/prune_rules.hpp"
-#include "formats/staged_output.hpp"
+#include "formats/weight/activation.hpp"
+#include "models/checkpoint/packed_format.hpp"
+#include "models/import/forms.hpp"
+#include "models/layers/fusion.hpp"
+#include "models/layers/names.hpp"
+#include "models/layers/selection.hpp"
 #include "python/binding/binding.hpp"
+#include "support/errors.hpp"
+#include "support/files.hpp"
 
 namespace nmgen::python {
 namespace {

@@ -7,20 +7,19 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/activation_quant.hpp"
-#include "formats/conversion.hpp"
-#include "formats/errors.hpp"
-#include "formats/pattern_detection.hpp"
-#include "formats/permutation_search.hpp"
-#include "formats/prune_loss.hpp"
-#include "formats/quantise.hpp"
-#include "formats/slicing.hpp"
-#include "formats/stacking.hpp"
-#include "formats/weight_check.hpp"
-#include "formats/weight_parts.hpp"
+#include "compress/activations.hpp"
+#include "compress/detection.hpp"
+#include "compress/permutation_search.hpp"
+#include "compress/pruning.hpp"
+#include "compress/quantise.hpp"
+#include "formats/weight/check.hpp"
+#include "formats/weight/conversion.hpp"
+#include "formats/weight/packed_weight.hpp"
+#include "formats/weight/slicing.hpp"
 #include "generator/linear/linear_problem.hpp"
 #include "generator/linear/weight_layout.hpp"
 #include "python/binding/binding.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen::python {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "formats/errors.hpp"
-#include "formats/host_graph.hpp"
+#include "formats/graph/host_graph.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "formats/errors.hpp"
-#include "formats/host_graph.hpp"
-#include "formats/integers.hpp"
+#include "formats/graph/host_graph.hpp"
+#include "support/errors.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "formats/errors.hpp"
-#include "formats/integers.hpp"
+#include "support/errors.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 

@@ -3,8 +3,8 @@
 #include <bit>
 #include <limits>
 
-#include "formats/integers.hpp"
 #include "generator/attention/graph_kind.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/emulator/fault.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/shared_memory.hpp"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/emulator/box.hpp"
 #include "tests/emulator/global_memory.hpp"
 #include "tests/emulator/scheduler.hpp"
@@ -60,7 +60,8 @@ void EmulatedDevice::EmulatedFunction::launch(int64_t blocks, std::span<const st
     if (recording == stream) return recording->capture(*this, blocks, arguments);
   }
   device_.launched_.push_back(kernel_.name);
-  run_grid({kernel_, *object_, device_.target_, blocks, arguments, std::exchange(device_.pending_writes, {})}, device_.random_);
+  run_grid({kernel_, *object_, device_.target_, blocks, arguments, std::exchange(device_.pending_writes, {})},
+           device_.random_);
 }
 
 EmulatedDevice::EmulatedDevice(Target target, uint64_t seed) : target_(std::move(target)), random_(seed) {}

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/random.hpp"
 #include "runtime/device.hpp"
+#include "support/random.hpp"
 #include "tests/emulator/host_compiler.hpp"
 
 namespace nmgen::emulator {

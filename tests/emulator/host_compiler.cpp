@@ -9,7 +9,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/support/run_command.hpp"
 
 namespace nmgen::emulator {

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/support/temporary_folder.hpp"
 
 namespace nmgen::emulator {

@@ -4,8 +4,8 @@
 #include <climits>
 #include <cmath>
 
-#include "formats/activation.hpp"
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
+#include "formats/weight/activation.hpp"
 #include "tests/emulator/conformance.hpp"
 
 namespace nmgen::emulator {
@@ -52,7 +52,9 @@ void check_rounding(const std::string& type) {
 
 void check_finite_rounding() {
   const TinyKernel tiny = map_words("round_to_finite_bf16_pair(x, as_float(in[i ^ 1]))", floats_to_round());
-  const auto rounded = [&](int i) { return gpu_bits<Bf16>(std::clamp(Fp32::to_float(tiny.input[i]), -0x1.fep127F, 0x1.fep127F)); };
+  const auto rounded = [&](int i) {
+    return gpu_bits<Bf16>(std::clamp(Fp32::to_float(tiny.input[i]), -0x1.fep127F, 0x1.fep127F));
+  };
   check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
 }
 

@@ -2,7 +2,7 @@
 #include <array>
 #include <cmath>
 
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
 #include "tests/emulator/conformance.hpp"
 #include "tests/emulator/tensor_core.hpp"
 

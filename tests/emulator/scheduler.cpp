@@ -5,7 +5,7 @@
 #include <numeric>
 #include <string>
 
-#include "formats/integers.hpp"
+#include "support/integers.hpp"
 #include "tests/emulator/fault.hpp"
 
 namespace nmgen::emulator {

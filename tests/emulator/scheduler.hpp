@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/random.hpp"
+#include "support/random.hpp"
 #include "tests/emulator/machine.hpp"
 
 namespace nmgen::emulator {

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
 
 namespace nmgen::emulator {
 namespace {

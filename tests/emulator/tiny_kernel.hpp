@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/random.hpp"
 #include "runtime/device.hpp"
+#include "support/random.hpp"
 
 namespace nmgen::emulator {
 

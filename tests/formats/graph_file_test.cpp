@@ -1,5 +1,5 @@
 // Matrix Market files and edge lists, as people save them.
-#include "formats/graph_file.hpp"
+#include "formats/graph/graph_file.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 
 #include <zlib.h>
 
-#include "formats/graph_reading/line_reader.hpp"
-#include "formats/random.hpp"
+#include "formats/graph/lines.hpp"
+#include "support/random.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
 

@@ -6,10 +6,11 @@
 #include <map>
 #include <numeric>
 
-#include "formats/activation.hpp"
-#include "formats/errors.hpp"
-#include "formats/parallel.hpp"
-#include "formats/positions.hpp"
+#include "compress/pruning.hpp"
+#include "formats/weight/activation.hpp"
+#include "formats/weight/sparsity.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
 

@@ -20,8 +20,8 @@ add_compile_options(-fno-sanitize=vptr -fno-sanitize-coverage=stack-depth)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(-fsanitize=address,undefined,fuzzer)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/formats/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(attention_|reference|compare)[^/]*$") # No parser reaches the references.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/support/*.cpp ${root}/formats/*.cpp ${root}/compress/*.cpp
+  ${root}/models/*.cpp)
 add_library(formats STATIC ${sources})
 target_include_directories(formats PUBLIC ${root} ${root}/include)
 target_link_libraries(formats PUBLIC Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB

@@ -1,5 +1,7 @@
-#include "formats/model_config.hpp"
-#include "formats/model_layers.hpp"
+#include "models/checkpoint/config.hpp"
+
+#include "models/layers/architectures.hpp"
+#include "models/layers/survey.hpp"
 #include "tests/fuzz/target.hpp"
 
 void try_input(const std::string& input, const std::filesystem::path& scratch) {

@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "formats/graph_file.hpp"
+#include "formats/graph/graph_file.hpp"
 #include "tests/fuzz/target.hpp"
 
 void try_input(const std::string& input, const std::filesystem::path& scratch) {

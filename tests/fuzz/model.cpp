@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "formats/pack_model.hpp"
-#include "formats/packed_format.hpp"
+#include "models/checkpoint/packed_format.hpp"
+#include "models/pack/pack_model.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/support/listed_model.hpp"
 

@@ -1,5 +1,5 @@
 // The input is a file less its first 8 bytes, which a fuzzer would seldom keep in step. The header ends its first line.
-#include "formats/model_layers.hpp"
+#include "models/layers/survey.hpp"
 #include "tests/fuzz/target.hpp"
 
 void try_input(const std::string& input, const std::filesystem::path& scratch) {

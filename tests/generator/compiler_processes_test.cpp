@@ -6,9 +6,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "formats/errors.hpp"
-#include "formats/parallel.hpp"
 #include "generator/nvrtc.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
 #include "tests/support/catch.hpp"
 
 namespace nmgen {

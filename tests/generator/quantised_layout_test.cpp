@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "generator/linear/weight_layout.hpp"
+#include "reference/random_weight.hpp"
 #include "tests/support/catch.hpp"
 
 namespace nmgen {

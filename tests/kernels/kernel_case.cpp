@@ -4,8 +4,9 @@
 #include <cmath>
 
 #include "cache/optional_cache.hpp"
-#include "formats/activation.hpp"
-#include "formats/activation_quant.hpp"
+#include "compress/activations.hpp"
+#include "formats/weight/activation.hpp"
+#include "formats/weight/codes.hpp"
 #include "runtime/linear_layer.hpp"
 #include "runtime/plan.hpp"
 #include "tests/emulator/emulated_device.hpp"

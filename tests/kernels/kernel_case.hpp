@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "formats/packed_model.hpp"
-#include "formats/random.hpp"
-#include "formats/reference.hpp"
 #include "generator/linear/linear_problem.hpp"
+#include "models/checkpoint/packed_reader.hpp"
+#include "reference/linear.hpp"
 #include "runtime/binary_set.hpp"
 #include "runtime/device.hpp"
+#include "support/random.hpp"
 
 namespace nmgen {
 

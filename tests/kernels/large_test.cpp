@@ -1,6 +1,7 @@
 #include <set>
 
 #include "nmgen/device.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/cuda_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tuner/linear_workload.hpp"

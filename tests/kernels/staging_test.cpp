@@ -4,11 +4,12 @@
 #include <cmath>
 #include <limits>
 
-#include "formats/activation_quant.hpp"
-#include "formats/permutation.hpp"
-#include "formats/reference.hpp"
+#include "compress/activations.hpp"
+#include "formats/weight/codes.hpp"
+#include "formats/weight/permutation.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
+#include "reference/linear.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "runtime/linear_layer.hpp"

@@ -1,12 +1,12 @@
 // Every family joins these tests by being in the generator's list. NMGEN_SWEEP=N makes them N times as long.
 #include <array>
 
-#include "formats/parallel.hpp"
-#include "formats/pattern.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
+#include "support/parallel.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"

@@ -1,8 +1,8 @@
 """Faults that users of other sparse kernels have met. These others are tested beside their subjects:
 
 a weight that breaks its pattern, short groups, empty rows, -0.0    formats/weight_test.cpp
-4:8 that is taken for 2:4                                           formats/pattern_detection_test.cpp
-converting no layer                                                 formats/packed_model_test.cpp, test_sparsify.py
+4:8 that is taken for 2:4                                           compress/detection_test.cpp
+converting no layer                                                 models/packed_model_test.cpp, test_sparsify.py
 inputs that are 3-D, empty, transposed, sliced or misaligned        test_layer.py
 m·n past 2^31                                                       kernels/large_test.cpp
 a fused layer's stale product                                       test_sharing.py

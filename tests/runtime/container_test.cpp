@@ -1,5 +1,6 @@
 // What `nmgen compile` stores is all that a read-only container needs.
 #include "generator/nvrtc.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "runtime/linear_layer.hpp"

@@ -1,7 +1,7 @@
 #include <future>
 
 #include "cache/contents_text.hpp"
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/file_trouble.hpp"
 #include "tests/support/recorded_warnings.hpp"

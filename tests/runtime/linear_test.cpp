@@ -1,7 +1,8 @@
 // The public API, as a program with CUDA of its own would use it.
+#include "reference/linear.hpp"
+
 #include <future>
 
-#include "formats/reference.hpp"
 #include "nmgen/nmgen.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/driver.hpp"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/safetensors_writer.hpp"
+#include "formats/safetensors/file.hpp"
 #include "tests/support/values.hpp"
 
 struct TestTensor {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "formats/host_graph.hpp"
-#include "formats/random.hpp"
+#include "formats/graph/host_graph.hpp"
+#include "support/random.hpp"
 
 namespace nmgen {
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/temporary_folder.hpp"
 

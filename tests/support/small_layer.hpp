@@ -1,6 +1,7 @@
 // A small layer on an emulated device, with a database of its own.
 #pragma once
 
+#include "reference/random_weight.hpp"
 #include "runtime/dispatcher.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/temporary_folder.hpp"

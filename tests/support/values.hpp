@@ -8,8 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "formats/packed_weight.hpp"
-#include "formats/random.hpp"
+#include "formats/weight/packed_weight.hpp"
+#include "formats/weight/packing.hpp"
+#include "reference/random_weight.hpp"
+#include "support/random.hpp"
 
 inline std::vector<float> random_floats(int64_t count, uint64_t seed) {
   nmgen::Random random(seed);

@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 
-#include "formats/json.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/gpus.hpp"
+#include "support/json.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/nmgen_command.hpp"

@@ -6,7 +6,9 @@
 #include <spawn.h>
 #include <unistd.h>
 
-#include "formats/limits.hpp"
+#include "models/checkpoint/checkpoint.hpp"
+#include "models/layers/architectures.hpp"
+#include "support/json.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/nmgen_command.hpp"

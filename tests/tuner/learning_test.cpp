@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "formats/random.hpp"
 #include "runtime/chooser.hpp"
+#include "support/random.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
 #include "tests/support/trials.hpp"

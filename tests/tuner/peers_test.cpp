@@ -3,8 +3,8 @@
 #include <random>
 #include <vector>
 
-#include "formats/dtype.hpp"
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
 #include "tests/support/catch.hpp"

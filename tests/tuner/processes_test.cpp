@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/scoped_variable.hpp"
 #include "tests/tuner/scripted_search.hpp"

@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "cache/contents_text.hpp"
-#include "formats/errors.hpp"
 #include "runtime/dispatcher.hpp"
+#include "support/errors.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/scoped_variable.hpp"
 #include "tests/tuner/scripted_search.hpp"

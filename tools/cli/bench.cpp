@@ -4,10 +4,12 @@
 #include <ctime>
 #include <map>
 
-#include "formats/errors.hpp"
-#include "formats/stacking.hpp"
+#include "formats/weight/slicing.hpp"
+#include "models/checkpoint/packed_reader.hpp"
 #include "nmgen/device.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/cuda_device.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/bench_graph.hpp"
 #include "tools/cli/bench_report.hpp"
 #include "tools/cli/database_commands.hpp"

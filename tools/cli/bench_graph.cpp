@@ -1,9 +1,9 @@
 #include "tools/cli/bench_graph.hpp"
 
-#include "formats/errors.hpp"
-#include "formats/json.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
+#include "support/errors.hpp"
+#include "support/json.hpp"
 #include "tools/cli/bench_report.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/table.hpp"

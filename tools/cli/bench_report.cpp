@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/json.hpp"
 #include "generator/linear/weight_layout.hpp"
+#include "support/json.hpp"
 #include "tools/cli/problems.hpp"
 #include "tools/cli/quantities.hpp"
 #include "tools/cli/table.hpp"

@@ -4,9 +4,9 @@
 
 #include "cache/contents_text.hpp"
 #include "cache/database.hpp"
-#include "formats/errors.hpp"
-#include "formats/json.hpp"
-#include "formats/layer_names.hpp"
+#include "support/errors.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 #include "tools/cli/quantities.hpp"
 #include "tools/cli/table.hpp"
 #include "tools/cli/text_output.hpp"

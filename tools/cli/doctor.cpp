@@ -5,12 +5,13 @@
 #include <unistd.h>
 
 #include "cache/database.hpp"
-#include "formats/errors.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "runtime/gpus.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/compile.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/quantities.hpp"

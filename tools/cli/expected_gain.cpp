@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "formats/parallel.hpp"
-#include "formats/pattern_detection.hpp"
+#include "compress/detection.hpp"
 #include "generator/linear/linear_problem.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/model_layers.hpp"
+#include "models/layers/survey.hpp"
 
 namespace nmgen {
 

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "formats/dtype.hpp"
-#include "formats/graph_file.hpp"
+#include "formats/graph/graph_file.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "tools/cli/progress_bar.hpp"
 
 namespace nmgen {

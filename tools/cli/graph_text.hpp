@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "formats/host_graph.hpp"
+#include "formats/graph/host_graph.hpp"
 
 namespace nmgen {
 

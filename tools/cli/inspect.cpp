@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "formats/graph_file.hpp"
-#include "formats/pattern_detection.hpp"
+#include "compress/detection.hpp"
+#include "formats/graph/graph_file.hpp"
 #include "tools/cli/expected_gain.hpp"
 #include "tools/cli/graph_text.hpp"
 #include "tools/cli/progress_bar.hpp"

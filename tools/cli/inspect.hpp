@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/model_choice.hpp"
+#include "models/layers/selection.hpp"
 
 namespace nmgen {
 

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

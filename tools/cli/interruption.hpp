@@ -3,7 +3,7 @@
 #include <array>
 #include <csignal>
 
-#include "formats/progress.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 

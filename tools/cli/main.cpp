@@ -7,9 +7,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include "formats/activation.hpp"
-#include "formats/errors.hpp"
-#include "formats/graph_file.hpp"
+#include "formats/graph/graph_file.hpp"
+#include "formats/weight/activation.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/bench.hpp"
 #include "tools/cli/compile.hpp"
 #include "tools/cli/database_commands.hpp"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/interruption.hpp"
 #include "tools/cli/progress_bar.hpp"

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "formats/pack_model.hpp"
+#include "models/pack/pack_model.hpp"
 
 namespace nmgen {
 

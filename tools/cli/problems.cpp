@@ -4,9 +4,9 @@
 #include <iterator>
 #include <set>
 
-#include "formats/errors.hpp"
-#include "formats/graph_file.hpp"
-#include "formats/permutation.hpp"
+#include "formats/graph/graph_file.hpp"
+#include "formats/weight/permutation.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/progress_bar.hpp"
 #include "tools/cli/tensor_parallel.hpp"
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/model_layers.hpp"
+#include "models/layers/survey.hpp"
 #include "runtime/linear_layer.hpp"
 #include "tools/cli/graph_problems.hpp"
 

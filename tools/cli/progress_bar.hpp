@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/progress.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 

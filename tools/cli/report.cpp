@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 
 #include "cache/database.hpp"
-#include "formats/errors.hpp"
-#include "formats/layer_names.hpp"
+#include "support/errors.hpp"
+#include "support/text.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/html.hpp"
 #include "tools/cli/line_chart.hpp"

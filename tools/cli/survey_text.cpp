@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include "formats/pattern_detection.hpp"
+#include "compress/detection.hpp"
 #include "tools/cli/expected_gain.hpp"
 #include "tools/cli/quantities.hpp"
 #include "tools/cli/table.hpp"

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "formats/model_layers.hpp"
+#include "models/layers/survey.hpp"
 
 namespace nmgen {
 

@@ -2,8 +2,8 @@
 
 #include <sstream>
 
-#include "formats/errors.hpp"
-#include "formats/weight_parts.hpp"
+#include "formats/weight/packed_weight.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/model_layers.hpp"
+#include "models/layers/survey.hpp"
 
 namespace nmgen {
 

@@ -3,8 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "formats/files.hpp"
-#include "formats/staged_output.hpp"
+#include "support/files.hpp"
 
 namespace nmgen {
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/errors.hpp"
 #include "generator/compiler_processes.hpp"
 #include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/gpus.hpp"
+#include "support/errors.hpp"
 #include "tools/cli/compile.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/progress_bar.hpp"

@@ -5,10 +5,10 @@
 #include <map>
 #include <mutex>
 
-#include "formats/dtype.hpp"
-#include "formats/integers.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "nmgen/types.hpp"
 #include "runtime/device.hpp"
+#include "support/integers.hpp"
 #include "tuner/peers/peer.hpp"
 
 namespace nmgen::peers {

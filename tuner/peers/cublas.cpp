@@ -1,10 +1,10 @@
 #include <limits>
 #include <vector>
 
-#include "formats/dtype.hpp"
-#include "formats/errors.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/gpus.hpp"
+#include "support/errors.hpp"
 #include "tuner/peers/cublas_api.hpp"
 #include "tuner/peers/peer.hpp"
 

@@ -1,4 +1,4 @@
-#include "formats/errors.hpp"
+#include "support/errors.hpp"
 #include "tuner/peers/cusparselt_api.hpp"
 #include "tuner/peers/peer.hpp"
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "formats/quant.hpp"
+#include "formats/numbers/quant.hpp"
 #include "nmgen/types.hpp"
 #include "runtime/device.hpp"
 

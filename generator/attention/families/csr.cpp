@@ -3,9 +3,9 @@
 #include <bit>
 #include <cmath>
 
-#include "formats/dtype.hpp"
-#include "formats/integers.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "generator/attention/family.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

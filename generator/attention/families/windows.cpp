@@ -1,9 +1,9 @@
 // The forward pass on the tensor cores, for graphs whose neighbouring rows share their columns.
 #include <algorithm>
 
-#include "formats/integers.hpp"
 #include "generator/attention/family.hpp"
 #include "generator/occupancy.hpp"
+#include "support/integers.hpp"
 
 namespace nmgen {
 namespace {

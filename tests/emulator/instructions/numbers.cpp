@@ -4,7 +4,7 @@
 #include <climits>
 #include <cmath>
 
-#include "formats/element.hpp"
+#include "formats/numbers/codecs.hpp"
 #include "tests/emulator/instructions/common.hpp"
 
 namespace nmgen::emulator::instructions {

@@ -1,0 +1,2 @@
+nmgen_add_folder(compress nmgen_formats)
+nmgen_vectorise(column_swaps.cpp pruning.cpp)

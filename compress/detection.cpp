@@ -1,0 +1,269 @@
+// The weights are read once, into one bit each. Coarser grains come from folding those bits in half, and the fullest
+// group of every size from one population count.
+#include "compress/detection.hpp"
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <numeric>
+#include <tuple>
+
+#include "formats/weight/packing.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+namespace {
+
+constexpr int grain_levels = std::bit_width(unsigned{max_grain});
+constexpr int group_levels = std::bit_width(unsigned{max_group});
+
+/// The most occupied grains in any group, indexed by the logarithm of M.
+using Fullest = std::array<int, group_levels>;
+
+/// The same for every grain, indexed by the logarithms of V and B.
+using Census = std::array<std::array<Fullest, grain_levels>, grain_levels>;
+
+using Bits = std::vector<uint64_t>;
+
+/// The lower half of each field of 2^level bits.
+constexpr std::array<uint64_t, group_levels> lower_halves = {0,
+                                                             0x5555555555555555,
+                                                             0x3333333333333333,
+                                                             0x0f0f0f0f0f0f0f0f,
+                                                             0x00ff00ff00ff00ff,
+                                                             0x0000ffff0000ffff,
+                                                             0x00000000ffffffff};
+
+/// Each step of a population count leaves the counts of fields twice as wide. Adding what the fullest field so far
+/// lacks to reach the top bit then tests all of them at once.
+void count_groups(const Bits& row, Fullest& fullest) {
+  for (uint64_t counts : row) {
+#pragma GCC unroll 6
+    for (int level = 1; level < group_levels; ++level) {
+      const int width = 1 << level;
+      counts = (counts & lower_halves[level]) + (counts >> width / 2 & lower_halves[level]);
+      const uint64_t ones = lower_halves[level] & ~(lower_halves[level] << 1);
+      const uint64_t tops = ones << (width - 1);
+      int& most = fullest[level];
+      while (most < width && ((counts + tops - (most + 1) * ones) & tops) != 0) ++most;
+    }
+  }
+}
+
+/// Joins each two neighbouring bits into one.
+void fold_columns(Bits& row) {
+  if (row.size() % 2 != 0) row.push_back(0);
+  for (uint64_t& word : row) {
+    word = (word | word >> 1) & lower_halves[1];
+#pragma GCC unroll 5
+    for (int level = 2; level < group_levels; ++level) word = (word | word >> (1 << (level - 2))) & lower_halves[level];
+  }
+  for (size_t i = 0; i < row.size() / 2; ++i) row[i] = row[2 * i] | row[2 * i + 1] << 32;
+  row.resize(row.size() / 2);
+}
+
+/// Joins each two neighbouring rows into one.
+void fold_rows(std::vector<Bits>& rows) {
+  if (rows.size() % 2 != 0) rows.emplace_back(rows[0].size());
+  for (size_t i = 0; i < rows.size() / 2; ++i) {
+    std::ranges::transform(rows[2 * i], rows[2 * i + 1], rows[i].begin(), std::bit_or{});
+  }
+  rows.resize(rows.size() / 2);
+}
+
+Census take_census(std::vector<Bits> rows) {
+  Census census{};
+  Bits grains;
+  for (auto& by_width : census) {
+    for (const Bits& row : rows) {
+      grains = row;
+      for (Fullest& fullest : by_width) {
+        if (fullest.back() < max_group) count_groups(grains, fullest);
+        fold_columns(grains);
+      }
+    }
+    fold_rows(rows);
+  }
+  return census;
+}
+
+/// Every N:M/VxB whose grain fits in the matrix, with N = 1.
+std::vector<Pattern> candidates(const WeightInfo& info) {
+  std::vector<Pattern> patterns;
+  for (int rows = 1; rows <= std::min<int64_t>(max_grain, info.n); rows *= 2) {
+    for (int columns = 1; columns <= std::min<int64_t>(max_grain, info.k); columns *= 2) {
+      for (int group = 2; group <= max_group; group *= 2) patterns.push_back({1, group, rows, columns});
+    }
+  }
+  return patterns;
+}
+
+bool is_enough_smaller(int64_t bytes, int64_t before) { return 20 * bytes <= 17 * before; }
+
+/// Scales are the same under any pattern, so they do not count.
+bool gains_from(const Pattern& pattern, WeightInfo packed) {
+  packed.pattern = pattern;
+  const int64_t sparse_bytes =
+      packed.n * packed.value_row_bytes() + packed.position_rows() * packed.position_row_bytes();
+  return is_enough_smaller(sparse_bytes, packed.n * ceil_div(packed.k * packed.value_bits(), 8));
+}
+
+/// The candidates, each with the smallest N that the weight fits. None, as soon as none can gain.
+std::vector<Pattern> fitting_patterns(const WeightRows& weight, const WeightInfo& packed) {
+  const WeightInfo& info = weight.info;
+  std::vector<Pattern> patterns = candidates(info);
+  std::mutex mutex;
+  std::atomic<bool> may_gain = true;
+  parallel_runs(info.n, max_grain, [&](int64_t first_row, int64_t end_row) {
+    if (!may_gain) return;
+    const SharedBytes values = weight.read(first_row, end_row);
+    std::vector<Bits> rows(end_row - first_row, Bits(ceil_div(info.k, 64)));
+    for (int64_t row = 0; row < std::ssize(rows); ++row) {
+      mark_non_zeros(values.bytes.data() + row * info.k * size_of(info.dtype), info.k, info.dtype, rows[row]);
+    }
+    const Census census = take_census(std::move(rows));
+    const auto level = [](int size) { return std::countr_zero(static_cast<unsigned>(size)); };
+    const std::lock_guard lock(mutex);
+    for (Pattern& pattern : patterns) {
+      const Fullest& fullest = census[level(pattern.grain_rows)][level(pattern.grain_columns)];
+      pattern.keep = std::max(pattern.keep, fullest[level(pattern.group)]);
+    }
+    may_gain = std::ranges::any_of(patterns, [&](const Pattern& pattern) { return gains_from(pattern, packed); });
+  });
+  if (!may_gain) patterns.clear();
+  return patterns;
+}
+
+Pattern preferred(std::vector<Pattern> patterns, int64_t k) {
+  const auto stored = [k](const Pattern& pattern) { return WeightInfo{.k = k, .pattern = pattern}.values_per_row(); };
+  const int64_t lowest = stored(std::ranges::min(patterns, {}, stored));
+  const auto is_close = [lowest](int64_t values) { return 10 * values <= 11 * lowest; };
+
+  // The padding of a short last group does not count against 2:4: a pattern that saves only that is not sparser.
+  const Pattern& of_four = patterns[1];
+  if (of_four.keep <= 2 && is_close(k / 4 * 2 + std::min<int64_t>(k % 4, 2))) return two_of_four;
+
+  std::erase_if(patterns, [&](const Pattern& pattern) { return !is_close(stored(pattern)); });
+  return std::ranges::min(patterns, {}, [&](const Pattern& pattern) {
+    return std::tuple(-pattern.grain_rows * pattern.grain_columns, pattern.group, stored(pattern), -pattern.grain_rows);
+  });
+}
+
+constexpr std::array group_sizes = {4, 8, 16, 32, 64};
+
+/// How many groups have each number of non-zeros.
+using Histogram = std::array<int64_t, max_group + 1>;
+using Histograms = std::array<Histogram, group_sizes.size()>;
+
+/// Calls `work(row, column, non_zeros)` for each group of `size` columns.
+template <class Work>
+void for_each_group(const WeightRows& weight, const SharedBytes& rows, int size, Work work) {
+  const int64_t k = weight.info.k;
+  const int64_t row_bytes = k * size_of(weight.info.dtype);
+  std::vector<uint64_t> bits;
+  for (int64_t row = 0; row * row_bytes < std::ssize(rows.bytes); ++row) {
+    bits.assign(ceil_div(k, 64), 0);
+    mark_non_zeros(rows.bytes.data() + row * row_bytes, k, weight.info.dtype, bits);
+    for (int64_t column = 0; column < k; column += size) {
+      work(row, column, std::popcount(bits[column / 64] >> column % 64 & low_bits(size)));
+    }
+  }
+}
+
+Histograms sample(const WeightRows& weight) {
+  const int64_t n = weight.info.n;
+  const int64_t count = std::min<int64_t>(n, 64);
+  std::vector<Histograms> rows(count);
+  parallel_runs(count, ceil_div(1 << 15, weight.info.k), [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i) {
+      const SharedBytes row = weight.read(i * n / count, i * n / count + 1);
+      for (size_t level = 0; level < group_sizes.size(); ++level) {
+        for_each_group(weight, row, group_sizes[level], [&](int64_t, int64_t, int found) { ++rows[i][level][found]; });
+      }
+    }
+  });
+  Histograms total{};
+  for (const Histograms& row : rows) {
+    for (size_t level = 0; level < total.size(); ++level) {
+      std::ranges::transform(total[level], row[level], total[level].begin(), std::plus{});
+    }
+  }
+  return total;
+}
+
+/// Pruning to N:M leaves many groups with exactly N, and next to none with more. Unstructured pruning leaves a slope.
+std::optional<Pattern> cliff_in(const Histogram& histogram, int size) {
+  const int64_t groups = std::reduce(histogram.begin(), histogram.end());
+  int64_t above = groups - histogram[0];
+  for (int keep = 1; keep < size; ++keep) {
+    above -= histogram[keep];
+    if (4 * histogram[keep] >= groups && 20 * above <= groups && 10 * above <= histogram[keep])
+      return Pattern{keep, size};
+  }
+  return std::nullopt;
+}
+
+bool is_sparser(const Pattern& a, const Pattern& b) { return a.keep * b.group < b.keep * a.group; }
+
+NearFit count_breaks(const WeightRows& weight, const Pattern& pattern) {
+  const WeightInfo& info = weight.info;
+  std::vector<NearFit> runs(ceil_div(info.n, max_grain));
+  parallel_runs(info.n, max_grain, [&](int64_t first, int64_t end) {
+    NearFit& run = runs[first / max_grain];
+    for_each_group(weight, weight.read(first, end), pattern.group, [&](int64_t row, int64_t column, int found) {
+      if (found > pattern.keep && run.broken_groups++ == 0) run = {{}, 0, 1, first + row, column, found};
+    });
+  });
+  NearFit total;
+  for (const NearFit& run : runs) {
+    if (total.broken_groups == 0) {
+      total = run;
+    } else {
+      total.broken_groups += run.broken_groups;
+    }
+  }
+  total.pattern = pattern;
+  total.groups = info.n * ceil_div(info.k, pattern.group);
+  return total;
+}
+
+}  // namespace
+
+WeightRows WeightRows::of(const SharedBytes& dense, const WeightInfo& info) {
+  return {info, [dense, row_bytes = info.k * size_of(info.dtype)](int64_t first, int64_t end) {
+            return SharedBytes{dense.bytes.subspan(first * row_bytes, (end - first) * row_bytes), dense.owner};
+          }};
+}
+
+bool gains_from_packing(const WeightInfo& info) { return is_enough_smaller(info.packed_bytes(), info.dense_bytes()); }
+
+Pattern detect_pattern(std::span<const std::byte> dense, const WeightInfo& info, DType packed_dtype) {
+  return detect_pattern(WeightRows::of({dense}, info), packed_dtype);
+}
+
+Pattern detect_pattern(const WeightRows& weight, DType packed_dtype) {
+  const WeightInfo& info = weight.info;
+  if (info.n == 0 || info.k == 0) return {};
+  const WeightInfo packed{info.n, info.k, packed_dtype, {}, info.quant};
+  std::vector<Pattern> patterns = fitting_patterns(weight, packed);
+  if (patterns.empty()) return {};
+  const Pattern pattern = preferred(std::move(patterns), info.k);
+  return gains_from(pattern, packed) ? pattern : Pattern{};
+}
+
+std::optional<NearFit> find_near_fit(const WeightRows& weight) {
+  const Pattern& own = weight.info.pattern;
+  if (own == two_of_four || own.grain_rows * own.grain_columns > 1) return std::nullopt;
+  const Histograms histograms = sample(weight);
+  std::optional<Pattern> best;
+  for (size_t level = 0; level < group_sizes.size(); ++level) {
+    const std::optional<Pattern> cliff = cliff_in(histograms[level], group_sizes[level]);
+    if (cliff && (!best || is_sparser(*cliff, *best))) best = cliff;
+  }
+  if (!best || best == own || is_sparser(own, *best)) return std::nullopt;
+  const NearFit fit = count_breaks(weight, *best);
+  if (fit.broken_groups == 0 || 20 * fit.broken_groups > fit.groups) return std::nullopt;
+  return fit;
+}
+
+}  // namespace nmgen

@@ -1,0 +1,131 @@
+#include "compress/pruning.hpp"
+
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "formats/numbers/codecs.hpp"
+#include "support/errors.hpp"
+
+namespace nmgen {
+namespace {
+
+/// Groups are ranked this many at a time, one in each lane of a vector, so that no branch depends on a weight.
+constexpr int lanes = 16;
+
+/// The sum of magnitudes in each grain of the band, and zeros up to a whole number of `lanes` groups.
+std::vector<float> grain_scores(const DenseRows& band) {
+  const WeightInfo info = band.info;
+  const int width = info.pattern.grain_columns;
+  std::vector<float> scores(round_up(info.groups_per_row(), lanes) * info.pattern.group * width);
+  with_element(info.dtype, [&]<class Element>(Element) {
+    for (int64_t row = 0; row < info.n; ++row) {
+      const std::byte* weights = band.row(row);
+      for (int64_t column = 0; column < info.k; ++column) {
+        const float magnitude = std::abs(load_float<Element>(weights, column));
+        if (std::isnan(magnitude)) {
+          fail("{} cannot be pruned: row {}, column {} is NaN; mend the weight, or skip the layer", band.name,
+               band.first_row + row, column);
+        }
+        scores[column] += magnitude;
+      }
+    }
+  });
+  if (width == 1) return scores;
+
+  std::vector<float> sums(scores.size() / width);
+  for (size_t grain = 0; grain < sums.size(); ++grain) {
+    for (int i = 0; i < width; ++i) sums[grain] += scores[grain * width + i];
+  }
+  return sums;
+}
+
+/// A grain stays if fewer than `keep` of its group beat it.
+std::array<GrainMask, lanes> choose_in_lanes(const Pattern& pattern, const float* scores) {
+  std::array<std::array<float, lanes>, max_group> score;
+  for (int lane = 0; lane < lanes; ++lane) {
+    for (int grain = 0; grain < pattern.group; ++grain) score[grain][lane] = *scores++;
+  }
+  std::array<GrainMask, lanes> masks{};
+  for (int grain = 0; grain < pattern.group; ++grain) {
+    std::array<int, lanes> rank{};
+    for (int earlier = 0; earlier < grain; ++earlier) {
+#pragma GCC unroll 4  // Four vectors of four lanes, which then stay in registers.
+      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[earlier][lane] >= score[grain][lane] ? 1 : 0;
+    }
+    for (int later = grain + 1; later < pattern.group; ++later) {
+#pragma GCC unroll 4
+      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[later][lane] > score[grain][lane] ? 1 : 0;
+    }
+    for (int lane = 0; lane < lanes; ++lane) masks[lane] |= GrainMask{rank[lane] < pattern.keep} << grain;
+  }
+  return masks;
+}
+
+struct Totals {
+  int64_t non_zeros = 0;
+  double squares = 0;
+};
+
+template <class Element>
+Totals totals_of(std::span<const std::byte> values) {
+  using Bits = typename Element::Bits;
+  constexpr int64_t lanes = 256;  // Each has a sum of its own, so that the loop is vectorised.
+  const Bits infinity = Element::from_float(INFINITY);
+  const int64_t count = std::ssize(values) / static_cast<int64_t>(sizeof(Bits));
+  std::array<double, lanes> squares{};
+  Totals totals;
+  for (int64_t first = 0; first < count; first += lanes) {
+    Bits non_zeros = 0;
+    for (int64_t lane = 0; lane < std::min(lanes, count - first); ++lane) {
+      const auto bits = load<Bits>(values.data(), first + lane);
+      const auto if_finite = static_cast<Bits>(-static_cast<Bits>((bits & infinity) != infinity));
+      const double value = Element::to_float(bits & if_finite);
+      non_zeros += is_zero(bits) ? 0 : 1;
+      squares[lane] += value * value;
+    }
+    totals.non_zeros += non_zeros;
+  }
+  totals.squares = std::accumulate(squares.begin(), squares.end(), 0.0);
+  return totals;
+}
+
+}  // namespace
+
+void largest_grains(const DenseRows& band, std::span<GrainMask> groups) {
+  const Pattern& pattern = band.info.pattern;
+  const std::vector<float> scores = grain_scores(band);
+  for (size_t first = 0; first < groups.size(); first += lanes) {
+    const auto masks = choose_in_lanes(pattern, &scores[first * pattern.group]);
+    std::copy_n(masks.begin(), std::min<size_t>(lanes, groups.size() - first), &groups[first]);
+  }
+}
+
+PackedWeight prune_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name) {
+  return pack_rows({dense, info, name}, largest_grains);
+}
+
+PruneLoss PruneLoss::between(std::span<const std::byte> values, std::span<const std::byte> kept, DType dtype) {
+  return with_element(dtype, [&]<class Element>(Element) {
+    const Totals before = totals_of<Element>(values);
+    const Totals after = totals_of<Element>(kept);
+    const int64_t removed = before.non_zeros - after.non_zeros;
+    return PruneLoss{before.non_zeros, removed, before.squares,
+                     removed == 0 ? 0 : std::max(0.0, before.squares - after.squares)};
+  });
+}
+
+void PruneLoss::add(const PruneLoss& other) {
+  non_zeros += other.non_zeros;
+  removed += other.removed;
+  weight_squares += other.weight_squares;
+  removed_squares += other.removed_squares;
+}
+
+double PruneLoss::share_removed() const {
+  return removed == 0 ? 0 : static_cast<double>(removed) / static_cast<double>(non_zeros);
+}
+
+double PruneLoss::error() const { return removed_squares == 0 ? 0 : std::sqrt(removed_squares / weight_squares); }
+
+}  // namespace nmgen

@@ -1,0 +1,17 @@
+// Matrix Market files and edge lists, plain or gzipped, as docs/graph-files.md describes them.
+#pragma once
+
+#include <filesystem>
+
+#include "formats/graph/host_graph.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+
+/// The edges come sorted by target and then source, with no repeats. `undirected` adds the reverse of each.
+HostGraph read_graph(const std::filesystem::path& path, bool undirected, const Progress& progress = {});
+
+/// Tells a command's GRAPH from its MODEL. For a file that is neither, it picks the reader that will best say why.
+bool is_graph_file(const std::filesystem::path& path);
+
+}  // namespace nmgen

@@ -1,0 +1,83 @@
+#include "formats/weight/conversion.hpp"
+
+#include <cmath>
+
+#include "formats/weight/codes.hpp"
+#include "formats/weight/permutation.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+namespace {
+
+enum class NegativeZeros { keep, clear };
+
+/// `place` names an element for the message.
+SharedBytes convert(std::span<const std::byte> bytes, DType from, DType to, NegativeZeros zeros,
+                    const std::function<std::string(int64_t)>& place) {
+  const std::vector<float> values = to_floats(bytes, from);
+  std::vector<std::byte> result(values.size() * size_of(to));
+  with_element(to, [&, out = result.data(), in = std::span(values)]<class Element>(Element) {
+    for (int64_t i = 0; i < std::ssize(in); ++i) {
+      const auto bits = Element::from_float(in[i]);
+      if (std::isinf(Element::to_float(bits)) && std::isfinite(in[i])) {
+        fail("{} is {}, which is too large for {}; choose a dtype with a wider range", place(i), in[i], name_of(to));
+      }
+      store(out, i, zeros == NegativeZeros::clear ? without_negative_zero(bits) : bits);
+    }
+  });
+  return SharedBytes::own(std::move(result));
+}
+
+/// Only fp16 has a range narrow enough for codes and scales that fit to decode to more.
+void require_decodes_to_fp16(const PackedWeight& weight, std::string_view name) {
+  const WeightInfo& info = weight.info;
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
+    RowDecoder decoder(weight);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      const auto [columns, values] = decoder.decode(row);
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (std::abs(values[i]) <= largest_finite(DType::fp16)) continue;
+        fail("{}: row {}, column {} is {}, which is too large for fp16; choose a dtype with a wider range", name, row,
+             callers_column(weight, columns[i]), values[i]);
+      }
+    }
+  });
+}
+
+PackedWeight convert_quantised(const PackedWeight& weight, DType dtype, std::string_view name) {
+  const Quant& quant = weight.info.quant;
+  PackedWeight converted = weight;
+  converted.info.dtype = dtype;
+  converted.info.quant = with_context(name, [&] { return Quant::parse(quant.text(weight.info.dtype), dtype); });
+  const auto place = [&](int64_t index) { return fmt::format("{}: scale {}", name, index); };
+  converted.scales =
+      convert(weight.scales.bytes, quant.scale_dtype, converted.info.quant.scale_dtype, NegativeZeros::keep, place);
+  if (dtype == DType::fp16) require_decodes_to_fp16(converted, name);
+  return converted;
+}
+
+}  // namespace
+
+PackedWeight convert_weight(const PackedWeight& weight, DType dtype, std::string_view name, int64_t first_row) {
+  const WeightInfo& info = weight.info;
+  if (dtype == info.dtype) return weight;
+  if (!info.quant.is_none()) return convert_quantised(weight, dtype, name);
+  const auto place = [&](int64_t index) {
+    const int64_t row = index / info.values_per_row();
+    const int64_t column = ColumnReader(weight).columns(row)[index % info.values_per_row()];
+    return fmt::format("{}: row {}, column {}", name, first_row + row, callers_column(weight, column));
+  };
+  PackedWeight converted = weight;
+  converted.info.dtype = dtype;
+  converted.values = convert(weight.values.bytes, info.dtype, dtype, NegativeZeros::clear, place);
+  return converted;
+}
+
+SharedBytes convert_tensor(const TensorInfo& tensor, const SharedBytes& values, DType dtype) {
+  if (tensor.dtype() == dtype) return values;
+  const auto place = [&](int64_t index) { return fmt::format("{}: element {}", tensor.name, index); };
+  return convert(values.bytes, tensor.dtype().value(), dtype, NegativeZeros::keep, place);
+}
+
+}  // namespace nmgen

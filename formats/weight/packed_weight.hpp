@@ -1,0 +1,139 @@
+// A weight in its portable form: what it is, and the tensors that it is made of.
+#pragma once
+
+#include "formats/numbers/number_format.hpp"
+#include "formats/numbers/quant.hpp"
+#include "formats/safetensors/tensor.hpp"
+#include "support/integers.hpp"
+
+namespace nmgen {
+
+/// The largest M, which lets one 64-bit mask describe a group.
+constexpr int max_group = 64;
+
+/// The largest V, and the largest B.
+constexpr int max_grain = 128;
+
+/// The pattern of the sparse tensor cores.
+constexpr Pattern two_of_four{.keep = 2, .group = 4};
+
+constexpr int index_bits(const Pattern& pattern) { return static_cast<int>(std::bit_width(pattern.group - 1U)); }
+
+/// A group's positions are ascending indices, or one bit for each grain where that is shorter.
+constexpr bool uses_mask(const Pattern& pattern) { return pattern.group < pattern.keep * index_bits(pattern); }
+
+/// Bits of position for each group: none when dense.
+constexpr int position_bits(const Pattern& pattern) {
+  return uses_mask(pattern) ? pattern.group : pattern.keep * index_bits(pattern);
+}
+
+/// The size of a weight: n outputs by k inputs.
+struct Shape {
+  /// For sizes that no file bears out. It keeps their products far from overflow.
+  static constexpr int64_t max_size = 1 << 24;
+
+  int64_t n = 0;
+  int64_t k = 0;
+
+  /// Reads `NxK`.
+  static Shape parse(std::string_view text);
+};
+
+/// Everything about a weight but its values.
+struct WeightInfo {
+  int64_t n = 0;
+  int64_t k = 0;
+  DType dtype = DType::fp32;
+  Pattern pattern;
+  Quant quant = {};
+  bool permuted = false;  ///< The pattern holds for another order of the input channels than the caller's.
+
+  int value_bits() const { return quant.is_none() ? 8 * size_of(dtype) : quant.weights == Number::int4 ? 4 : 8; }
+
+  /// The shape of the scales and the zero points, or with two levels, of the groups' scales and the zero points.
+  int64_t scale_rows() const {
+    return quant.scales == ScaleShape::tensor  ? 1
+           : quant.scales == ScaleShape::block ? ceil_div(n, Quant::block_size)
+                                               : n;
+  }
+  int64_t scale_columns() const { return quant.group > 0 ? ceil_div(k, quant.group) : 1; }
+  int64_t scale_row(int64_t row) const {
+    return quant.scales == ScaleShape::tensor ? 0 : quant.scales == ScaleShape::block ? row / Quant::block_size : row;
+  }
+
+  /// The sizes of the parts that a quant adds to a `PackedWeight`.
+  int64_t scale_bytes() const {
+    if (quant.is_none()) return 0;
+    return scale_rows() * (quant.has_two_levels() ? 1 : scale_columns()) * size_of(quant.scale_dtype);
+  }
+  int64_t group_scale_bytes() const { return quant.has_two_levels() ? n * scale_columns() : 0; }
+  int64_t zero_point_bytes() const { return quant.zero_points ? scale_rows() * scale_columns() : 0; }
+  int64_t group_id_bytes() const { return quant.group_ids ? 4 * k : 0; }
+  int64_t input_scale_bytes() const { return quant.static_activations ? 4 : 0; }
+  int64_t permutation_bytes() const { return permuted ? 4 * k : 0; }
+
+  int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
+  int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
+  int64_t value_row_bytes() const { return ceil_div(values_per_row() * value_bits(), 8); }
+  int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
+  int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
+  int64_t packed_bytes() const {
+    return n * value_row_bytes() + position_rows() * position_row_bytes() + scale_bytes() + group_scale_bytes() +
+           zero_point_bytes() + group_id_bytes() + input_scale_bytes() + permutation_bytes();
+  }
+  int64_t dense_bytes() const { return n * k * size_of(dtype); }
+
+  bool operator==(const WeightInfo&) const = default;
+};
+
+/// Kernels count rows and columns in 32 bits, with room to round them up.
+constexpr int64_t max_dimension = int64_t{1} << 30;
+
+/// Throws unless kernels can index the weight.
+void require_valid_shape(const WeightInfo& info);
+
+/// A weight in its portable form, as the packed file holds it. Every group, a short last one too, names exactly `keep`
+/// distinct grains; those that the weight does not need, and columns past k, hold +0.
+struct PackedWeight {
+  WeightInfo info;
+  SharedBytes values;     ///< [n, values_per_row], in order of column.
+  SharedBytes positions;  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
+
+  // When quantised, values are codes: fp8, or two's complement, with the first of two nibbles low. One that the weight
+  // does not need holds its zero point, and one past k is 0. Each of these is empty unless the quant has it.
+  SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_dtype`. With two levels, [n].
+  SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of uint8 or fp8.
+  SharedBytes zero_points = {};   ///< [scale_rows, scale_columns] of int8.
+  SharedBytes group_ids = {};     ///< [k] of int32. Each group has as many columns as it would without them.
+  SharedBytes input_scale = {};   ///< One fp32, for static activations.
+
+  SharedBytes permutation = {};  ///< If permuted, [k] of int32: the column of x that each of these columns meets.
+};
+
+struct PackedLayer {
+  PackedWeight weight;
+  SharedBytes bias;  ///< [n] in the weight's dtype, or empty.
+};
+
+/// One of the tensors that a packed weight is made of. Its name is what follows that of the dense tensor and a dot, as
+/// in `values`.
+struct WeightPart : TensorInfo {
+  SharedBytes PackedWeight::*bytes = nullptr;
+  int64_t rows_covered = 0;  ///< How many rows of the weight share a row of this. Zero where all of them do.
+
+  /// Where the bytes for the weight's rows from `row` begin. `row` is a multiple of `rows_covered`.
+  int64_t offset_of(int64_t row) const {
+    return rows_covered == 0 ? 0 : row / rows_covered * (size_in_bytes() / shape.front());
+  }
+};
+
+/// The values, the positions, any permutation, and whatever the quant adds.
+std::vector<WeightPart> parts_of(const WeightInfo& info);
+
+/// Consecutive rows are a weight of their own if the first is a multiple of this.
+int64_t row_step(const WeightInfo& info);
+
+/// The same for columns, if the weight has neither a permutation nor group ids.
+int64_t column_step(const WeightInfo& info);
+
+}  // namespace nmgen

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "models/checkpoint/companion_files.hpp"
+
+namespace nmgen {
+
+/// What was written, and from what.
+struct WriteSummary {
+  int64_t input_bytes = 0;  ///< Of tensors.
+  int64_t output_bytes = 0;
+  std::vector<LeftOutFile> files_left_out;
+};
+
+/// Writes a checkpoint in the image of another: a file for a file, and for a folder a folder with the same shards and
+/// companion files, none more readable than its source. Nothing appears at the destination before `commit`.
+class CheckpointWriter {
+ public:
+  struct Form {
+    bool is_packed = false;
+    bool decodes = false;  ///< The source is in another library's form, whose names must not carry over.
+  };
+
+  CheckpointWriter(const Checkpoint& source, const std::filesystem::path& destination, Form form);
+
+  /// Starts the counterpart of one of the source's shards.
+  SafetensorsWriter add_shard(const SafetensorsFile& shard, std::vector<TensorInfo> tensors, const Metadata& metadata);
+
+  /// The config names `dtype`, if one is given.
+  WriteSummary commit(std::optional<DType> dtype = {});
+
+ private:
+  std::string renamed(const std::filesystem::path& weight_file) const;
+  std::filesystem::path place_for(const std::filesystem::path& file) const;
+  void write_index() const;
+  void restrict_modes() const;
+
+  const Checkpoint& source_;
+  Form form_;
+  CompanionFiles companions_;  ///< Listed first, as the output may be staged inside the source's folder.
+  StagedOutput output_;
+  std::map<std::string, std::string> shard_of_tensor_;
+  WriteSummary summary_;
+};
+
+}  // namespace nmgen

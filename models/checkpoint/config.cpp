@@ -1,0 +1,95 @@
+#include "models/checkpoint/config.hpp"
+
+#include "support/errors.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
+
+namespace nmgen {
+namespace {
+
+/// transformers 4.56 renamed the second to the first.
+constexpr std::array dtype_keys = {"dtype", "torch_dtype"};
+
+std::string torch_name(DType dtype) {
+  if (dtype == DType::fp32) return "float32";
+  return dtype == DType::fp16 ? "float16" : "bfloat16";
+}
+
+std::string model_type_of(const Json& config, const std::filesystem::path& path) {
+  return field(config, "model_type").is_null() ? "" : lower_case(text_field(config, "model_type", path.string()));
+}
+
+void add_model_types(const Json& config, const std::string& key, std::multimap<std::string, std::string>& types) {
+  if (const Json& type = field(config, "model_type"); type.is_string())
+    types.emplace(key, lower_case(type.get<std::string>()));
+  if (!config.is_structured()) return;
+  for (const auto& part : config.items()) add_model_types(part.value(), part.key(), types);
+}
+
+/// In the config and in each one inside it.
+void update_config(Json& config, std::optional<DType> dtype) {
+  if (!config.is_structured()) return;
+  if (config.is_object()) {
+    for (const char* key : quant_config_keys) config.erase(key);
+    for (const char* key : dtype_keys) {
+      if (dtype && config.contains(key)) config[key] = torch_name(*dtype);
+    }
+  }
+  for (Json& part : config) update_config(part, dtype);
+}
+
+}  // namespace
+
+std::optional<DType> config_dtype(const std::filesystem::path& path) {
+  const Json config = read_json_object(path);
+  for (const Json* part : {&config, &field(config, "text_config")}) {
+    for (const char* key : dtype_keys) {
+      if (field(*part, key).is_null()) continue;
+      const std::string name = text_field(*part, key, path.string());
+      for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
+        if (lower_case(name) == torch_name(dtype)) return dtype;
+      }
+      fail("{}: '{}' is '{}', not float32, float16 or bfloat16; choose with --dtype", path.string(), key, name);
+    }
+  }
+  return std::nullopt;
+}
+
+std::string config_model_type(const std::filesystem::path& path) { return model_type_of(read_json_object(path), path); }
+
+std::string config_weights_name(const std::filesystem::path& path) {
+  constexpr const char* key = "transformers_weights";
+  const Json config = read_json_object(path);
+  return field(config, key).is_null() ? "" : text_field(config, key, path.string());
+}
+
+std::multimap<std::string, std::string> config_model_types(const std::filesystem::path& path) {
+  std::multimap<std::string, std::string> types;
+  add_model_types(read_json_object(path), "", types);
+  return types;
+}
+
+ConfigTexts config_texts(const std::filesystem::path& path) {
+  const Json config = read_json_object(path);
+  ConfigTexts texts = {{"model_type", model_type_of(config, path)}};
+  for (const Json* part : {&field(config, "text_config"), &config}) {
+    for (const auto& entry : part->items()) {
+      if (entry.value().is_string()) texts.emplace(entry.key(), entry.value().get<std::string>());
+    }
+  }
+  return texts;
+}
+
+void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype) {
+  const Json original = read_json_object(from);
+  Json config = original;
+  if (dtype && !config.contains("dtype")) config["torch_dtype"] = nullptr;
+  update_config(config, dtype);
+  if (config == original) {
+    std::filesystem::copy_file(from, to);
+  } else {
+    write_json(to, config);
+  }
+}
+
+}  // namespace nmgen

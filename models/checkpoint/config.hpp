@@ -1,0 +1,42 @@
+// A transformers `config.json`.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <map>
+#include <optional>
+
+#include "nmgen/types.hpp"
+
+namespace nmgen {
+
+/// Where a `config.json` describes a quantisation. The second is compressed-tensors' earlier name.
+inline constexpr std::array quant_config_keys = {"quantization_config", "compression_config"};
+
+/// Where AutoGPTQ, AutoAWQ, ModelOpt and others keep it, beside the `config.json`.
+inline constexpr std::array quant_config_files = {"quantize_config.json", "quant_config.json", "hf_quant_config.json",
+                                                  "quantization_config.json"};
+
+/// The settings of a config that are text, such as `model_type` and `hidden_act`.
+using ConfigTexts = std::map<std::string, std::string>;
+
+/// Nothing where the config names none. Throws if no kernel takes it.
+std::optional<DType> config_dtype(const std::filesystem::path& path);
+
+/// In lower case. Empty where the config names none.
+std::string config_model_type(const std::filesystem::path& path);
+
+/// The file that transformers reads in place of `model.safetensors`. Empty where the config names none.
+std::string config_weights_name(const std::filesystem::path& path);
+
+/// The `model_type` of the config, under "", and of each config inside it, under its key.
+std::multimap<std::string, std::string> config_model_types(const std::filesystem::path& path);
+
+/// With those of any `text_config`.
+ConfigTexts config_texts(const std::filesystem::path& path);
+
+/// Copies the config for a model whose weights are no longer quantised or compressed as it says, and which has `dtype`
+/// if one is given. A config that needs no change keeps its bytes.
+void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype);
+
+}  // namespace nmgen

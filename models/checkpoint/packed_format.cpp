@@ -1,0 +1,242 @@
+#include "models/checkpoint/packed_format.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include <xxhash.h>
+
+#include "formats/weight/permutation.hpp"
+#include "support/errors.hpp"
+#include "support/json.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+namespace {
+
+constexpr const char* version_key = "nmgen.version";
+
+constexpr std::array<std::string_view, 8> layer_fields = {"n",     "k",    "dtype",      "pattern",
+                                                          "quant", "bias", "transposed", "permuted"};
+
+/// Only a guard against overflow: the tensors' shapes must bear the sizes out.
+constexpr int64_t max_size = int64_t{1} << 40;
+
+Json to_json(const LayerRecord& record) {
+  const WeightInfo& info = record.info;
+  Json json = {{"n", info.n}, {"k", info.k}, {"dtype", name_of(info.dtype)}, {"pattern", info.pattern.text()}};
+  if (!info.quant.is_none()) json["quant"] = info.quant.text(info.dtype);
+  if (!record.bias.empty()) json["bias"] = record.bias;
+  if (record.transposed) json["transposed"] = true;
+  if (info.permuted) json["permuted"] = true;
+  return json;
+}
+
+LayerRecord to_record(const std::string& tensor, const Json& json) {
+  const std::string source = "layer " + layer_name_of(tensor);
+  if (!json.is_object()) fail("{} is not a JSON object", source);
+  for (const auto& item : json.items()) {
+    if (std::ranges::find(layer_fields, item.key()) == layer_fields.end()) {
+      fail("{} has the field '{}', which this version of nmgen does not know; upgrade nmgen", source, item.key());
+    }
+  }
+  LayerRecord record{tensor, {count_field(json, "n", max_size, source), count_field(json, "k", max_size, source)}};
+  const std::string dtype = text_field(json, "dtype", source);
+  const std::string pattern = text_field(json, "pattern", source);
+  record.info.dtype = with_context(source, [&] { return parse_dtype(dtype); });
+  record.info.pattern = with_context(source, [&] { return Pattern::parse(pattern); });
+  const std::string quant = json.contains("quant") ? text_field(json, "quant", source) : "none";
+  record.info.quant = with_context(source, [&] { return Quant::parse(quant, record.info.dtype); });
+  if (json.contains("bias")) record.bias = text_field(json, "bias", source);
+  record.transposed = flag_field(json, "transposed", false, source);
+  record.info.permuted = flag_field(json, "permuted", false, source);
+  if (record.info.permuted) with_context(source, [&] { require_permutable(record.info.quant); });
+  return record;
+}
+
+Json json_entry(const Metadata& metadata, const std::string& key) {
+  if (!metadata.contains(key)) fail("the metadata lacks '{}'; pack the model again", key);
+  return parse_json_object(metadata.at(key), key);
+}
+
+const Tensor& required_tensor(const Checkpoint& checkpoint, const std::string& name) {
+  const Tensor* tensor = checkpoint.find(name);
+  if (tensor == nullptr)
+    fail("{} lacks the tensor {}; if it is a shard, name its folder", checkpoint.path().string(), name);
+  return *tensor;
+}
+
+[[noreturn]] void fail_on_mismatch(const Checkpoint& checkpoint, const Tensor& found, const TensorInfo& wanted) {
+  fail("{} is damaged: tensor {} is {}, not {}; pack the model again", checkpoint.path().string(), found.name,
+       found.describe(), wanted.describe());
+}
+
+SharedBytes bytes_of(const Checkpoint& checkpoint, const TensorInfo& wanted) {
+  const Tensor& tensor = required_tensor(checkpoint, wanted.name);
+  if (tensor != wanted) fail_on_mismatch(checkpoint, tensor, wanted);
+  return tensor.shared();
+}
+
+namespace fs = std::filesystem;
+
+constexpr const char* checksums_key = "nmgen.checksums";
+
+/// No tensor can have this name.
+constexpr const char* metadata_entry = "__metadata__";
+
+std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
+
+std::string checksum_of(const Metadata& metadata) {
+  const std::string text = metadata.at(packed_layers_key) + metadata.at(packed_source_key);
+  return hex(XXH3_64bits(text.data(), text.size()));
+}
+
+std::string checksum_of(const Tensor& tensor) {
+  constexpr size_t piece_bytes = 4 << 20;  // So that an embedding is never whole in memory.
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(), XXH3_freeState);
+  if (XXH3_64bits_reset(state.get()) != XXH_OK) throw std::bad_alloc();
+  const std::string description = tensor.describe();
+  XXH3_64bits_update(state.get(), description.data(), description.size());
+  for (std::span rest = tensor.bytes; !rest.empty();) {
+    const std::span piece = rest.first(std::min(rest.size(), piece_bytes));
+    XXH3_64bits_update(state.get(), piece.data(), piece.size());
+    tensor.file->release(piece);
+    rest = rest.subspan(piece.size());
+  }
+  return hex(XXH3_64bits_digest(state.get()));
+}
+
+[[noreturn]] void fail_on_damage(const SafetensorsFile& shard, std::string_view damage) {
+  fail("{} is damaged: {}; download or copy it again, or pack the model again", shard.path.string(), damage);
+}
+
+}  // namespace
+
+std::vector<WeightPart> LayerRecord::parts() const {
+  std::vector<WeightPart> named = parts_of(info);
+  for (WeightPart& part : named) part.name = tensor + '.' + part.name;
+  return named;
+}
+
+TensorInfo LayerRecord::dense() const {
+  return {tensor, tensor_type(info.dtype), transposed ? std::vector{info.k, info.n} : std::vector{info.n, info.k}};
+}
+
+Metadata to_metadata(const PackedHeader& header) {
+  Json layers = Json::object();
+  for (const LayerRecord& record : header.layers) layers[record.tensor] = to_json(record);
+  return {{"format", "nmgen"},
+          {version_key, std::to_string(packed_format_version)},
+          {packed_layers_key, layers.dump()},
+          {packed_source_key, Json(header.source_metadata).dump()}};
+}
+
+PackedHeader read_packed_header(const SafetensorsFile& file) {
+  const std::string path = file.path.string();
+  if (!is_packed(file)) fail("{} is not a packed model; make one with `nmgen pack`", path);
+  if (const std::string& version = file.metadata.at(version_key); version != std::to_string(packed_format_version)) {
+    fail("{} has version {} of the packed format, and this nmgen reads version {}; upgrade nmgen", path, version,
+         packed_format_version);
+  }
+  return with_context(path, [&] {
+    PackedHeader header{.source_metadata = text_map(json_entry(file.metadata, packed_source_key), packed_source_key)};
+    const Json layers = json_entry(file.metadata, packed_layers_key);
+    for (const auto& item : layers.items()) header.layers.push_back(to_record(item.key(), item.value()));
+    return header;
+  });
+}
+
+std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const PackedHeader& header) {
+  std::set<std::string> packed;
+  for (const LayerRecord& record : header.layers) {
+    for (const WeightPart& part : record.parts()) packed.insert(part.name);
+  }
+  std::vector<const Tensor*> tensors;
+  for (const Tensor& tensor : shard.tensors) {
+    if (!packed.contains(tensor.name)) tensors.push_back(&tensor);
+  }
+  return tensors;
+}
+
+bool is_packed(const SafetensorsFile& file) { return file.metadata.contains(version_key); }
+
+bool is_packed(const Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.shards(), [](const SafetensorsFile& shard) { return is_packed(shard); });
+}
+
+PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord& record) {
+  const WeightInfo& info = record.info;
+  if (!record.bias.empty()) {
+    const Tensor& bias = required_tensor(checkpoint, record.bias);
+    const TensorInfo wanted{record.bias, tensor_type(bias.dtype().value_or(info.dtype)), {info.n}};
+    if (bias != wanted) fail_on_mismatch(checkpoint, bias, wanted);
+  }
+  PackedWeight weight{info};
+  for (const WeightPart& part : record.parts()) weight.*part.bytes = bytes_of(checkpoint, part);
+  return weight;
+}
+
+Metadata with_blank_checksums(Metadata metadata, std::span<const TensorInfo> tensors) {
+  Json checksums = {{metadata_entry, hex(0)}};
+  for (const TensorInfo& tensor : tensors) checksums[tensor.name] = hex(0);
+  metadata[checksums_key] = checksums.dump();
+  return metadata;
+}
+
+void fill_checksums(const SafetensorsWriter& writer) {
+  // Tensors are written in pieces and in any order, so they are read back, from the page cache.
+  SafetensorsFile file = read_safetensors(writer.path());
+  std::vector<std::string> found(file.tensors.size());
+  parallel_for(std::ssize(found), [&](int64_t i) { found[i] = checksum_of(file.tensors[i]); });
+  Json checksums = {{metadata_entry, checksum_of(file.metadata)}};
+  for (size_t i = 0; i < found.size(); ++i) checksums[file.tensors[i].name] = found[i];
+  file.metadata[checksums_key] = checksums.dump();
+  writer.replace_metadata(file.metadata);
+}
+
+void add_checksums(const fs::path& path) try {
+  const SafetensorsFile file = read_safetensors(path);
+  if (!is_packed(file) || file.metadata.contains(checksums_key)) return;
+  read_packed_header(file);
+  const fs::perms mode = fs::status(path).permissions();
+  fs::remove(path);  // Its mapping stays.
+  const std::vector<TensorInfo> tensors(file.tensors.begin(), file.tensors.end());
+  const SafetensorsWriter writer(path, tensors, with_blank_checksums(file.metadata, tensors));
+  for (const Tensor& tensor : file.tensors) writer.copy(tensor);
+  fill_checksums(writer);
+  writer.finish();
+  fs::permissions(path, mode);
+} catch (const fs::filesystem_error& error) {
+  fail_on(error);
+}
+
+Checksums::Checksums(const Checkpoint& checkpoint) {
+  for (const SafetensorsFile& shard : checkpoint.shards()) {
+    if (!shard.metadata.contains(checksums_key)) continue;
+    read_packed_header(shard);  // A newer file is refused for its version, and not as damaged.
+    const std::string source = fmt::format("{}: {}", shard.path.string(), checksums_key);
+    auto listed = text_map(parse_json_object(shard.metadata.at(checksums_key), source), source);
+    if (listed[metadata_entry] != checksum_of(shard.metadata)) {
+      fail_on_damage(shard, "its list of layers does not match its checksum");
+    }
+    listed.erase(metadata_entry);
+    for (const Tensor& tensor : shard.tensors) {
+      const auto entry = listed.extract(tensor.name);
+      if (entry.empty()) fail_on_damage(shard, fmt::format("tensor {} has no checksum", tensor.name));
+      entries_[&tensor] = {&shard, entry.mapped()};
+    }
+    if (!listed.empty()) fail_on_damage(shard, fmt::format("it lacks the tensor {}", listed.begin()->first));
+  }
+}
+
+void Checksums::verify(const Tensor& tensor) const {
+  const auto found = entries_.find(&tensor);
+  if (found == entries_.end() || found->second.checksum == checksum_of(tensor)) return;
+  fail_on_damage(*found->second.shard, fmt::format("tensor {} does not match its checksum", tensor.name));
+}
+
+void Checksums::verify(const SafetensorsFile& shard) const {
+  parallel_for(std::ssize(shard.tensors), [&](int64_t i) { verify(shard.tensors[i]); });
+}
+
+}  // namespace nmgen

@@ -1,0 +1,295 @@
+#include "models/import/coded_matrix.hpp"
+
+#include <array>
+#include <atomic>
+#include <cmath>
+
+#include "formats/weight/check.hpp"
+#include "models/import/quant_config.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+namespace {
+
+/// No code is further than this from its zero point.
+constexpr float largest_operand = 448;
+
+int64_t stored_groups(const StoredCodes& stored) {
+  return stored.quant.group > 0 ? ceil_div(stored.shape.k, stored.quant.group) : 1;
+}
+
+/// Symmetric weights are often stored with zero points all the same, and run faster without.
+bool needs_zero_points(const StoredCodes& stored) {
+  if (!stored.zero_point) return false;
+  const int64_t groups = stored_groups(stored);
+  std::atomic<bool> found = false;
+  parallel_runs(stored.shape.n, ceil_div(1 << 15, groups), [&](int64_t first, int64_t end) {
+    for (int64_t group = 0; group < groups && !found; ++group) {
+      for (int64_t row = first; row < end; ++row) {
+        if (stored.zero_point(row, group) != 0) found = true;
+      }
+    }
+  });
+  return found;
+}
+
+/// For each set of non-zero places among four, the positions of the two that 2:4 stores. Zero where there are more.
+constexpr auto two_of_four_positions = [] {
+  std::array<uint8_t, 16> positions{};
+  for (unsigned occupied = 0; occupied < positions.size(); ++occupied) {
+    unsigned kept = occupied;
+    while (std::popcount(kept) < 2) kept |= kept + 1;
+    if (std::popcount(kept) == 2) positions[occupied] = std::countr_zero(kept) | (std::bit_width(kept) - 1) << 2;
+  }
+  return positions;
+}();
+
+/// What the general way does for a row of 2:4, in a fraction of its time. False if the row is not for it.
+bool pack_two_of_four(const DenseRows& occupancy, std::span<const int8_t> row, std::vector<int8_t>& kept,
+                      std::byte* positions) {
+  const int64_t k = occupancy.info.k;
+  if (occupancy.info.pattern != two_of_four || k % 8 != 0) return false;
+  std::vector<uint64_t> bits(ceil_div(k, 64));
+  mark_non_zeros(occupancy.row(0), k, occupancy.info.dtype, bits);
+  kept.resize(k / 2);
+  const auto* occupied = reinterpret_cast<const uint8_t*>(bits.data());
+  const int8_t* codes = row.data();
+  int8_t* out = kept.data();
+  for (int64_t i = 0; i < k / 8; ++i, codes += 8, out += 4) {
+    const unsigned first = two_of_four_positions[occupied[i] & 15];
+    const unsigned second = two_of_four_positions[occupied[i] >> 4];
+    if (first == 0 || second == 0) return false;
+    positions[i] = static_cast<std::byte>(first | second << 4);
+    out[0] = codes[first & 3];
+    out[1] = codes[first >> 2];
+    out[2] = codes[4 + (second & 3)];
+    out[3] = codes[4 + (second >> 2)];
+  }
+  return true;
+}
+
+/// Each column's group, once groups are divided into ones of `size`. Empty if the columns are in order.
+std::vector<std::byte> divided_group_ids(const StoredCodes& stored, int64_t size) {
+  const int64_t k = stored.shape.k;
+  const int64_t stored_size = stored.quant.group > 0 ? stored.quant.group : k;
+  std::vector<int64_t> filled(stored_groups(stored));
+  std::vector<std::byte> ids(stored.group_ids.size() * sizeof(int32_t));
+  bool in_order = true;
+  for (int64_t column = 0; const int64_t group : stored.group_ids) {
+    if (group < 0 || group >= std::ssize(filled)) {
+      fail("g_idx puts column {} in group {}, but there are scales for {}", column, group, filled.size());
+    }
+    const int64_t place = group * stored_size + filled[group]++;
+    if (filled[group] > stored_size || place >= k) fail("g_idx puts too many columns in group {}", group);
+    in_order &= place == column;
+    store(ids.data(), column++, static_cast<int32_t>(size > 0 ? place / size : 0));
+  }
+  if (in_order) ids.clear();
+  return ids;
+}
+
+}  // namespace
+
+CodedMatrix::CodedMatrix(StoredCodes stored, DType dtype)
+    : stored_(std::move(stored)), info_{stored_.shape.n, stored_.shape.k, dtype} {
+  Quant quant = stored_.quant;
+  quant.zero_points = needs_zero_points(stored_);
+  info_.quant = runnable_quant(quant, dtype);
+  group_ids_ = SharedBytes::own(divided_group_ids(stored_, info_.quant.group));
+  info_.quant.group_ids = !group_ids_.bytes.empty();
+  stored_.group_ids = std::vector<int64_t>();
+  if (info_.quant.group_ids && info_.quant.scales != ScaleShape::group) fail("it has g_idx, but no group scales");
+  if (info_.quant.static_activations && !is_valid_input_scale(stored_.input_scale.value_or(0))) {
+    fail("its activations are static, but its input_scale is missing, or not a positive number");
+  }
+}
+
+Quant CodedMatrix::quant_like(const std::string& asked) const {
+  const Quant wanted = Quant::parse(asked, info_.dtype);
+  const Quant preset = Quant::parse(asked.substr(0, asked.find(',')), info_.dtype);
+  Quant quant = info_.quant;
+  // What `asked` leaves at its preset's default follows the weight.
+  const auto agrees = [&](auto Quant::*choice) {
+    return wanted.*choice == quant.*choice || wanted.*choice == preset.*choice;
+  };
+  if (wanted.weights != quant.weights || wanted.has_two_levels() || !agrees(&Quant::scales) || !agrees(&Quant::group) ||
+      !agrees(&Quant::zero_points) || !agrees(&Quant::group_ids) || !agrees(&Quant::scale_dtype)) {
+    fail("it is {} already, and {} would round it again; leave out --quant, or decode it first with `nmgen unpack`",
+         quant.text(info_.dtype), asked);
+  }
+  quant.activations = wanted.activations;
+  quant.static_activations = wanted.static_activations;
+  quant.outliers = wanted.outliers;
+  return Quant::parse(quant.text(info_.dtype), info_.dtype);  // Refuses activations that these scales do not suit.
+}
+
+CodedMatrix::Rows CodedMatrix::read_rows(int64_t first, int64_t end) const {
+  Rows rows{first, end, std::vector<int8_t>((end - first) * info_.k)};
+  stored_.codes(first, end, reinterpret_cast<std::byte*>(rows.codes.data()));
+  return rows;
+}
+
+void CodedMatrix::read_scalings(int64_t row, std::vector<Scaling>& scalings) const {
+  const Quant& quant = info_.quant;
+  const auto [lowest, highest] = quant.weights == Number::int4 ? CodeRange{-8, 8} : CodeRange{-128, 127};
+  const int64_t parts_of_group = quant.group > 0 ? stored_.quant.group / quant.group : 1;
+  scalings.resize(info_.scale_columns());
+  for (int64_t column = 0; Scaling & scaling : scalings) {
+    const int64_t group = column++ / parts_of_group;
+    const int64_t zero_point = quant.zero_points ? stored_.zero_point(row, group) : 0;
+    scaling = {stored_.scale(row, group), static_cast<int>(zero_point)};
+    if (!std::isfinite(scaling.scale)) {
+      fail("{}: row {}, group {} has the scale {}", stored_.name, row, group, scaling.scale);
+    }
+    if (zero_point < lowest || zero_point > highest) {
+      fail("{}: row {}, group {} has the zero point {}, outside {} to {}", stored_.name, row, group, zero_point, lowest,
+           highest);
+    }
+  }
+}
+
+/// Calls `work(index, code, scaling)`, where `index` counts from the first of `rows`.
+template <class Work>
+void CodedMatrix::for_each_code(const Rows& rows, Work work) const {
+  const int64_t k = info_.k;
+  const int64_t group = info_.quant.group > 0 ? info_.quant.group : k;
+  const std::byte* ids = info_.quant.group_ids ? group_ids_.bytes.data() : nullptr;
+  const int8_t* codes = rows.codes.data();
+  std::vector<Scaling> scalings;
+  for (int64_t row = rows.first, start = 0; row < rows.end; ++row, start += k) {
+    read_scalings(row, scalings);
+    if (ids != nullptr) {
+      for (int64_t i = 0; i < k; ++i) work(start + i, codes[start + i], scalings[load<int32_t>(ids, i)]);
+      continue;
+    }
+    for (int64_t i = start; const Scaling scaling : scalings) {
+      for (const int64_t end = std::min(i + group, start + k); i < end; ++i) work(i, codes[i], scaling);
+    }
+  }
+}
+
+void CodedMatrix::decode(const Rows& rows, DType dtype, std::byte* out) const {
+  const Quant weights_only{.weights = info_.quant.weights};
+  with_element(dtype, [&]<class Element>(Element) {
+    for_each_code(rows, [&](int64_t index, int code, const Scaling& scaling) {
+      const float value = scaling.operand(weights_only, code) * scaling.scale;
+      const auto bits = Element::from_float(value);
+      if (std::isinf(Element::to_float(bits))) {
+        fail("{}: row {}, column {} is {}, which is too large for {}; choose a dtype with a wider range", stored_.name,
+             rows.first + index / info_.k, index % info_.k, value, name_of(dtype));
+      }
+      store(out, index, without_negative_zero(bits));
+    });
+  });
+}
+
+void CodedMatrix::decode(int64_t first, int64_t end, DType dtype, std::byte* out) const {
+  decode(read_rows(first, end), dtype, out);
+}
+
+std::vector<std::byte> CodedMatrix::non_zeros(const Rows& rows) const {
+  std::vector<std::byte> flags(rows.codes.size() * size_of(DType::bf16));
+  const int magnitude = info_.quant.weights == Number::fp8 ? 0x7f : 0xff;
+  const auto mark = [magnitude, out = flags.data()](int64_t index, int code, const Scaling& scaling) {
+    store(out, index, static_cast<uint16_t>((code - scaling.zero_point) & magnitude));
+  };
+  if (info_.quant.zero_points) {
+    for_each_code(rows, mark);
+  } else {
+    const std::span codes = rows.codes;
+    for (int64_t i = 0; i < std::ssize(codes); ++i) mark(i, codes[i], {});
+  }
+  return flags;
+}
+
+SharedBytes CodedMatrix::non_zeros(int64_t first, int64_t end) const {
+  return SharedBytes::own(non_zeros(read_rows(first, end)));
+}
+
+PruneLoss CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
+  const WeightInfo info{rows.end - rows.first, info_.k, DType::fp32, pattern};
+  std::vector<std::byte> values(info.dense_bytes());
+  decode(rows, DType::fp32, values.data());
+  const PackedWeight kept = pack_rows({values, info, stored_.name, rows.first}, largest_grains);
+  const PruneLoss loss = PruneLoss::between(values, kept.values.bytes, DType::fp32);
+  values = unpack_weight(kept);
+  for_each_code(rows, [&](int64_t index, int /*code*/, const Scaling& scaling) {
+    if (load<float>(values.data(), index) != 0) return;
+    if (scaling.zero_point > scaling.allowed_codes(info_.quant).highest) {
+      fail("{}: row {}, column {} cannot be pruned, since no code of its group stands for zero", stored_.name,
+           rows.first + index / info_.k, index % info_.k);
+    }
+    rows.codes[index] = static_cast<int8_t>(scaling.zero_point);
+  });
+  return loss;
+}
+
+void CodedMatrix::add_codes(const Rows& rows, PackedWeight& weight) const {
+  const WeightInfo& info = weight.info;
+  std::vector<std::byte> values(info.n * info.value_row_bytes());
+  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+  const auto codes_of = [&](int64_t row) { return std::span(rows.codes).subspan(row * info.k, info.k); };
+  const auto store_row = [&](int64_t row, std::span<const int8_t> codes) {
+    store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+  };
+  if (info.pattern.is_dense()) {
+    for (int64_t row = 0; row < info.n; ++row) store_row(row, codes_of(row));
+  } else {
+    const std::vector<std::byte> flags = non_zeros(rows);
+    const DenseRows occupancy{flags, {info.n, info.k, DType::bf16, info.pattern}, stored_.name, rows.first};
+    std::vector<GrainMask> groups(info.groups_per_row());
+    std::vector<int64_t> columns;
+    std::vector<int8_t> kept;
+    for (int64_t row = 0; row < info.n; ++row) {
+      const int64_t band = row / info.pattern.grain_rows;
+      std::byte* band_positions = positions.data() + band * info.position_row_bytes();
+      if (!pack_two_of_four(occupancy.band(band), codes_of(row), kept, band_positions)) {
+        if (row % info.pattern.grain_rows == 0) {
+          occupied_grains(occupancy.band(band), groups);
+          write_positions(info.pattern, groups, band_positions);
+          list_columns(info.pattern, groups, columns);
+        }
+        const std::span<const int64_t> inside = inside_row(columns, info.k);
+        kept.resize(inside.size());
+        std::ranges::transform(inside, kept.begin(), [codes = codes_of(row)](int64_t column) { return codes[column]; });
+      }
+      store_row(row, kept);
+    }
+  }
+  weight.values = SharedBytes::own(std::move(values));
+  weight.positions = SharedBytes::own(std::move(positions));
+}
+
+void CodedMatrix::add_scales(const Rows& rows, PackedWeight& weight) const {
+  const WeightInfo& info = weight.info;
+  ScaleTables tables(info);
+  std::vector<Scaling> scalings;
+  float largest = 0;
+  for (int64_t row = 0; row < info.n; ++row) {
+    if (row > 0 && info.scale_row(row) == info.scale_row(row - 1)) continue;
+    read_scalings(rows.first + row, scalings);
+    tables.write(info.scale_row(row), scalings);
+    for (const Scaling& scaling : scalings) largest = std::max(largest, std::abs(scaling.scale));
+  }
+  tables.move_to(weight);
+  if (largest * largest_operand > largest_finite(info.dtype)) {
+    std::vector<std::byte> values(info.dense_bytes());
+    decode(rows, info.dtype, values.data());  // Throws at a weight that the dtype cannot hold.
+  }
+}
+
+PackedWeight CodedMatrix::pack(int64_t first, int64_t end, const WeightInfo& target, const Pattern& prune_to,
+                               std::optional<float> input_scale, PruneLoss& loss) const {
+  Rows rows = read_rows(first, end);
+  if (!prune_to.is_dense()) loss = prune(rows, prune_to);
+  PackedWeight weight{.info = target, .group_ids = group_ids_};
+  weight.info.n = end - first;
+  add_codes(rows, weight);
+  add_scales(rows, weight);
+  if (target.quant.static_activations)
+    set_input_scale(weight, input_scale ? *input_scale : stored_.input_scale.value());
+  return weight;
+}
+
+}  // namespace nmgen

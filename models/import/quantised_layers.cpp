@@ -1,0 +1,198 @@
+// Tells which quantised form each layer of a checkpoint has, and refuses those that nmgen cannot read.
+#include "models/checkpoint/config.hpp"
+#include "models/import/forms.hpp"
+#include "models/import/source_model.hpp"
+#include "support/errors.hpp"
+
+namespace nmgen {
+namespace {
+
+/// A quantised form, and the end of a tensor's name that gives it away.
+struct QuantisedForm {
+  std::string_view suffix;
+  std::string_view name;
+  StoredCodes (*read)(Parts&, const QuantConfig&);
+};
+
+constexpr QuantisedForm awq_form = {".qweight", "AWQ", read_awq};
+
+/// In the order in which they are tried, since some have the tensors of those after them too.
+constexpr auto quantised_forms = std::to_array<QuantisedForm>({
+    {".qweight", "GPTQ", read_gptq},
+    {".scale_packed", "marlin-24", read_marlin_24},
+    {".weight_shape", "pack-quantized", read_pack_quantized},
+    {".weight_scale_inv", "block fp8", read_scaled_bytes},
+    {".weight_scale", "int- or float-quantized", read_scaled_bytes},
+    {".scale_weight", "ComfyUI fp8", read_scaled_bytes},
+});
+
+/// The two share their tensors' names. AWQ's codes are narrower than its scales.
+bool is_awq(const ModelTensors& tensors, const std::string& layer) {
+  const auto codes = tensors.find(layer + ".qweight");
+  const auto scales = tensors.find(layer + ".scales");
+  return codes != tensors.end() && scales != tensors.end() &&
+         matrix_shape(codes->second).k != matrix_shape(scales->second).k;
+}
+
+void require_one_value(const Tensor& scale) {
+  if (!has_one_value(scale)) fail("tensor {} is {}, but must be one scale for all of x", scale.name, scale.describe());
+}
+
+/// Takes the scale and the zero point of x. Where nothing quantises x they mean something else, and are left to be
+/// refused. Returns whether x is symmetric.
+bool take_input_scaling(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+  const bool is_expected = config.schemes.empty()
+                               ? stored.quant.weights != Number::int4
+                               : std::ranges::any_of(config.schemes, &QuantScheme::quantises_activations);
+  if (!is_expected) return true;
+  for (const char* suffix : {".input_scale", ".activation_scale", ".act_scale"}) {
+    if (stored.input_scale || !parts.has(suffix)) continue;
+    const Tensor& scale = parts.take(suffix);
+    require_one_value(scale);
+    stored.input_scale = float_reader(scale)(0);
+  }
+  const Tensor* zero = parts.take_if_present(".input_zero_point");
+  return zero == nullptr || is_all_zeros(*zero);
+}
+
+/// Sets how the layer's activations are quantised. Returns whether its checkpoint would quantise them at all.
+bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+  // ComfyUI rounds x with this only on some GPUs, and multiplies by it again.
+  if (const Tensor* scale = parts.take_if_present(".scale_input")) {
+    require_one_value(*scale);
+    return true;
+  }
+  const bool is_symmetric = take_input_scaling(parts, config, stored);
+
+  // A scheme names its layers with Python's patterns and classes. Where those that fit agree, the names do not matter.
+  Quant& quant = stored.quant;
+  std::vector<QuantScheme> schemes = config.schemes;
+  std::erase_if(schemes, [&](const QuantScheme& scheme) { return scheme.quant.weights != quant.weights; });
+  if (schemes.empty() && stored.input_scale) {
+    schemes.push_back({{.activations = quant.weights, .static_activations = true}, true});
+  }
+  const auto agrees = [&](const QuantScheme& scheme) { return scheme.quant.activations == quant.weights; };
+  if (!schemes.empty() && is_symmetric && std::ranges::all_of(schemes, agrees)) {
+    quant.activations = quant.weights;
+    quant.static_activations = stored.input_scale && std::ranges::any_of(schemes, [](const QuantScheme& scheme) {
+                                 return scheme.quant.static_activations;
+                               });
+  }
+  return std::ranges::any_of(schemes, &QuantScheme::quantises_activations);
+}
+
+class QuantisedLayers {
+ public:
+  QuantisedLayers(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
+                  std::optional<DType> dtype)
+      : tensors_(tensors), checkpoint_(checkpoint), conv1d_layers_(conv1d_layers), dtype_(dtype) {}
+
+  void join_all() {
+    const bool has_config = !checkpoint_.config_path().empty();
+    const auto is_present = [&](const QuantisedForm& form) { return !prefixes_of(tensors_, form.suffix).empty(); };
+    const bool is_quantised = std::ranges::any_of(quantised_forms, is_present);
+    // Codes may mean something else without their config, so it counts whatever the weights' file is named.
+    if (has_config || is_quantised) config_ = QuantConfig::find(checkpoint_.folder());
+    with_context(checkpoint_.path().string(), [&] {
+      refuse_foreign_forms(tensors_);
+      if (is_quantised) refuse_unread_settings();
+      drop_markers();
+      for (const QuantisedForm& form : quantised_forms) {
+        for (const std::string& layer : prefixes_of(tensors_, form.suffix)) {
+          join(layer, form.read == read_gptq && is_awq(tensors_, layer) ? awq_form : form);
+        }
+      }
+      refuse_stray_parts(tensors_);
+      if (!is_quantised && !config_.schemes.empty() && checkpoint_.is_folder()) {
+        fail("{} describes a quantised model, but no tensors are in a form that nmgen reads", config_.path.string());
+      }
+    });
+    if (unquantised_activations_ > 0) {
+      warn(
+          fmt::format("{} quantises the activations of {} layers in a way that nmgen does not, so x stays in their "
+                      "dtype; their weights are exact",
+                      checkpoint_.path().string(), unquantised_activations_));
+    }
+  }
+
+ private:
+  /// Beside plain weights they are for the model's own code, and carry over. Beside codes they may say what those mean.
+  void refuse_unread_settings() const {
+    std::string setting = config_.unread_setting;
+    for (const SafetensorsFile& shard : checkpoint_.shards()) {
+      for (const auto& [key, value] : shard.metadata) {
+        if (key.find("quantization") != std::string::npos) setting = fmt::format("'{}' in the weights' metadata", key);
+      }
+    }
+    if (!setting.empty())
+      fail("nmgen does not know what {} does to quantised weights; decode the model with the library that wrote it",
+           setting);
+  }
+
+  /// Removes what only tells a library to round activations, which stay in their dtype here.
+  void drop_markers() {
+    if (!prefixes_of(tensors_, ".scale_weight").empty()) {
+      for (const std::string& prefix : prefixes_of(tensors_, "scaled_fp8")) tensors_.erase(prefix + "scaled_fp8");
+    }
+    if (!config_.quantises_outputs) return;
+    for (const std::string& layer : prefixes_of(tensors_, ".output_scale")) {
+      if (!tensors_.contains(layer + ".weight") && !tensors_.contains(layer + ".weight_scale")) continue;
+      tensors_.erase(layer + ".output_scale");
+      tensors_.erase(layer + ".output_zero_point");
+    }
+    warn(fmt::format(
+        "{} quantises outputs of layers, or the cache of keys and values, which nmgen leaves in their dtype",
+        config_.path.string()));
+  }
+
+  /// Libraries decode to the type of 16-bit scales. Scales of fp32 say nothing of the model's own type.
+  DType dtype_for(DType scale_dtype) {
+    if (dtype_) return *dtype_;
+    if (scale_dtype != DType::fp32) return scale_dtype;
+    const std::filesystem::path& config = checkpoint_.config_path();
+    if (!config_dtype_) config_dtype_ = config.empty() ? DType::fp32 : config_dtype(config).value_or(DType::fp32);
+    return *config_dtype_;
+  }
+
+  void join(const std::string& layer, const QuantisedForm& form) {
+    with_context(fmt::format("layer {} ({})", layer, form.name), [&] {
+      Parts parts(tensors_, layer);
+      StoredCodes stored = form.read(parts, config_);
+      const bool quantises_activations = read_activations(parts, config_, stored);
+      const DType dtype = dtype_for(stored.quant.scale_dtype);
+      ModelTensor tensor{{layer + ".weight", tensor_type(dtype), {stored.shape.n, stored.shape.k}}};
+      matrix_shape(tensor);
+      if (conv1d_layers_.contains(layer)) {
+        if (form.suffix != awq_form.suffix) fail("it is a Conv1D, whose scales would run along its inputs");
+        tensor.is_transposed = true;
+        std::swap(tensor.shape[0], tensor.shape[1]);
+      }
+      stored.name = tensor.name;
+      tensor.codes = std::make_shared<const CodedMatrix>(std::move(stored), dtype);
+      tensor.decode = [codes = tensor.codes, dtype](int64_t first, int64_t end, std::byte* out) {
+        codes->decode(first, end, dtype, out);
+      };
+      if (quantises_activations && tensor.codes->info().quant.activations == Number::none) ++unquantised_activations_;
+      parts.join(std::move(tensor), form.name);
+      tensors_.at(layer + ".weight").release();
+      refuse_other_parts(tensors_, layer);
+    });
+  }
+
+  ModelTensors& tensors_;
+  const Checkpoint& checkpoint_;
+  const Conv1dLayers& conv1d_layers_;
+  std::optional<DType> dtype_;
+  std::optional<DType> config_dtype_;
+  QuantConfig config_;
+  int64_t unquantised_activations_ = 0;
+};
+
+}  // namespace
+
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
+                    std::optional<DType> dtype) {
+  QuantisedLayers(tensors, checkpoint, conv1d_layers, dtype).join_all();
+}
+
+}  // namespace nmgen

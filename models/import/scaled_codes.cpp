@@ -1,0 +1,158 @@
+// Codes as [n, k] with a `weight_scale`: compressed-tensors' int-, float- and pack-quantized, and the fp8 of
+// transformers, GPTQModel, ModelOpt and ComfyUI.
+#include "models/import/forms.hpp"
+#include "support/errors.hpp"
+
+namespace nmgen {
+namespace {
+
+/// Where a row's and a group's entry is in the scales, and in zero points of the same shape.
+struct Grid {
+  int64_t rows_per_entry = 1;
+  int64_t columns = 1;
+
+  int64_t index(int64_t row, int64_t group) const { return row / rows_per_entry * columns + group; }
+};
+
+Grid read_grid(const Tensor& scales, const QuantConfig& config, StoredCodes& stored) {
+  const auto [n, k] = stored.shape;
+  if (has_one_value(scales)) {
+    stored.quant.scales = ScaleShape::tensor;
+    return {n, 1};
+  }
+  if (scales.shape == std::vector{n}) return {};
+  const auto [rows, columns] = matrix_shape(scales);
+  if (rows == n) {
+    set_groups(stored, columns, config);
+    return {1, columns};
+  }
+  if (rows != ceil_div(n, Quant::block_size) || columns != ceil_div(k, Quant::block_size)) {
+    fail("tensor {} is {}, which is no scale for each row, group or 128x128 block of {}x{}", scales.name,
+         scales.describe(), n, k);
+  }
+  stored.quant.scales = ScaleShape::block;
+  stored.quant.group = Quant::block_size;
+  return {Quant::block_size, columns};
+}
+
+void read_zero_points(const Tensor& zeros, const Tensor& scales, const Grid& grid, StoredCodes& stored) {
+  if (stored.quant.weights == Number::fp8) {
+    if (!is_all_zeros(zeros)) fail("tensor {} is not all zeros, and nmgen has no zero points for fp8", zeros.name);
+  } else if (zeros.shape == scales.shape) {
+    stored.zero_point = [=, read = integer_reader(zeros)](int64_t row, int64_t group) {
+      return read(grid.index(row, group));
+    };
+  } else {
+    with_bits(stored.quant.weights, [&](auto bits) {
+      constexpr int64_t per_word = 32 / bits;  // Along n.
+      expect(zeros, {"I32"}, {ceil_div(stored.shape.n, per_word), grid.columns});
+      stored.zero_point = [grid, fields = zeros.bytes.data()](int64_t row, int64_t group) {
+        return offset_field<32 / per_word>(fields, (row / per_word * grid.columns + group) * per_word + row % per_word);
+      };
+    });
+  }
+}
+
+/// In transformers a `weight_scale_inv` multiplies the codes, despite its name. In GPTQModel it divides them.
+const Tensor& take_scales(Parts& parts, const QuantConfig& config) {
+  if (!parts.has(".weight_scale_inv") && !config.scales_divide) {
+    return parts.take(parts.has(".weight_scale") || !parts.has(".scale_weight") ? ".weight_scale" : ".scale_weight");
+  }
+  const Tensor& scales = parts.take(".weight_scale_inv");
+  if (!config.schemes.empty()) return scales;
+  const auto read = float_reader(scales);
+  for (int64_t i = 0; i < std::ssize(scales.bytes) / size_of(*scales.dtype()); ++i) {
+    if (read(i) <= 1) continue;  // As a divisor it would make weights of hundreds.
+    fail("no config says whether {} multiplies the codes or divides them; put the model's config.json beside it",
+         scales.name);
+  }
+  return scales;
+}
+
+void read_tables(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
+  stored.group_ids = take_group_ids(parts, ".weight_g_idx", stored.shape.k);
+  if (std::ranges::count(stored.group_ids, -1) > 0) stored.group_ids.clear();  // They were never set.
+  const Tensor& scales = take_scales(parts, config);
+  const auto read = float_reader(scales);
+  const Grid grid = read_grid(scales, config, stored);
+  stored.scale = [=](int64_t row, int64_t group) { return read(grid.index(row, group)); };
+  stored.quant.scale_dtype = *scales.dtype();
+  if (config.scales_divide) {
+    stored.scale = [divisor = stored.scale](int64_t row, int64_t group) { return 1 / divisor(row, group); };
+    stored.quant.scale_dtype = DType::fp32;
+  }
+  if (parts.has(".weight_zero_point") || config.always_has(&Quant::zero_points, stored.quant.weights)) {
+    read_zero_points(parts.take(".weight_zero_point"), scales, grid, stored);
+  }
+}
+
+/// Four-bit codes may be stored a byte each, which only the config reveals.
+Number byte_type(const TensorInfo& codes, const QuantConfig& config) {
+  if (codes.dtype()) {
+    fail("tensor {} has scales but is still {}, as save_compressed=False leaves it; save the model compressed",
+         codes.name, codes.type);
+  }
+  expect(codes, {"I8", "F8_E4M3"}, codes.shape);
+  const auto has = [&](Number type) {
+    return std::ranges::any_of(config.schemes, [=](const QuantScheme& one) { return one.quant.weights == type; });
+  };
+  if (codes.type == "F8_E4M3") return Number::fp8;
+  if (!config.schemes.empty() && !has(Number::int4) && !has(Number::int8)) {
+    fail("tensor {} is I8, but {} describes no integer weights", codes.name, config.path.string());
+  }
+  return has(Number::int4) && !has(Number::int8) ? Number::int4 : Number::int8;
+}
+
+/// `read`, which throws at a byte that is no code of `type`.
+ReadRows checked(const ReadRows& read, Number type, const std::string& name, int64_t k) {
+  if (type == Number::int8) return read;
+  const int added = type == Number::fp8 ? 0 : 8;
+  const int mask = type == Number::fp8 ? 0x7f : 0xff;
+  const int highest = type == Number::fp8 ? 0x7e : 15;
+  return [=](int64_t first, int64_t end, std::byte* out) {
+    read(first, end, out);
+    const std::span codes(out, (end - first) * k);
+    const auto rank = [=](std::byte code) { return static_cast<uint8_t>((static_cast<int>(code) + added) & mask); };
+    uint8_t worst = 0;  // A loop with no exit is vectorised.
+    for (const std::byte code : codes) worst = std::max(worst, rank(code));
+    if (worst <= highest) return;
+    const int64_t index = std::ranges::find(codes, worst, rank) - codes.begin();
+    fail("{}: row {}, column {} is {}", name, first + index / k, index % k,
+         type == Number::fp8 ? "NaN" : "outside the 4 bits that the config gives it");
+  };
+}
+
+}  // namespace
+
+StoredCodes read_scaled_bytes(Parts& parts, const QuantConfig& config) {
+  const ModelTensor codes = parts.take_any(".weight");
+  StoredCodes stored{.shape = matrix_shape(codes), .quant = {byte_type(codes, config)}};
+  stored.codes = checked(codes.rows(), stored.quant.weights, codes.name, stored.shape.k);
+  read_tables(parts, config, stored);
+  return stored;
+}
+
+StoredCodes read_pack_quantized(Parts& parts, const QuantConfig& config) {
+  const Tensor& codes = parts.take(".weight_packed");
+  const Tensor& sizes = parts.take(".weight_shape");
+  const Shape shape = matrix_shape({parts.prefix() + ".weight", codes.type, integers_of(sizes, 8)});
+  const int64_t words = matrix_shape(codes).k;
+  StoredCodes stored{.shape = shape, .quant = {packed_type(codes, words, shape.k)}};
+  expect(codes, {"I32"}, {shape.n, words});
+  with_bits(stored.quant.weights, [&]<int bits>(std::integral_constant<int, bits>) {
+    stored.codes = [words, k = shape.k, bytes = codes.bytes.data()](int64_t first, int64_t end, std::byte* out) {
+      for (int64_t row = first; row < end; ++row) {
+        const std::byte* fields = bytes + row * words * 4;
+        const int64_t whole_words = k * bits / 32;
+        for (int64_t i = 0; i < whole_words; ++i) store(out, i, offset_fields<bits>(load<uint32_t>(fields, i)));
+        for (int64_t i = whole_words * 32 / bits; i < k; ++i)
+          out[i] = static_cast<std::byte>(offset_field<bits>(fields, i));
+        out += k;
+      }
+    };
+  });
+  read_tables(parts, config, stored);
+  return stored;
+}
+
+}  // namespace nmgen

@@ -1,0 +1,104 @@
+#include "models/import/source_model.hpp"
+
+#include "models/checkpoint/config.hpp"
+#include "models/import/forms.hpp"
+#include "support/errors.hpp"
+#include "support/text.hpp"
+
+namespace nmgen {
+namespace {
+
+bool has_conv1d_name(std::string_view layer) {
+  return is_one_of(name_parts(layer).back(), {"c_attn", "q_attn", "c_proj", "c_fc", "c_fc2"});
+}
+
+bool has_conv1d_layers(std::string_view model_type) {
+  return is_one_of(model_type,
+                   {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"});
+}
+
+/// The name up to its last number.
+std::string_view block_of(std::string_view layer) {
+  size_t length = 0;
+  for (const std::string_view part : name_parts(layer)) {
+    if (is_number(part)) length = part.end() - layer.begin();
+  }
+  return layer.substr(0, length);
+}
+
+/// Whether the config under `key`, such as `decoder` or `text_config`, is that of the module `part`.
+bool configures(std::string_view key, std::string_view part) {
+  constexpr std::string_view suffix = "_config";
+  if (key.ends_with(suffix)) key.remove_suffix(suffix.size());
+  if (part == "language_model") return is_one_of(key, {"text", "llm", "language"});
+  return !key.empty() && part.starts_with(key) && (part == key || part[key.size()] == '_');
+}
+
+}  // namespace
+
+Conv1dLayers::Conv1dLayers(const std::map<std::string, ModelTensor>& tensors, const std::filesystem::path& config) {
+  if (!config.empty()) model_types_ = config_model_types(config);
+  for (const auto& [name, weight] : tensors) {
+    if (!weight.dtype() || weight.shape.size() != 2 || weight.shape[0] == weight.shape[1]) continue;
+    const std::string layer = layer_name_of(name);
+    const auto bias = tensors.find(layer + ".bias");
+    if (!has_conv1d_name(layer) || bias == tensors.end()) continue;
+    by_shapes_.emplace(block_of(layer), bias->second.shape == std::vector{weight.shape[1]});
+  }
+}
+
+bool Conv1dLayers::contains(std::string_view layer) const {
+  if (!has_conv1d_name(layer)) return false;
+  if (const auto found = by_shapes_.find(block_of(layer)); found != by_shapes_.end()) return found->second;
+  // The innermost module with a config of its own decides. Where names match none, any config does.
+  std::vector<std::string_view> parts = name_parts(layer);
+  std::ranges::reverse(parts);
+  for (const std::string_view part : parts) {
+    for (const auto& [key, type] : model_types_) {
+      if (configures(key, part)) return has_conv1d_layers(type);
+    }
+  }
+  return std::ranges::any_of(model_types_, [](const auto& entry) { return has_conv1d_layers(entry.second); });
+}
+
+SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtype)
+    : checkpoint_(checkpoint),
+      model_type_(checkpoint.config_path().empty() ? "" : config_model_type(checkpoint.config_path())) {
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    tensors_.emplace_hint(tensors_.end(), name, ModelTensor{*tensor, {tensor}});
+  }
+  with_context(checkpoint.path().string(), [&] {
+    join_masks(tensors_);
+    join_bitmasks(tensors_);
+  });
+  conv1d_layers_ = Conv1dLayers(tensors_, checkpoint.config_path());
+  join_quantised(tensors_, checkpoint, conv1d_layers_, dtype);
+  for (const auto& [name, tensor] : tensors_) {
+    by_first_part_[tensor.parts.front()] = &tensor;
+    is_encoded_ |= !tensor.form.empty();
+  }
+}
+
+const ModelTensor* SourceModel::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+void SourceModel::require_no_other_parts(const std::string& layer) const {
+  with_context(checkpoint_.path().string(), [&] { refuse_other_parts(tensors_, layer); });
+}
+
+std::vector<const ModelTensor*> SourceModel::tensors_of(const SafetensorsFile& shard) const {
+  std::vector<const ModelTensor*> tensors;
+  for (const Tensor& part : shard.tensors) {
+    if (const auto found = by_first_part_.find(&part); found != by_first_part_.end()) tensors.push_back(found->second);
+  }
+  return tensors;
+}
+
+Metadata SourceModel::metadata_of(const SafetensorsFile& shard) const {
+  // That of an encoded checkpoint may describe its encoding, and may lack what transformers looks for.
+  return is_encoded_ ? Metadata{{"format", "pt"}} : shard.metadata;
+}
+
+}  // namespace nmgen

@@ -1,0 +1,115 @@
+// Which of a model's matrices are layers, which of those the user chose, and what their patterns are to be.
+#pragma once
+
+#include <set>
+
+#include "compress/detection.hpp"
+#include "models/import/coded_matrix.hpp"
+#include "models/import/source_model.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+
+/// The command line's MODEL, and the options that choose and change its layers.
+struct ModelChoice {
+  std::filesystem::path path;  ///< A checkpoint file or folder, a packed model or a config. Empty with `shapes`.
+  std::vector<Shape> shapes;
+  std::optional<Pattern> pattern;  ///< Taken on trust, in place of each layer's own.
+  std::optional<DType> dtype;
+  std::vector<std::string> only;  ///< Globs on layer names. They replace the usual selection.
+  std::vector<std::string> skip;
+  std::optional<std::string> quant;  ///< As text, since what it means depends on each layer's dtype.
+  std::optional<bool> fuse = false;  ///< As `fuse_layers` takes it.
+  bool permuted = false;             ///< Every layer is, whatever the model says.
+
+  /// A layer's own weight, with what was chosen in its place. Throws, naming the layer, if its dtype has no such quant.
+  WeightInfo applied_to(const WeightInfo& own, std::string_view layer) const;
+};
+
+/// A matrix that is left as it is.
+struct SkippedMatrix {
+  std::string name;
+  Shape shape;
+  std::string reason;
+};
+
+/// Whether the glob matches the layer's whole name, with or without `.weight`.
+bool names_layer(const std::string& glob, const std::string& layer);
+
+constexpr std::string_view glob_advice = "a glob matches the whole name, as '*.q_proj' does";
+
+/// What messages call the options that take globs.
+struct GlobOptionNames {
+  std::string_view only = "--only";
+  std::string_view skip = "--skip";
+  std::string_view prune = "--prune";
+};
+
+/// Applies `--only` and `--skip`.
+class LayerFilter {
+ public:
+  explicit LayerFilter(const ModelChoice& choice, GlobOptionNames names = {}) : choice_(choice), names_(names) {}
+
+  /// Why the layer is skipped, or nothing. `usual_reason` is the answer when no glob has a say.
+  std::string reason_to_skip(const std::string& name, std::string_view usual_reason);
+
+  /// Call this after the last layer. A glob that matched none is a mistake: an error in `--only`, else a warning.
+  void check_globs() const;
+
+ private:
+  bool matches(const std::vector<std::string>& globs, const std::string& name);
+
+  const ModelChoice& choice_;
+  GlobOptionNames names_;
+  std::set<std::string> matched_globs_;
+};
+
+struct PruneRule {
+  Pattern pattern;  ///< `dense` removes nothing.
+  std::string glob = "*";
+
+  /// Reads `GLOB=PATTERN`, or a bare `PATTERN`.
+  static PruneRule parse(std::string_view text);
+
+  bool is_default() const { return glob == "*"; }
+};
+
+/// For each layer, the pattern of the last rule that matches it, or else `dense`. A default yields to every other rule,
+/// wherever it stands. Throws if another matches no layer, and warns if later ones take all of its layers.
+std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
+                                    GlobOptionNames names = {});
+
+/// It points into its model.
+struct SourceLayer {
+  std::string name;
+  const ModelTensor* weight = nullptr;
+  const ModelTensor* bias = nullptr;  ///< Null where there is none.
+  bool transposed = false;            ///< The tensor is [k, n].
+  WeightInfo info;                    ///< As it would be packed, so the dtype may not be the tensor's.
+  std::optional<NearFit> near_fit;
+
+  /// Null unless its checkpoint has quantised it, and those codes are to be kept.
+  const CodedMatrix* codes() const { return info.quant.is_none() ? nullptr : weight->codes.get(); }
+
+  DType source_dtype() const { return weight->dtype().value(); }
+
+  /// Row-major [n, k] in the source's dtype.
+  SharedBytes matrix() const;
+
+  /// The same in runs of rows, which are decoded only as they are read.
+  WeightRows rows() const;
+};
+
+struct LayerSelection {
+  std::vector<SourceLayer> layers;  ///< Dense ones too, in natural order.
+  std::vector<SkippedMatrix> skipped;
+};
+
+/// Why the matrix of this name is left alone unless `--only` names it, or nothing.
+std::string_view usual_reason(const std::string& tensor, bool has_config,
+                              const std::function<bool(const std::string&)>& has_tensor);
+
+/// Reads every selected weight to find its pattern, unless `choice` names one.
+LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress);
+
+}  // namespace nmgen

@@ -1,0 +1,166 @@
+#include "models/layers/survey.hpp"
+
+#include <fmt/ranges.h>
+
+#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_reader.hpp"
+#include "models/import/quant_config.hpp"
+#include "models/layers/architectures.hpp"
+#include "models/layers/names.hpp"
+#include "support/errors.hpp"
+#include "support/text.hpp"
+
+namespace nmgen {
+namespace {
+
+/// `name`, with `*` for each part that differs in `other`.
+std::string common_name(std::string_view name, std::string_view other) {
+  std::vector<std::string_view> parts = name_parts(name);
+  std::ranges::transform(
+      parts, name_parts(other), parts.begin(),
+      [](std::string_view part, std::string_view other_part) { return part == other_part ? part : "*"; });
+  return fmt::to_string(fmt::join(parts, "."));
+}
+
+std::string kind_key(const FusedLayer& layer) {
+  std::vector<std::string_view> parts = name_parts(layer.name);
+  std::ranges::replace_if(parts, is_number, "*");
+  const WeightInfo& info = layer.info;
+  return fmt::format("{} {}x{} {} {} {} {} {}", fmt::join(parts, "."), info.n, info.k, name_of(info.dtype),
+                     info.pattern.text(), info.quant.text(info.dtype), info.permuted, layer.sources.size());
+}
+
+/// `config` is empty where the model has none.
+std::vector<LayerKind> group_by_kind(std::vector<NamedWeight> layers, const ModelChoice& choice,
+                                     const std::filesystem::path& config) {
+  for (NamedWeight& layer : layers) layer.info.permuted |= choice.permuted;
+  const ConfigTexts texts = config.empty() || choice.fuse == false ? ConfigTexts{} : config_texts(config);
+  std::vector<LayerKind> kinds;
+  std::map<std::string, size_t> index_of;
+  for (const FusedLayer& layer : fuse_layers(layers, texts, choice.fuse)) {
+    const auto [entry, is_new] = index_of.emplace(kind_key(layer), kinds.size());
+    if (is_new) kinds.push_back({.name = layer.name, .info = layer.info, .epilogue = layer.epilogue});
+    LayerKind& kind = kinds[entry->second];
+    kind.name = common_name(kind.name, layer.name);
+    kind.members.push_back(layer.name);
+    kind.sources.push_back(layer.sources);
+    kind.stored_bytes += static_cast<double>(layer.stored_bytes);
+    ++kind.count;
+  }
+  return kinds;
+}
+
+/// Applies the choice to layers that need no reading. `usual_reason` says why a name is skipped by default.
+ModelSurvey survey_listed(const std::vector<NamedWeight>& layers, const ModelChoice& choice,
+                          const std::filesystem::path& config,
+                          std::string_view (*usual_reason)(std::string_view) = nullptr) {
+  ModelSurvey survey;
+  LayerFilter filter(choice);
+  std::vector<NamedWeight> chosen;
+  for (const auto& [name, info, stored_bytes] : layers) {
+    const std::string reason = filter.reason_to_skip(name, usual_reason == nullptr ? "" : usual_reason(name));
+    if (reason.empty()) {
+      chosen.push_back({name, choice.applied_to(info, name), stored_bytes});
+    } else {
+      survey.skipped.push_back({name, {info.n, info.k}, reason});
+    }
+  }
+  filter.check_globs();
+  survey.layers = group_by_kind(std::move(chosen), choice, config);
+  return survey;
+}
+
+ModelSurvey survey_shapes(const ModelChoice& choice) {
+  std::vector<NamedWeight> layers;
+  layers.reserve(choice.shapes.size());
+  for (const auto& [n, k] : choice.shapes) {
+    const WeightInfo info{n, k, choice.dtype.value_or(DType::bf16), two_of_four};
+    layers.push_back({fmt::format("{}x{}", n, k), info, info.dense_bytes()});
+  }
+  return survey_listed(layers, choice, /*config=*/{});
+}
+
+ModelSurvey survey_config(const ModelChoice& choice) {
+  const std::vector<ConfigLayer> listed = config_layers(choice.path);
+  const QuantConfig quants = choice.quant ? QuantConfig{} : QuantConfig::read(choice.path);
+  const DType dtype = choice.dtype ? *choice.dtype : config_dtype(choice.path).value_or(DType::fp32);
+  const Quant quant = quants.only_quant(dtype);
+  std::vector<NamedWeight> layers;
+  layers.reserve(listed.size());
+  for (const auto& [name, shape] : listed) {
+    const WeightInfo dense{shape.n, shape.k, dtype, {}, quant};
+    layers.push_back({name, {shape.n, shape.k, dtype, two_of_four, quant}, dense.packed_bytes()});
+  }
+  return survey_listed(layers, choice, choice.path, [](std::string_view name) {
+    return usual_reason(std::string(name) + ".weight", /*has_config=*/true, [](const std::string&) { return false; });
+  });
+}
+
+ModelSurvey survey_packed(const Checkpoint& checkpoint, const ModelChoice& choice) {
+  const PackedReader reader(choice.path);
+  std::vector<NamedWeight> layers;
+  for (const std::string& name : reader.layer_names()) {
+    layers.push_back({name, reader.info(name), reader.info(name).packed_bytes()});
+  }
+  ModelSurvey survey = survey_listed(layers, choice, checkpoint.config_path());
+  for (const SafetensorsFile& shard : checkpoint.shards()) {
+    for (const Tensor* tensor : ordinary_tensors(shard, read_packed_header(shard))) {
+      if (tensor->shape.size() != 2) continue;
+      const std::string name = layer_name_of(tensor->name);
+      const std::string_view role = special_role(name);
+      survey.skipped.push_back(
+          {name, {tensor->shape[0], tensor->shape[1]}, std::string(role.empty() ? "not packed" : role)});
+    }
+  }
+  std::ranges::sort(survey.skipped, natural_less, &SkippedMatrix::name);
+  return survey;
+}
+
+ModelSurvey survey_checkpoint(const ModelChoice& choice, const Progress& progress) {
+  const Checkpoint checkpoint(choice.path);
+  if (is_packed(checkpoint)) return survey_packed(checkpoint, choice);
+  const SourceModel model(checkpoint, choice.dtype);
+  return survey_of(select_layers(model, choice, progress), choice, checkpoint.config_path());
+}
+
+}  // namespace
+
+ModelSurvey survey_of(const LayerSelection& selection, const ModelChoice& choice, const std::filesystem::path& config) {
+  ModelSurvey survey{.skipped = selection.skipped};
+  std::vector<NamedWeight> layers;
+  layers.reserve(selection.layers.size());
+  for (const SourceLayer& layer : selection.layers) {
+    layers.push_back({layer.name, layer.info, layer.weight->stored_bytes()});
+    if (layer.near_fit) survey.near_fits.push_back({layer.name, *layer.near_fit});
+    if (!layer.weight->form.empty()) survey.forms.insert(layer.weight->form);
+  }
+  survey.layers = group_by_kind(std::move(layers), choice, config);
+  return survey;
+}
+
+ModelSurvey survey_model(const ModelChoice& choice, const Progress& progress) {
+  if (choice.path.empty() == choice.shapes.empty()) fail("name either a model or one or more --shape NxK");
+  const bool has_weights = choice.shapes.empty() && !is_config(choice.path);
+  ModelSurvey survey;
+  if (has_weights) {
+    survey = survey_checkpoint(choice, progress);
+  } else {
+    survey = choice.shapes.empty() ? survey_config(choice) : survey_shapes(choice);
+  }
+  survey.patterns_assumed = !has_weights || choice.pattern;
+  return survey;
+}
+
+std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& progress) {
+  std::vector<LayerKind> layers = survey_model(choice, progress).layers;
+  if (layers.empty()) fail("no layer is selected; `nmgen inspect` says why, and --only selects by name");
+  if (!choice.pattern) std::erase_if(layers, [](const LayerKind& layer) { return stays_as_it_is(layer.info); });
+  if (layers.empty()) {
+    fail(
+        "every selected layer of {} is dense; prune it with `nmgen pack --prune 2:4`, or name a --pattern or a --quant",
+        choice.path.string());
+  }
+  return layers;
+}
+
+}  // namespace nmgen

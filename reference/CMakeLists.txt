@@ -1,0 +1,1 @@
+nmgen_add_folder(reference nmgen_compress)

@@ -1,0 +1,310 @@
+#include "reference/linear.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "compress/activations.hpp"
+#include "formats/weight/codes.hpp"
+#include "formats/weight/permutation.hpp"
+#include "support/errors.hpp"
+#include "support/parallel.hpp"
+
+namespace nmgen {
+namespace {
+
+/// What an fp32 sum may lose in any order, relative to the Cauchy-Schwarz bound on its terms.
+constexpr double summation_slack = 0x1p-19;
+
+double euclidean_norm(std::span<const double> values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return std::sqrt(sum);
+}
+
+std::vector<double> squares_of(std::span<const double> values) {
+  std::vector<double> squares(values.begin(), values.end());
+  for (double& value : squares) value *= value;
+  return squares;
+}
+
+/// Whether a kernel may round each decoded weight to the layer's dtype before it multiplies.
+bool may_round_weights(const WeightInfo& info) {
+  return info.quant.activations == Number::none && info.quant.group > 0;
+}
+
+/// A matrix transposed in panels of `lanes` rows: as many sums as the vector registers hold.
+class Panels {
+ public:
+  Panels() = default;
+  Panels(std::span<const double> matrix, int64_t rows);
+
+  /// One sparse row times each row of the matrix.
+  std::vector<double> multiply(std::span<const int64_t> columns, std::span<const double> values) const;
+
+ private:
+  static constexpr int lanes = 16;
+  using Lanes = std::array<double, lanes>;
+
+  int64_t rows_ = 0;
+  int64_t width_ = 0;
+  std::vector<Lanes> panels_;
+};
+
+/// x Wᵀ in float64, and how far from it the arithmetic of a correct kernel may land.
+class ReferenceSums {
+ public:
+  /// `x` is [rows, k]. It is quantised here if the weight's quant says so.
+  ReferenceSums(const PackedWeight& weight, std::span<const float> x, int64_t rows, bool splits_fp32);
+
+  /// One row of W times every row of x, plus its bias.
+  std::vector<Estimate> multiply(const DecodedRow& weights, double bias) const;
+
+ private:
+  void allow_rounded_weights(const DecodedRow& weights, std::span<Estimate> sums) const;
+  void allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const;
+
+  void allow_split_products(const DecodedRow& weights, std::span<Estimate> sums) const;
+
+  WeightInfo info_;
+  bool splits_fp32_;
+  Panels x_;         ///< Without its outliers.
+  Panels outliers_;  ///< Only if the quant has them.
+  Panels squares_;   ///< Of `x_`, and only for fp8 and split fp32.
+  std::vector<double> norms_;
+};
+
+Panels::Panels(std::span<const double> matrix, int64_t rows)
+    : rows_(rows), width_(rows == 0 ? 0 : std::ssize(matrix) / rows), panels_(ceil_div(rows, lanes) * width_) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < width_; ++column) {
+      panels_[row / lanes * width_ + column][row % lanes] = matrix[row * width_ + column];
+    }
+  }
+}
+
+std::vector<double> Panels::multiply(std::span<const int64_t> columns, std::span<const double> values) const {
+  std::vector<double> results(round_up(rows_, lanes));
+  for (int64_t first_row = 0; first_row < rows_; first_row += lanes) {
+    const Lanes* panel = panels_.data() + first_row / lanes * width_;
+    Lanes sums{};
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double value = values[i];
+      const Lanes& column = panel[columns[i]];
+#pragma GCC unroll 16
+      for (int lane = 0; lane < lanes; ++lane) sums[lane] += value * column[lane];
+    }
+    std::ranges::copy(sums, &results[first_row]);
+  }
+  results.resize(rows_);
+  return results;
+}
+
+ReferenceSums::ReferenceSums(const PackedWeight& weight, std::span<const float> x, int64_t rows, bool splits_fp32)
+    : info_(weight.info), splits_fp32_(splits_fp32) {
+  const Quant& quant = info_.quant;
+  const int64_t k = info_.k;
+  std::vector<double> values(x.begin(), x.end());
+  std::vector<double> outliers(quant.outliers > 0 ? x.size() : 0);
+  if (quant.activations != Number::none && rows > 0) {
+    const QuantisedActivations quantised = quantise_activations(x, k, quant, input_scale_of(weight));
+    for (int64_t i = 0; i < rows * k; ++i) {
+      values[i] = double{code_value(quant.activations, quantised.codes[i])} * quantised.scales[i / k];
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      for (const int32_t column : quantised.outlier_columns) outliers[row * k + column] = x[row * k + column];
+    }
+  }
+  x_ = Panels(values, rows);
+  if (quant.outliers > 0) outliers_ = Panels(outliers, rows);
+  if (quant.activations == Number::fp8 || splits_fp32) squares_ = Panels(squares_of(values), rows);
+  for (size_t i = 0; i < outliers.size(); ++i) values[i] += outliers[i];
+  for (int64_t row = 0; row < rows; ++row) norms_.push_back(euclidean_norm(std::span(values).subspan(row * k, k)));
+}
+
+std::vector<Estimate> ReferenceSums::multiply(const DecodedRow& weights, double bias) const {
+  const double weight_norm = euclidean_norm(weights.values);
+  std::vector<Estimate> sums;
+  sums.reserve(norms_.size());
+  for (const double sum : x_.multiply(weights.columns, weights.values)) {
+    sums.push_back({sum, summation_slack * (weight_norm * norms_[sums.size()] + std::abs(bias))});
+  }
+  if (may_round_weights(info_)) allow_rounded_weights(weights, sums);
+  if (info_.quant.activations == Number::fp8) allow_short_fp8_sums(weights, sums);
+  if (splits_fp32_) allow_split_products(weights, sums);
+  const std::vector<double> outlier_sums = outliers_.multiply(weights.columns, weights.values);
+  for (size_t row = 0; row < outlier_sums.size(); ++row) sums[row].value += outlier_sums[row];
+  for (Estimate& sum : sums) sum.value += bias;
+  return sums;
+}
+
+/// A kernel rounds all of a row's weights or none, so the difference that it makes is known exactly.
+void ReferenceSums::allow_rounded_weights(const DecodedRow& weights, std::span<Estimate> sums) const {
+  std::vector<double> changes(weights.values.begin(), weights.values.end());
+  with_element(info_.dtype, [&]<class Element>(Element) {
+    for (double& value : changes) value -= Element::to_float(Element::from_float(static_cast<float>(value)));
+  });
+  const std::vector<double> differences = x_.multiply(weights.columns, changes);
+  for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += std::abs(differences[row]);
+}
+
+/// As three products in bf16, a term loses at most 2⁻¹⁵ of itself, which is also seven deviations of that loss.
+void ReferenceSums::allow_split_products(const DecodedRow& weights, std::span<Estimate> sums) const {
+  const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
+  for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += 0x1p-15 * std::sqrt(squares[row]);
+}
+
+/// Hopper cuts each product to 13 bits below the leading one of the sum so far, and kernels promote that sum after 128
+/// products. The cuts are towards zero, so they cancel as the products' signs do: what remains is a random walk, of
+/// which this allows about seven deviations, and a drift where one sign outnumbers the other.
+void ReferenceSums::allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const {
+  constexpr size_t longest_run = 128;
+  const double step = 0x1p-13 * std::sqrt(static_cast<double>(std::min(weights.values.size(), longest_run)));
+  const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
+  for (size_t row = 0; row < sums.size(); ++row) {
+    sums[row].slack += 3 * step * (std::sqrt(squares[row]) + std::abs(sums[row].value));
+  }
+}
+
+Estimate activated(Activation activation, const Estimate& input) {
+  const double value = activate(activation, input.value);
+  if (activation == Activation::none || activation == Activation::relu) return {value, input.slack};
+  constexpr double steepest_slope = 1.2;
+  const double fast_math_error = 4e-6 * std::abs(value) + 1e-6 * std::abs(input.value);
+  return {value, steepest_slope * input.slack + fast_math_error};
+}
+
+double norm_limit(const WeightInfo& info, bool has_three_products) {
+  if (info.quant.activations == Number::fp8) return fp8_norm_limit;
+  if (info.dtype != DType::fp32 || has_three_products) return precision_of(info.dtype).norm_limit;
+  // The error of any sum in fp32 grows with the root of its length, and past this k it takes up the limit.
+  constexpr double longest_k = 1 << 15;
+  return accurate_fp32_norm_limit * std::sqrt(std::max(1.0, static_cast<double>(info.k) / longest_k));
+}
+
+/// The number of rows of x, once every operand's size agrees with it.
+int64_t checked_rows(const WeightInfo& info, const ReferenceInputs& inputs, int64_t columns) {
+  if (inputs.gated && info.n % 2 != 0) fail("a gate and up pair has an even number of rows, not {}", info.n);
+  const int64_t rows = info.k == 0 ? 0 : std::ssize(inputs.x) / info.k;
+  if (std::ssize(inputs.x) != rows * info.k) fail("x has {} values, which is not rows of {}", inputs.x.size(), info.k);
+  if (!inputs.bias.empty() && std::ssize(inputs.bias) != info.n) {
+    fail("the bias has {} values, not {}", inputs.bias.size(), info.n);
+  }
+  if (!inputs.residual.empty() && std::ssize(inputs.residual) != rows * columns) {
+    fail("the residual has {} values, not {}x{}", inputs.residual.size(), rows, columns);
+  }
+  return rows;
+}
+
+constexpr int64_t fewest_with_rounded_terms = 256;
+
+Tally check_row(const Reference& reference, int64_t reference_row, std::span<const std::byte> bytes) {
+  const int64_t start = reference_row * reference.columns;
+  return tally_row(bytes, reference.dtype, &reference.values[start], &reference.bounds[start]);
+}
+
+/// The rows of y, each with the number of the reference row that it should be.
+struct Output {
+  std::span<const std::byte> bytes;
+  std::span<const int> row_order;
+  int64_t row_bytes;
+  int64_t stride_bytes;
+
+  int64_t rows() const { return std::ssize(row_order); }
+  std::span<const std::byte> row(int64_t index) const { return bytes.subspan(index * stride_bytes, row_bytes); }
+};
+
+/// Most rows of a large y repeat an earlier one bit for bit, and cost only a comparison.
+std::vector<Tally> check_rows(const Reference& reference, const Output& y) {
+  std::vector<int64_t> first_use(std::ssize(reference.values) / reference.columns, -1);
+  for (int64_t row = y.rows() - 1; row >= 0; --row) {
+    const int reference_row = y.row_order[row];
+    if (reference_row < 0 || reference_row >= std::ssize(first_use)) fail("the reference has no row {}", reference_row);
+    first_use[reference_row] = row;
+  }
+  const int64_t rows_per_task = ceil_div(1 << 15, reference.columns);
+  std::vector<Tally> tallies(y.rows());
+  parallel_runs(std::ssize(first_use), rows_per_task, [&](int64_t first, int64_t end) {
+    for (int64_t reference_row = first; reference_row < end; ++reference_row) {
+      const int64_t row = first_use[reference_row];
+      if (row >= 0) tallies[row] = check_row(reference, reference_row, y.row(row));
+    }
+  });
+  parallel_runs(y.rows(), 16 * rows_per_task, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) {
+      const int64_t original = first_use[y.row_order[row]];
+      if (original == row) continue;
+      const bool repeats = std::memcmp(y.row(row).data(), y.row(original).data(), y.row_bytes) == 0;
+      tallies[row] = repeats ? tallies[original] : check_row(reference, y.row_order[row], y.row(row));
+    }
+  });
+  return tallies;
+}
+
+}  // namespace
+
+Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs) {
+  const WeightInfo& info = weight.info;
+  const int64_t columns = inputs.gated ? info.n / 2 : info.n;
+  const int64_t rows = checked_rows(info, inputs, columns);
+  const bool splits_fp32 = info.dtype == DType::fp32 && info.quant.is_none() && inputs.fp32 == Fp32Products::fast;
+  std::vector<float> x_in_stored_order(inputs.x.size());
+  for (int64_t first = 0; first < rows * info.k; first += info.k) {
+    for (int64_t i = 0; i < info.k; ++i) x_in_stored_order[first + i] = inputs.x[first + callers_column(weight, i)];
+  }
+  const ReferenceSums x(weight, x_in_stored_order, rows, splits_fp32);
+  const Precision precision = precision_of(info.dtype);
+
+  Reference reference{info.dtype, columns, std::vector<double>(rows * columns), std::vector<double>(rows * columns)};
+  reference.norm_limit = norm_limit(info, splits_fp32);
+  reference.has_rounded_terms =
+      info.quant.activations == Number::fp8 || may_round_weights(info) || info.dtype == DType::fp32;
+  parallel_runs(columns, 32, [&](int64_t first_column, int64_t end_column) {
+    RowDecoder decoder(weight);
+    const auto project = [&](int64_t weight_row) {
+      return x.multiply(decoder.decode(weight_row), inputs.bias.empty() ? 0 : inputs.bias[weight_row]);
+    };
+    for (int64_t column = first_column; column < end_column; ++column) {
+      const std::vector<Estimate> sums = project(column);
+      const std::vector<Estimate> up = inputs.gated ? project(columns + column) : std::vector<Estimate>{};
+      for (int64_t row = 0; row < rows; ++row) {
+        const int64_t index = row * columns + column;
+        Estimate output = activated(inputs.activation, sums[row]);
+        if (inputs.gated) output = output * up[row];
+        if (!inputs.residual.empty()) output.value += inputs.residual[index];
+        reference.values[index] = output.value;
+        reference.bounds[index] = precision.ulp * std::abs(output.value) + precision.subnormal + output.slack;
+      }
+    }
+  });
+  return reference;
+}
+
+Verdict compare(const Reference& reference, std::span<const int> row_order, std::span<const std::byte> y,
+                int64_t row_stride) {
+  if (row_order.empty() || reference.columns == 0) return {};
+  const int element_bytes = size_of(reference.dtype);
+  const Output output{y, row_order, reference.columns * element_bytes, row_stride * element_bytes};
+  if (row_stride < 0 || std::ssize(y) < (output.rows() - 1) * output.stride_bytes + output.row_bytes) {
+    fail("y has {} bytes, too few for {} rows of {} that lie {} apart", y.size(), output.rows(), reference.columns,
+         row_stride);
+  }
+
+  const std::vector<Tally> tallies = check_rows(reference, output);
+  const Tally total = total_of(tallies);
+  // A handful of outputs may all have cancelled to nearly zero, which leaves their norm no measure of the rounding.
+  const int64_t outputs = output.rows() * reference.columns;
+  const bool is_only_noise = outputs < 16 && total.error_squares <= total.noise_squares;
+  // Rounded terms use most of the limit on average, so it takes more outputs to tell a fault from bad luck.
+  const bool are_too_few =
+      reference.has_rounded_terms && std::min(outputs, std::ssize(reference.values)) < fewest_with_rounded_terms;
+  Verdict verdict = judge_norm(total, reference.norm_limit, is_only_noise || are_too_few);
+  if (const int64_t row = first_wrong_row(tallies); row >= 0) {
+    const int64_t column = tallies[row].wrong_column;
+    const int64_t index = row_order[row] * reference.columns + column;
+    verdict.fault = describe_element(row, column, to_floats(output.row(row), reference.dtype)[column],
+                                     reference.values[index], reference.bounds[index]);
+  }
+  return verdict;
+}
+
+}  // namespace nmgen

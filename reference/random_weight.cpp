@@ -1,0 +1,202 @@
+#include "reference/random_weight.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "compress/activations.hpp"
+#include "formats/weight/codes.hpp"
+#include "formats/weight/permutation.hpp"
+#include "support/parallel.hpp"
+#include "support/random.hpp"
+
+namespace nmgen {
+namespace {
+
+constexpr float fp8_deviation = 100;
+
+/// From half to twice, so that a kernel which takes a neighbour's scale is far off. Its mean square is 1.
+float random_factor(Random& random) { return (0.5F + static_cast<float>(random.below(1 << 16)) * 0x1.8p-16F) / 1.32F; }
+
+/// Of the operands, when all allowed codes are equally likely.
+float mean_square(const Quant& quant, const Scaling& scaling) {
+  if (quant.weights == Number::fp8) return fp8_deviation * fp8_deviation;
+  const auto [lowest, highest] = scaling.allowed_codes(quant);
+  const auto count = static_cast<float>(highest - lowest + 1);
+  const float mean = static_cast<float>(lowest + highest) / 2 - static_cast<float>(scaling.zero_point);
+  return ((count * count - 1) / 12 + mean * mean) * scaling.group_scale * scaling.group_scale;
+}
+
+void draw_scalings(Random& random, const WeightInfo& info, std::span<Scaling> scalings) {
+  const Quant& quant = info.quant;
+  const float wanted = 1 / std::sqrt(static_cast<float>(info.values_per_row()));
+  float squares = 0;
+  for (Scaling& scaling : scalings) {
+    if (quant.zero_points) {
+      const int choices = quant.weights == Number::int8 ? 256 : quant.has_two_levels() ? 16 : 17;
+      scaling.zero_point = random.below(choices) - choices / 2;
+    }
+    if (quant.has_two_levels()) {
+      // With fp8, from 1 to 72, of which the last saturates the largest codes.
+      scaling.group_scale = quant.activations == Number::fp8 ? Fp8::to_float(0x38 + random.below(50))
+                                                             : static_cast<float>(1 + random.below(18));
+    }
+    squares += mean_square(quant, scaling);
+    scaling.scale = wanted * random_factor(random) / std::sqrt(mean_square(quant, scaling));
+  }
+  if (!quant.has_two_levels()) return;
+  const float row_scale = wanted * random_factor(random) / std::sqrt(squares / static_cast<float>(scalings.size()));
+  for (Scaling& scaling : scalings) scaling.scale = row_scale;
+}
+
+void add_scales(PackedWeight& weight, uint64_t seed) {
+  const WeightInfo& info = weight.info;
+  ScaleTables tables(info);
+  parallel_runs(info.scale_rows(), 1024, [&](int64_t first, int64_t end) {
+    std::vector<Scaling> scalings(info.scale_columns());
+    for (int64_t row = first; row < end; ++row) {
+      Random random(seed, row);
+      draw_scalings(random, info, scalings);
+      tables.write(row, scalings);
+    }
+  });
+  tables.move_to(weight);
+}
+
+SharedBytes shuffled_group_ids(Random& random, const WeightInfo& info) {
+  std::vector<std::byte> ids(info.group_id_bytes());
+  for (int32_t column = 0; column < info.k; ++column) {
+    const int other = random.below(column + 1);
+    store(ids.data(), column, load<int32_t>(ids.data(), other));
+    store(ids.data(), other, column / info.quant.group);
+  }
+  return SharedBytes::own(std::move(ids));
+}
+
+/// Roughly normal fp8 codes, with the extremes and a subnormal among them.
+std::array<int8_t, 256> fp8_codes() {
+  std::array<int8_t, 256> codes{0x7e, -2, 0x03};
+  Random random(0);
+  for (int8_t& code : std::span(codes).subspan(3)) {
+    code = static_cast<int8_t>(Fp8::from_float(random.normal() * 0.92F * fp8_deviation));
+  }
+  return codes;
+}
+
+void fill_with_bits(Random& random, std::span<int8_t> codes) {
+  for (size_t first = 0; first < codes.size(); first += 8) {
+    const uint64_t bits = random.bits();
+    std::memcpy(&codes[first], &bits, std::min<size_t>(8, codes.size() - first));
+  }
+}
+
+/// Maps random bytes to the codes that each one's group allows.
+void fit_to_groups(const PackedWeight& weight, int64_t row, std::span<const int64_t> columns, std::span<int8_t> codes) {
+  std::vector<Scaling> scalings;
+  read_scalings(weight, row, scalings);
+  std::vector<CodeRange> ranges;
+  ranges.reserve(scalings.size());
+  for (const Scaling& scaling : scalings) ranges.push_back(scaling.allowed_codes(weight.info.quant));
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const auto [lowest, highest] = ranges[scale_column(weight, columns[i])];
+    codes[i] = static_cast<int8_t>(lowest + (static_cast<uint8_t>(codes[i]) * (highest - lowest + 1) >> 8));
+  }
+}
+
+void add_codes(PackedWeight& weight, uint64_t seed) {
+  static const std::array<int8_t, 256> fp8 = fp8_codes();
+  const WeightInfo& info = weight.info;
+  std::vector<std::byte> values(info.n * info.value_row_bytes());
+  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
+    ColumnReader reader(weight);
+    std::vector<int8_t> codes;
+    for (int64_t row = first_row; row < end_row; ++row) {
+      const std::span<const int64_t> columns = inside_row(reader.columns(row), info.k);
+      Random random(seed, row);
+      codes.resize(columns.size());
+      fill_with_bits(random, codes);
+      if (info.quant.has_two_levels()) fit_to_groups(weight, row, columns, codes);
+      if (info.quant.weights == Number::fp8) {
+        for (int8_t& code : codes) code = fp8[static_cast<uint8_t>(code)];
+      }
+      store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+    }
+  });
+  weight.values = SharedBytes::own(std::move(values));
+}
+
+/// Floyd's way to choose `keep` of `grains`, each choice as likely as any other.
+GrainMask random_grains(Random& random, int keep, int grains) {
+  GrainMask mask = 0;
+  for (int last = grains - keep; last < grains; ++last) {
+    const int drawn = random.below(last + 1);
+    const int taken = static_cast<int>(mask >> drawn & 1);
+    mask |= GrainMask{1} << (drawn + taken * (last - drawn));  // A branch here would be unpredictable.
+  }
+  return mask;
+}
+
+/// Returns how many of a row's values lie inside it. A short last group chooses as packing would: real grains first.
+int64_t choose_groups(Random& random, const WeightInfo& info, std::span<GrainMask> groups) {
+  const Pattern pattern = info.pattern;
+  for (GrainMask& group : groups) group = random_grains(random, pattern.keep, pattern.group);
+
+  const int64_t last_columns = info.k - (std::ssize(groups) - 1) * pattern.group * pattern.grain_columns;
+  const auto last_grains = static_cast<int>(ceil_div(last_columns, pattern.grain_columns));
+  groups.back() = random_grains(random, pattern.keep, std::max(pattern.keep, last_grains));
+  std::vector<int64_t> columns;
+  list_columns(pattern, groups.last(1), columns);
+  return info.values_per_row() - (columns.end() - std::ranges::lower_bound(columns, last_columns));
+}
+
+void fill_values(Random& random, const WeightInfo& info, int64_t count, std::byte* values) {
+  const float scale = 1 / std::sqrt(static_cast<float>(info.values_per_row()));
+  with_element(info.dtype, [=, row_random = Random(random.bits())]<class Element>(Element) mutable {
+    for (int64_t i = 0; i < count; ++i) {
+      auto bits = Element::from_float(row_random.normal() * scale);
+      if (is_zero(bits)) bits |= 1;  // fp16 underflows.
+      store(values, i, bits);
+    }
+  });
+}
+
+/// Gives a quantised weight that has only its positions everything else.
+void add_random_codes(PackedWeight& weight, uint64_t seed) {
+  const Quant& quant = weight.info.quant;
+  Random random(~seed);
+  if (quant.group_ids) weight.group_ids = shuffled_group_ids(random, weight.info);
+  // A few values of a normal x saturate.
+  if (quant.static_activations) set_input_scale(weight, 3.1F / largest_code(quant.activations));
+  add_scales(weight, random.bits());
+  add_codes(weight, random.bits());
+}
+
+}  // namespace
+
+PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
+  if (info.k == 0) return {info};
+  std::vector<std::byte> values(info.quant.is_none() ? info.n * info.value_row_bytes() : 0);
+  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
+    std::vector<GrainMask> groups(info.groups_per_row());
+    for (int64_t band = first_band; band < end_band; ++band) {
+      Random random(seed, band);
+      const int64_t count = choose_groups(random, info, groups);
+      write_positions(info.pattern, groups, positions.data() + band * info.position_row_bytes());
+      if (!info.quant.is_none()) continue;
+      const int64_t first_row = band * info.pattern.grain_rows;
+      for (int64_t row = first_row; row < std::min(info.n, first_row + info.pattern.grain_rows); ++row) {
+        fill_values(random, info, count, values.data() + row * info.value_row_bytes());
+      }
+    }
+  });
+  PackedWeight weight{info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
+  if (!info.quant.is_none()) add_random_codes(weight, seed);
+  if (!info.permuted) return weight;
+  Permutation permutation = identity_permutation(info.k);
+  Random random(seed, info.position_rows());
+  random.shuffle(permutation);
+  return with_permutation(std::move(weight), permutation);
+}
+
+}  // namespace nmgen

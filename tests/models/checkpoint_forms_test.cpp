@@ -1,0 +1,257 @@
+// Masked, compressed and quantised checkpoints, written by hand. tests/python has those of the real libraries.
+#include <fmt/ranges.h>
+
+#include "models/checkpoint/packed_reader.hpp"
+#include "models/pack/pack_model.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/listed_model.hpp"
+#include "tests/support/recorded_warnings.hpp"
+
+using namespace nmgen;
+namespace fs = std::filesystem;
+
+namespace {
+
+using Floats = std::vector<float>;
+
+/// Each row's codes are 0 to 7, over and over. Its scales are 0.5 and 2, and its stored zero points are 2 and 7.
+constexpr const char* gptq_tensors = R"(
+fc.qweight I32 8 8 : 0x76543210
+fc.qzeros I32 2 1 : 0x22222222 0x77777777
+fc.scales F16 2 8 : 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x3800 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000 0x4000
+)";
+
+const std::string gptq_layer = gptq_tensors + std::string(R"(quantize_config.json {"bits": 4, "sym": false})") + '\n';
+
+struct ListedModel {
+  TemporaryFolder folder;
+  fs::path source = folder / "source";
+  fs::path packed = folder / "packed";
+
+  PackedWeight pack(const std::string& listing, ModelChoice choice = {}, bool permute = false) const {
+    put_listed_model(source, listing);
+    fs::remove_all(packed);
+    choice.path = source;
+    PackOptions options{choice, packed};
+    if (permute) options = {.model = choice, .output = packed, .prune = {{{2, 4}}}, .permute = true};
+    pack_model(options);
+    return PackedReader(packed).layer("fc").weight;
+  }
+
+  Floats first_values(const std::string& listing, size_t count) const {
+    const PackedWeight weight = pack(listing);
+    Floats values = to_floats(unpack_weight(weight), weight.info.dtype);
+    values.resize(count);
+    return values;
+  }
+};
+
+std::string config(std::string_view quantization) {
+  return fmt::format("\nconfig.json {{\"quantization_config\": {{{}}}}}\n", quantization);
+}
+
+}  // namespace
+
+TEST_CASE_METHOD(ListedModel, "GPTQ's zero points are one more than is stored, except in version 2") {
+  CHECK(first_values(gptq_layer, 4) == Floats{-1.5, -1, -0.5, 0});
+  CHECK(first_values(gptq_tensors + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2")"),
+                     4) == Floats{-1, -0.5, 0, 0.5});
+}
+
+TEST_CASE_METHOD(ListedModel, "GPTQ's version is stated once, or else shown by symmetric zero points") {
+  const auto symmetric = [](const std::string& zeros) {
+    return "fc.qweight I32 4 8 : 0x99999999\nfc.scales F16 1 8 : 0x3c00\nfc.qzeros I32 1 1 : " + zeros + '\n';
+  };
+  CHECK(first_values(symmetric("0x77777777"), 1) == Floats{1});
+  CHECK(first_values(symmetric("0x88888888"), 1) == Floats{1});
+  CHECK_THROWS_WITH(pack(gptq_tensors), contains("no config says which version fc.qzeros"));
+  CHECK_THROWS_WITH(pack(symmetric("0x88888888") + config(R"("bits": 4, "sym": true)")), contains("is of version 2"));
+
+  const std::string version_2 = R"("quantization_config": {"bits": 4, "checkpoint_format": "gptq_v2"})";
+  const std::string nested = R"(config.json {"thinker": {"llms": [{)" + version_2 + "}]}}";
+  CHECK(first_values(gptq_tensors + nested, 1) == Floats{-1});
+  CHECK_THAT(file_contents(packed / "config.json"), !contains("quantization"));
+  CHECK_THROWS_WITH(pack(gptq_layer + nested),
+                    contains("thinker.llms.0.quantization_config and") && contains("disagree"));
+}
+
+TEST_CASE_METHOD(ListedModel, "fp8 scales multiply or divide as their writer meant") {
+  const std::string codes = "fc.weight F8_E4M3 2 8 : 0x40\n";  // 2
+  const std::string fours = codes + "fc.weight_scale_inv F32 2 : 0x40800000\n";
+  CHECK(first_values(fours + config(R"("quant_method": "fp8")"), 1) == Floats{8});
+  CHECK(first_values(fours + config(R"("quant_method": "fp8", "weight_scale_semantics": "inverse")"), 1) ==
+        Floats{0.5});
+  CHECK_THROWS_WITH(pack(fours), contains("no config says whether fc.weight_scale_inv multiplies"));
+
+  CHECK(first_values(codes + "fc.scale_weight F32 : 0x40800000\nfc.scale_input F32\nscaled_fp8 F8_E4M3 2", 1) ==
+        Floats{8});
+  CHECK(Checkpoint(packed).find("scaled_fp8") == nullptr);
+
+  const std::string modelopt = config(R"("quant_algo": "FP8", "producer": {"name": "modelopt"})");
+  const PackedWeight weight = pack(
+      codes + "fc.weight_scale F32 : 0x40800000\nfc.input_scale F32 : 0x3f800000" + modelopt, {.dtype = DType::bf16});
+  CHECK(weight.info.quant.text(DType::bf16) == "w8a8-fp8,tensor,static");
+  CHECK(to_floats(unpack_weight(weight), DType::bf16) == Floats(16, 8));
+}
+
+TEST_CASE_METHOD(ListedModel, "a tensor or a setting that nothing accounts for is refused by name") {
+  const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
+  const std::string bytes = "fc.weight I8 2 8\nfc.weight_scale F32 2\n";
+  const auto group = [](const std::string& weights) {
+    return config(R"("config_groups": {"0": {"weights": {"num_bits": 8, )" + weights + "}}}");
+  };
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {gptq_layer + "fc.channel_scales F16 64", "fc.channel_scales belongs to the layer fc"},
+      {gptq_layer + "fc.lora_A.weight F16 2 64", "fc.lora_A.weight belongs"},
+      {gptq_layer + "fc.input_scale F16 1", "fc.input_scale belongs"},
+      {plain + "fc.smoothing F32 8", "fc.smoothing belongs"},
+      {bytes + "fc.act_scale F32 8", "fc.act_scale is F32 [8]"},
+      {bytes + "fc.output_scale F32 1", "fc.output_scale belongs"},
+      {bytes + group(R"("symmetric": false)"), "fc.weight_zero_point is missing"},
+      {gptq_tensors + config(R"("bits": 4, "group_size": 32, "desc_act": true)"), "fc.g_idx is missing"},
+      {plain + "other.weight F8_E4M3 2 8", "other.weight is F8_E4M3"},
+      {plain + "other.weight U32 2 8", "other.weight is U32"},
+      {plain + "experts.up I8 2 2 8", "experts.up is I8"},
+      {plain + "experts.w13_packed I32 2 2 8", "experts.w13_packed is I32"},
+      {plain + "experts.up BF16 2 2 8\nexperts.up_scale F32 2", "experts.up_scale is part"},
+      {bytes + group(R"("codebook": "nf8")"), "'codebook'"},
+      {bytes + config(R"("quant_method": "fp8", "fmt": "e5m2")"), "'fmt' is 'e5m2'"},
+      {bytes + config(R"("quant_method": "fp8", "weight_scale_semantics": "log")"), "'weight_scale_semantics'"},
+      {bytes + R"(config.json {"llm": {"quantization_bit": 4}})", "llm.quantization_bit"},
+      {bytes + "metadata _quantization_metadata {}", "_quantization_metadata"},
+      {gptq_tensors + config(R"("bits": 4, "interleaved": false)"), "'interleaved'"},
+      {gptq_tensors + config(R"("bits": 4, "pack_dtype": "int16")"), "'pack_dtype'"},
+      {gptq_tensors + config(R"("bits": 4, "format": "gptq_v2", "checkpoint_format": "gptq")"), "disagree"},
+      {gptq_tensors + config(R"("bits": 4, "dynamic": {"+:fc": {"rotation": "hadamard"}})"), "'rotation'"},
+      {plain + R"(config.json {"audio_config": {"quantization_config": {"quant_method": "hqq"}}})", "audio_config"},
+  };
+  for (const auto& [listing, cause] : cases) {
+    INFO(listing);
+    CHECK_THROWS_WITH(pack(listing), contains(cause));
+  }
+}
+
+TEST_CASE_METHOD(ListedModel, "what leaves the weights' meaning alone is no obstacle") {
+  const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
+  CHECK_NOTHROW(pack(plain + "attn.bias U8 1 1 4 4\nembeddings.position_ids I64 1 4\nfc._extra_state U8 9"));
+  CHECK_NOTHROW(pack(plain + "other.weight BF16 2 8 : 0x3f80\nother.gain F32 2"));  // That layer is not converted.
+  CHECK_NOTHROW(pack(plain + R"(config.json {"quantization_bit": 0})"));
+  CHECK_NOTHROW(pack(gptq_layer + R"(config.json {"num_quantizers": 8, "quantization_config": null})"));
+  CHECK_NOTHROW(pack(gptq_tensors + config(R"("bits": 4, "new": null, "dynamic": {"-:x": {}, "y": {"bits": 8}})")));
+
+  const RecordedWarnings warnings;
+  pack("fc.weight F8_E4M3 2 8\nfc.weight_scale F32 1\nfc.output_scale F32 1" +
+       config(R"("quant_method": "fp8", "kv_cache_scheme": "static")"));
+  CHECK_THAT(warnings.messages.at(0), contains("the cache of keys and values"));
+}
+
+TEST_CASE_METHOD(ListedModel, "a zero point of 0 borrows from its neighbour in GPTQModel's version 1") {
+  const std::string layer = "fc.qweight I32 4 8 : 0\nfc.qzeros I32 1 1 : 0x4444443f\nfc.scales F16 1 8 : 0x3c00";
+  const Floats values =
+      first_values(layer + config(R"("quant_method": "gptq", "bits": 4, "meta": {"quantizer": ["gptqmodel:2"]})"), 96);
+  CHECK(Floats{values[0], values[32], values[64]} == Floats{0, -5, -5});
+}
+
+TEST_CASE_METHOD(ListedModel, "g_idx gives each column its group, and is dropped if they are in order") {
+  const std::string layer = gptq_layer;
+  CHECK(first_values(layer + "fc.g_idx I32 64 : 1 0", 4) == Floats{-16, -1, -12, 0});
+  std::string in_order = layer + "fc.g_idx I32 64 :";
+  for (int column = 0; column < 64; ++column) in_order += column < 32 ? " 0" : " 1";
+  CHECK(pack(in_order).info.quant.text(DType::fp16) == "w4a16,group=32,zero-points");
+}
+
+TEST_CASE_METHOD(ListedModel, "a group of 256 becomes two of 128 with the same scale") {
+  const PackedWeight weight = pack("fc.weight I8 1 512 : 3\nfc.weight_scale F16 1 2 : 0x3c00 0x4000");
+  CHECK(weight.info.quant.text(DType::fp16) == "w8a16-int8,group=128");
+  CHECK(to_floats(weight.scales.bytes, DType::fp16) == Floats{1, 1, 2, 2});
+}
+
+TEST_CASE_METHOD(ListedModel, "codes at 2:4 take the places that plain values take, however full a group is") {
+  const int64_t k = GENERATE(88, 92);  // Rows of whole bytes of positions are packed in a way of their own.
+  Floats values;
+  for (unsigned occupied = 0; std::ssize(values) < 3 * k; occupied = (occupied + 1) % 16) {
+    if (std::popcount(occupied) > 2) continue;
+    for (unsigned place = 0; place < 4; ++place) values.push_back((occupied >> place & 1) * (place + 1));
+  }
+  const PackedWeight coded =
+      pack(fmt::format("fc.weight I8 3 {} : {}\nfc.weight_scale F16 1 : 0x3c00", k, fmt::join(values, " ")),
+           {.pattern = Pattern{2, 4}});
+  const PackedWeight plain = pack_weight(from_floats(values, DType::fp16), {3, k, DType::fp16, {2, 4}}, "fc");
+  CHECK(copy_of(coded.positions.bytes) == copy_of(plain.positions.bytes));
+  CHECK(unpack_weight(coded) == unpack_weight(plain));
+}
+
+TEST_CASE_METHOD(ListedModel, "codes are never rounded again, though the activations of a quant may be chosen") {
+  const std::string bytes = "fc.weight I8 2 64 : 3 -128\nfc.weight_scale BF16 2 1 : 0x3f80";
+  const PackedWeight weight = pack(bytes, {.quant = "w8a8-int8"});
+  CHECK(weight.info.quant.text(DType::bf16) == "w8a8-int8");
+  CHECK(copy_of(weight.values.bytes) == copy_of(Checkpoint(source).find("fc.weight")->bytes));
+  CHECK_THROWS_WITH(pack(bytes, {.quant = "w4a16"}), contains("fc: it is w8a16-int8 already") && contains("unpack"));
+  CHECK_THROWS_WITH(pack(gptq_layer, {.quant = "w4a16,group=64"}), contains("would round it again"));
+  CHECK_THROWS_WITH(pack(gptq_layer, {}, /*permute=*/true), contains("leave out --permute"));
+  CHECK_THROWS_WITH(pack(gptq_layer, {.pattern = Pattern{2, 4}}), contains("fc.weight is not 2:4: row 0, columns 0"));
+}
+
+TEST_CASE_METHOD(ListedModel, "a form that is not read is refused by name, and nothing is written") {
+  const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
+  const std::string compressed = R"("quant_method": "compressed-tensors", )";
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {plain + config(R"("quant_method": "hqq")"), "'hqq'"},
+      {plain + config(R"("load_in_4bit": true)"), "'bitsandbytes'"},
+      {plain + config(R"("quant_method": "gptq", "bits": 3)"), "3-bit integers"},
+      {plain + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")"), "format 'marlin'"},
+      {plain + config(R"("quant_method": "awq", "bits": 4, "version": "GEMV")"), "AWQ in the format 'gemv'"},
+      {plain + config(R"("quant_method": "fp8", "weight_block_size": [1, 32])"), "blocks of [1,32]"},
+      {plain + config(compressed + R"("format": "nvfp4-pack-quantized")"), "'nvfp4-pack-quantized'"},
+      {plain + config(compressed + R"("transform_config": {"config_groups": {}})"), "Hadamard"},
+      {plain + config(R"("quant_method": "gptq", "bits": 4)"), "no tensors are in a form that nmgen reads"},
+      {plain + "fc.weight.absmax F32 1", "bitsandbytes"},
+      {plain + "fc.weight_global_scale F32 1", "NVFP4"},
+      {plain + "experts.down_proj_blocks U8 1 1 16", "MXFP4"},
+      {plain + "fc.weight_scale F32 1", "save_compressed=False"},
+      {plain + "other.weight_packed I32 1 1", "other.weight_packed is part of"},
+      {plain + "other.weight_mask F32 1 1", "other.weight_mask is part of"},
+      {"fc.weight F8_E5M2 2 8\nfc.weight_scale F32 1", "F8_E5M2"},
+      {"fc.weight I8 2 32\nfc.weight_scale F32 2 2", "groups of 16"},
+      {"fc.qweight I32 2 32\nfc.qzeros I32 1 2\nfc.scales F16 1 32", "4 or 8 bits"},
+  };
+  for (const auto& [listing, cause] : cases) {
+    INFO(listing);
+    CHECK_THROWS_WITH(pack(listing), contains("source") && contains(cause));
+    CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 1);
+  }
+}
+
+TEST_CASE_METHOD(ListedModel, "a weight whose parts are missing, damaged or at odds is refused with the cause") {
+  const std::string gptq = gptq_layer;
+  const std::string bitmask = "fc.compressed F16 2 4 : 0x3c00\nfc.shape I64 2 1 : 2 8\n";
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"fc.qweight I32 8 8\nfc.scales F16 2 8", "fc.qzeros is missing"},
+      {gptq + "fc.weight F16 8 64", "a tensor fc.weight as well"},
+      {gptq + "fc.g_idx I32 64 : 0 2", "column 1 in group 2"},
+      {gptq + "fc.g_idx I32 64 : 0 1 1", "too many columns in group 1"},
+      {gptq + "fc.g_idx I32 63", "must be I32 or I64 [64]"},
+      {"fc.weight I8 1 8 : 1\nfc.weight_scale F32 1 : 0x7fc00000", "has the scale nan"},
+      {"fc.weight I8 1 8 : 127\nfc.weight_scale F16 1 : 0x7000", "too large for fp16"},
+      {"fc.weight F8_E4M3 1 8 : 0 0x7f\nfc.weight_scale F32 1", "row 0, column 1 is NaN"},
+      {bitmask + "fc.bitmask U8 2 1 : 0x37", "another number of values"},
+      {bitmask + "fc.bitmask U8 2 2", "must be U8 [2, 1]"},
+      {bitmask + "fc.bitmask U8 2 1 : 0x33\nfc.row_offsets I64 2 : -1 4", "another number of values"},
+      {"fc.weight_orig F32 1 8\nfc.weight_mask F32 1 8 : 0x3f000000", "a mask holds only 0 and 1"},
+      {"fc.weight_packed I32 1 128\nfc.meta I16 1 128 : 5\nfc.scale_packed F16 1 64", "names column 1 twice"},
+  };
+  for (const auto& [listing, cause] : cases) {
+    INFO(listing);
+    CHECK_THROWS_WITH(pack(listing), contains(cause));
+  }
+}
+
+TEST_CASE_METHOD(ListedModel, "every model that seeds the fuzzer is sound") {
+  int count = 0;
+  for (const fs::path& seed : fs::directory_iterator(NMGEN_SOURCE_DIR "/tests/fuzz/seeds/model")) {
+    INFO(seed);
+    put_listed_model(source, file_contents(seed));
+    CHECK_NOTHROW(unpack_model(source, folder / std::to_string(++count)));
+  }
+  CHECK(count > 0);
+}

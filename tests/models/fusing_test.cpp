@@ -1,0 +1,78 @@
+// Which layers run as one kernel, and the weight that they then share.
+#include <fmt/core.h>
+
+#include "formats/weight/activation.hpp"
+#include "formats/weight/packing.hpp"
+#include "formats/weight/slicing.hpp"
+#include "models/layers/fusion.hpp"
+#include "reference/random_weight.hpp"
+#include "tests/support/catch.hpp"
+
+using namespace nmgen;
+
+namespace {
+
+using Lines = std::vector<std::string>;
+
+WeightInfo info_of(int64_t n, std::string_view pattern = "2:4", std::string_view quant = "none") {
+  return {n, 128, DType::bf16, Pattern::parse(pattern), Quant::parse(quant, DType::bf16)};
+}
+
+Lines fused_block(const WeightInfo& info, const ConfigTexts& config, std::optional<bool> fuse = std::nullopt) {
+  std::vector<NamedWeight> layers;
+  for (const char* name : {"h.q_proj", "h.k_proj", "h.v_proj", "h.gate_proj", "h.up_proj"}) {
+    layers.push_back({name, info});
+  }
+  Lines lines;
+  for (const FusedLayer& layer : fuse_layers(layers, config, fuse)) {
+    lines.push_back(fmt::format("{} {} {}{}", layer.name, layer.info.n, name_of(layer.epilogue.activation),
+                                layer.epilogue.gated ? " gated" : ""));
+  }
+  return lines;
+}
+
+}  // namespace
+
+TEST_CASE("layers are joined in a known architecture, and in another only on request") {
+  const ConfigTexts llama = {{"model_type", "llama"}};
+  const ConfigTexts other = {{"model_type", "other"}, {"hidden_act", "silu"}};
+  CHECK(fused_block(info_of(64), llama) == Lines{"h.qkv_proj 192 none", "h.gate_up_proj 128 silu gated"});
+  CHECK(fused_block(info_of(64), llama, false).size() == 5);
+  CHECK(fused_block(info_of(64), other).size() == 5);
+  CHECK(fused_block(info_of(64), other, true) == Lines{"h.qkv_proj 192 none", "h.gate_up_proj 128 none"});
+}
+
+TEST_CASE("a gate is applied in the kernel only if that has its activation, and its rows share nothing") {
+  const auto gate = [](const WeightInfo& info, const std::string& activation) {
+    return fused_block(info, {{"model_type", "llama"}, {"hidden_act", activation}}).back();
+  };
+  CHECK(gate(info_of(64), "gelu_new") == "h.gate_up_proj 128 gelu_tanh gated");
+  CHECK(gate(info_of(64), "relu2") == "h.gate_up_proj 128 none");
+  CHECK(gate(info_of(64, "8:32/32x1"), "silu") == "h.gate_up_proj 128 none");
+  CHECK(gate(info_of(48, "8:32/32x1"), "silu") == "h.up_proj 48 none");
+  CHECK(gate(info_of(64, "2:4", "w8a16-int8,tensor"), "silu") == "h.up_proj 64 none");
+}
+
+TEST_CASE("a stack holds the rows of its weights, and gives each back") {
+  const auto [pattern, quant] = GENERATE(table<std::string, std::string>(
+      {{"2:4", "none"}, {"8:32/32x1", "none"}, {"2:4", "w4a16,group=32,zero-points"}, {"dense", "w8a8-fp8,block"}}));
+  const std::vector weights = {random_weight(info_of(256, pattern, quant), 1),
+                               random_weight(info_of(100, pattern, quant), 2)};
+  const PackedWeight whole = stack_weights(weights).value_or(PackedWeight{});
+  std::vector<std::byte> rows = unpack_weight(weights[0]);
+  const std::vector<std::byte> last_rows = unpack_weight(weights[1]);
+  rows.insert(rows.end(), last_rows.begin(), last_rows.end());
+  CHECK(unpack_weight(whole) == rows);
+  CHECK(unpack_weight(unstack_weight(whole, 256, 100)) == last_rows);
+  CHECK_THROWS_WITH(unstack_weight(whole, 256, 101), contains("356 rows"));
+}
+
+TEST_CASE("weights do not stack if they differ in what all rows share") {
+  const auto stacks = [](const WeightInfo& first, const WeightInfo& second) {
+    return stack_weights(std::vector{random_weight(first, 1), random_weight(second, 2)}).has_value();
+  };
+  const WeightInfo grouped = info_of(64, "2:4", "w4a16,group=32,group-ids");
+  CHECK(!stacks(grouped, grouped));
+  CHECK(!stacks(info_of(64), info_of(64, "1:4")));
+  CHECK(!stacks(info_of(48, "8:32/32x1"), info_of(64, "8:32/32x1")));
+}

@@ -1,0 +1,199 @@
+// Finding the layers of a checkpoint or a config.
+#include <map>
+
+#include <fmt/core.h>
+
+#include "models/layers/survey.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/checkpoints.hpp"
+#include "tests/support/temporary_folder.hpp"
+
+using namespace nmgen;
+namespace fs = std::filesystem;
+
+namespace {
+
+using Lines = std::vector<std::string>;
+
+Lines described(const ModelChoice& choice) {
+  Lines lines;
+  for (const LayerKind& kind : model_layers(choice)) {
+    lines.push_back(fmt::format("{} {} {}x{} {} {}", kind.count, kind.name, kind.info.n, kind.info.k,
+                                name_of(kind.info.dtype), kind.info.pattern.text()));
+  }
+  return lines;
+}
+
+/// Each matrix's reason for being skipped, or nothing if it is selected.
+std::map<std::string, std::string> reasons(const ModelChoice& choice) {
+  const ModelSurvey survey = survey_model(choice);
+  std::map<std::string, std::string> result;
+  for (const SkippedMatrix& matrix : survey.skipped) result[matrix.name] = matrix.reason;
+  for (const LayerKind& kind : survey.layers) {
+    for (const std::string& name : kind.members) result[name] = "";
+  }
+  return result;
+}
+
+}  // namespace
+
+TEST_CASE("names decide which matrices are layers, a config narrows them to the blocks, and globs overrule both") {
+  const TemporaryFolder folder;
+  std::map<std::string, std::string> expected = {
+      {"model.embed_tokens", "an embedding"},
+      {"embeddings.position_embeddings", "an embedding"},
+      {"embeddings.token_type_embeddings", "an embedding"},
+      {"block.0.SelfAttention.relative_attention_bias", "an embedding"},
+      {"lm_head", "an output head"},
+      {"cls.predictions.decoder", "an output head"},
+      {"pooler.dense", "a pooler"},
+      {"layers.0.block_sparse_moe.gate", "a router"},
+      {"layers.0.mlp.gate.wg", "a router"},
+      {"layers.0.mlp.gate.router_mlp.fc1", "a router"},
+      {"layers.0.mlp.router_gate", "a router"},
+      {"layers.0.mlp.shared_expert_gate", "a router"},
+      {"layers.0.altup.modality_router", "a router"},
+      {"layers.0.mlp.gating.fc1", ""},
+      {"layers.0.self_attn.q_norm", "not a linear layer"},
+      {"layers.0.mlp.gate_proj", ""},
+      {"layers.0.output.dense", ""},
+      {"layers.1.gate", ""},
+      {"layers.1.up", ""},
+      {"projection", ""},
+  };
+  std::vector<TestTensor> tensors = {{{"layers.2.table.weight", "F64", {1, 1}}, std::vector<std::byte>(8)},
+                                     weight_tensor("layers.2.odd.weight", 4, 8),
+                                     float_tensor("layers.2.odd.bias", {8}, random_floats(8, 1))};
+  for (const auto& [name, reason] : expected) tensors.push_back(weight_tensor(name + ".weight", 8, 16));
+  expected.insert({{"layers.2.table", "its type is F64"}, {"layers.2.odd", "its bias, F32 [8], does not fit"}});
+  put_checkpoint(folder / "model.safetensors", tensors);
+  CHECK(reasons({folder.path()}) == expected);
+
+  put_file(folder / "config.json", R"({"model_type": "new"})");
+  expected["projection"] = "outside the model's blocks";
+  CHECK(reasons({folder.path()}) == expected);
+  CHECK(described({.path = folder.path(), .only = {"lm_head.weight", "layers.1.*"}, .skip = {"*.up"}}) ==
+        Lines{"1 layers.1.gate 8x16 bf16 2:4", "1 lm_head 8x16 bf16 2:4"});
+  CHECK_THROWS_WITH(described({.path = folder.path(), .only = {"up"}}), contains("--only 'up' matches no layer"));
+}
+
+TEST_CASE("like layers are counted together, and dense ones are problems only under a named pattern") {
+  const TemporaryFolder folder;
+  const fs::path path = folder / "w.safetensors";
+  put_checkpoint(path,
+                 {weight_tensor("h.10.fc.weight", 64, 64), weight_tensor("h.9.fc.weight", 64, 64),
+                  weight_tensor("h.2.fc.weight", 64, 64, "1:4"), weight_tensor("h.1.fc.weight", 64, 64, "dense")});
+  CHECK(described({path}) == Lines{"1 h.2.fc 64x64 bf16 1:4", "2 h.*.fc 64x64 bf16 2:4"});
+  CHECK(described({.path = path, .pattern = Pattern{}, .dtype = DType::fp16}) == Lines{"4 h.*.fc 64x64 fp16 dense"});
+  CHECK_THROWS_WITH(described({.path = path, .only = {"h.1.*"}}), contains("is dense"));
+  CHECK(described({.shapes = {{37, 50257}, {8, 8}, {8, 8}}}) ==
+        Lines{"1 37x50257 37x50257 bf16 2:4", "2 8x8 8x8 bf16 2:4"});
+}
+
+TEST_CASE("a config that names compressed-tensors but compresses nothing is no obstacle") {
+  const TemporaryFolder folder;
+  put_checkpoint(folder / "model.safetensors", {weight_tensor("h.0.fc.weight", 8, 16)});
+  put_file(
+      folder / "config.json",
+      R"({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}})");
+  CHECK(described({folder.path()}).size() == 1);
+}
+
+TEST_CASE("a config gives its layers' shapes, counts and dtype, and is never guessed at") {
+  const TemporaryFolder folder;
+  const auto layers_of = [&](const std::string& fields) {
+    put_file(folder / "config.json",
+             R"({"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, )" + fields + "}");
+    return described({folder / "config.json"});
+  };
+  CHECK(layers_of(R"("model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "dtype": "float16")") ==
+        Lines{"3 model.layers.*.self_attn.q_proj 512x64 fp16 2:4", "3 model.layers.*.self_attn.k_proj 256x64 fp16 2:4",
+              "3 model.layers.*.self_attn.v_proj 256x64 fp16 2:4", "3 model.layers.*.self_attn.o_proj 64x512 fp16 2:4",
+              "3 model.layers.*.mlp.gate_proj 96x64 fp16 2:4", "3 model.layers.*.mlp.up_proj 96x64 fp16 2:4",
+              "3 model.layers.*.mlp.down_proj 64x96 fp16 2:4"});
+  CHECK(layers_of(R"("model_type": "llama", "num_attention_heads": 4, "head_dim": null)")[1] ==
+        "3 model.layers.*.self_attn.k_proj 64x64 fp32 2:4");
+  CHECK(layers_of(R"("model_type": "bert", "torch_dtype": "bfloat16")").back() ==
+        "3 encoder.layer.*.output.dense 64x96 bf16 2:4");
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "mamba")"), contains("'mamba'") && contains("--shape"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "llama")"), contains("'num_attention_heads' is missing"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "llama", "num_attention_heads": 0)"), contains("is 0"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "bert", "dtype": "int8")"), contains("--dtype"));
+  CHECK_THROWS_WITH(layers_of("oops"), contains("config.json is not valid JSON") && contains("line 1"));
+}
+
+TEST_CASE("a config means the same however an editor or Python saved it") {
+  const TemporaryFolder folder;
+  const auto layers_of = [&](const std::string& text) {
+    put_file(folder / "config.json", text);
+    return described({folder / "config.json"});
+  };
+  const Lines expected = layers_of(R"({"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "dtype": "float16"})");
+  CHECK(layers_of("\xEF\xBB\xBF{\r\n\"model_type\": \"GPT2\", // Mine: \"NaN\r\n"
+                  R"("n_embd": 64.0, "n_layer": 2e0, "torch_dtype": "Float16", "NaN": [NaN, -Infinity, Infinity]})") ==
+        expected);
+  CHECK_THROWS_WITH(layers_of(R"({"model_type": "gpt2", "n_embd": "64"})"), contains(R"('n_embd' is "64")"));
+  CHECK_THROWS_WITH(layers_of(R"({"weight_map": {}})"), contains("name its folder"));
+  CHECK_THROWS_WITH(layers_of(""), contains("config.json is empty"));
+}
+
+TEST_CASE("a config's quantisation is that of its layers") {
+  const TemporaryFolder folder;
+  put_file(folder / "config.json", R"({"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "dtype": "float16",
+      "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": false, "desc_act": true}})");
+  CHECK(model_layers({folder / "config.json"}).at(0).info.quant.text(DType::fp16) ==
+        "w4a16,group=64,zero-points,group-ids");
+  CHECK(model_layers({.path = folder / "config.json", .quant = "none"}).at(0).info.quant.is_none());
+}
+
+TEST_CASE("a setting that is misspelt or of the wrong type is named, and never takes its default") {
+  const TemporaryFolder folder;
+  const auto quant_of = [&](const std::string& settings) {
+    put_file(folder / "config.json",
+             R"({"model_type": "gpt2", "n_embd": 64, "n_layer": 1, "dtype": "float16", )" + settings + "}");
+    return model_layers({folder / "config.json"}).at(0).info.quant.text(DType::fp16);
+  };
+  const auto quantised = [&](const std::string& fields) {
+    return quant_of(R"("quantization_config": {)" + fields + "}");
+  };
+  const auto grouped = [&](const std::string& weights, const std::string& inputs = "null") {
+    return quantised(R"("config_groups": {"0": {"weights": {"num_bits": 8, )" + weights +
+                     R"(}, "input_activations": )" + inputs + "}}");
+  };
+  CHECK(grouped(R"("type": "FLOAT", "actorder": null)", R"({"type": "float", "dynamic": true})") == "w8a8-fp8");
+  CHECK(quantised(R"("bits": 4, "group_size": 128, "version": "GEMM")") == "w4a16,zero-points");
+
+  CHECK_THROWS_WITH(grouped(R"("type": "fp8")"), contains("'type' is 'fp8', but must be int or float"));
+  CHECK_THROWS_WITH(grouped(R"("actorder": "groups")"), contains("'actorder' is 'groups'"));
+  CHECK_THROWS_WITH(grouped(R"("symmetric": 0)"), contains("'symmetric' is 0, but must be true or false"));
+  CHECK_THROWS_WITH(grouped(R"("type": "int")", R"({"num_bits": "8"})"), contains(R"('num_bits' is "8")"));
+  CHECK_THROWS_WITH(quantised(R"("bits": 4, "sym": "False")"), contains(R"('sym' is "False")"));
+  CHECK_THROWS_WITH(quantised(R"("bits": 4, "checkpoint_format": 2)"), contains("'checkpoint_format' is 2"));
+  CHECK_THROWS_WITH(quantised(R"("quant_method": "fp8", "activation_scheme": "static.")"), contains("'static.'"));
+  CHECK_THROWS_WITH(quant_of(R"("add_cross_attention": "true")"), contains("must be true or false"));
+}
+
+TEST_CASE("fusing joins only layers that differ in nothing but their outputs") {
+  const TemporaryFolder folder;
+  put_checkpoint(folder / "w",
+                 {weight_tensor("h.0.q_proj.weight", 64, 64), weight_tensor("h.0.k_proj.weight", 16, 64),
+                  weight_tensor("h.0.v_proj.weight", 16, 64), weight_tensor("h.0.gate_proj.weight", 96, 64),
+                  weight_tensor("h.0.up_proj.weight", 96, 64, "1:4")});
+  CHECK(described({.path = folder / "w", .fuse = true}) ==
+        Lines{"1 h.0.gate_proj 96x64 bf16 2:4", "1 h.0.qkv_proj 96x64 bf16 2:4", "1 h.0.up_proj 96x64 bf16 1:4"});
+}
+
+TEST_CASE("published configs give their models' numbers of block weights") {
+  const fs::path configs = NMGEN_SOURCE_DIR "/../shared/data/configs";
+  if (!fs::exists(configs)) return skip("the folder of published configs is absent");
+  const std::map<std::string, int64_t> expected = {{"llama-2-7b", 6'476'005'376}, {"llama-3-8b", 6'979'321'856},
+                                                   {"qwen3-4b", 3'633'315'840},   {"qwen2.5-7b", 6'525'288'448},
+                                                   {"gemma-2-9b", 8'323'596'288}, {"bge-large", 301'989'888}};
+  std::map<std::string, int64_t> weights;
+  for (const auto& [model, count] : expected) {
+    for (const LayerKind& kind : model_layers({configs / (model + ".json")})) {
+      weights[model] += kind.count * kind.info.n * kind.info.k;
+    }
+  }
+  CHECK(weights == expected);
+}
