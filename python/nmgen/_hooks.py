@@ -26,15 +26,15 @@ def hook_tables(module: nn.Module) -> tuple[Mapping[int, Any], ...]:
 
 def are_watched(modules: Iterable[nn.Module]) -> bool:
     """Whether calling any of them runs more than its class's `forward`."""
-    return _all_are_hooked() or any(map(_is_hooked, modules))
+    return all_are_hooked() or any(map(_is_hooked, modules))
 
 
 def are_harmless(modules: Iterable[nn.Module | None]) -> bool:
     """Whether calling them is known to change no input, weight, bias or mode."""
-    return not _all_are_hooked() and all(map(_is_harmless, modules))
+    return not all_are_hooked() and all(map(_is_harmless, modules))
 
 
-def _all_are_hooked() -> bool:
+def all_are_hooked() -> bool:
     return bool(
         all_modules._global_forward_pre_hooks
         or all_modules._global_forward_hooks

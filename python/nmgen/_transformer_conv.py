@@ -22,7 +22,7 @@ from ._core import Error
 from ._edges import Edges, check_edge_index
 from ._graph import Graph
 from ._graph_cache import prepared, prepared_handle
-from ._hooks import hook_tables
+from ._hooks import all_are_hooked, hook_tables
 from ._message_passing import (
     HAS_GEOMETRIC,
     Adjacency,
@@ -353,6 +353,8 @@ def _joined(layers: Sequence[nn.Module | None], x: Tensor) -> Tensor | None:
     """The layers' results side by side, unless one must be called: a lazy, hooked or replaced one, as with LoRA."""
     weights: list[Tensor] = []
     biases: list[Tensor] = []
+    if all_are_hooked():
+        return None
     for layer in layers:
         if type(layer) is not nn.Linear or any(hook_tables(layer)) or "forward" in layer.__dict__:
             return None

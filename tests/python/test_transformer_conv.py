@@ -190,6 +190,14 @@ def test_a_hooked_or_replaced_projection_is_called():
     assert_match(ours, theirs, [features("cpu")], random_edges())
 
 
+def test_a_hook_on_all_modules_sees_the_projections():
+    def double(module, inputs, y):
+        return 2 * y if type(module).__name__ == "Linear" else None
+
+    with nn.modules.module.register_module_forward_hook(double):
+        assert_match(*conv_pair("cpu"), [features("cpu")], random_edges())
+
+
 def test_the_result_may_be_changed_in_place():
     ours, theirs = conv_pair("cpu", root_weight=False)
     for conv in (ours, theirs):
