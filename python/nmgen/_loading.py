@@ -58,6 +58,9 @@ def load(
     adapter = Path(path) if Path(path, ADAPTER_CONFIG).is_file() else None
     base = _base_of(adapter) if adapter and not (adapter / "config.json").is_file() else path
     folder = Path(base)
+    may_lack = [untrained] if isinstance(untrained, str) else list(untrained)
+    if adapter:  # It brings these whole.
+        may_lack += getattr(_adapter_config(adapter), "modules_to_save", None) or ()
     if device is not None and device_map is not None:
         raise Error("give either device or device_map, not both")
     with open_checkpoint(folder, None if dtype is None else dtype_name(dtype)) as checkpoint:
@@ -67,7 +70,7 @@ def load(
             model_class, config = _architectures.class_and_config(folder, model_class)
         source = _Source(checkpoint, {})
         model, missing = _from_stand_ins(folder, source, model_class, config, dtype)
-        _require_weights(folder, model, missing, [untrained] if isinstance(untrained, str) else untrained)
+        _require_weights(folder, model, missing, may_lack)
         _replace_stand_ins(model, source, Conversion(model, fuse, exact_fp32))
     _name_after(model, str(base))
     if adapter:
@@ -258,11 +261,15 @@ def _name_after(model: nn.Module, name: str) -> None:
             part.name_or_path = part.config.name_or_path = name  # type: ignore[assignment, union-attr]
 
 
-def _base_of(adapter: Path) -> str:
+def _adapter_config(adapter: Path) -> Any:
     with _blaming(adapter / ADAPTER_CONFIG):
         from peft import PeftConfig
 
-        base = PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
+        return PeftConfig.from_pretrained(str(adapter))
+
+
+def _base_of(adapter: Path) -> str:
+    base: str | None = _adapter_config(adapter).base_model_name_or_path
     if not base or not Path(base).is_dir():
         raise Error(f"{adapter / ADAPTER_CONFIG} has the base model {base!r}, which is no folder; load that first")
     return base
@@ -272,14 +279,23 @@ def _apply_adapter(model: Any, folder: Path) -> None:
     try:
         import peft
 
-        if missing := model.load_adapter(str(folder)).missing_keys:
+        outcome: Any = model.load_adapter(str(folder))
+        missing, unplaced = outcome.missing_keys, outcome.unexpected_keys
+        if missing or unplaced:
             # transformers passes over `modules_to_save`, DoRA's magnitudes and the like.
             stored = peft.load_peft_weights(str(folder), "cpu")
             weights = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-            outcome: Any = peft.set_peft_model_state_dict(model, weights)
-            missing = set(missing) & set(outcome.missing_keys)
+            outcome = peft.set_peft_model_state_dict(model, weights)
+            untied = dict(model.named_parameters())
+            missing = set(missing) & set(outcome.missing_keys) & untied.keys()
+            unplaced = unplaced and outcome.unexpected_keys
     except Exception as error:
         raise Error(f"cannot apply the adapter of {folder / ADAPTER_CONFIG}: {error}") from error
+    if unplaced:
+        raise Error(
+            f"the adapter_model in {folder} has {min(unplaced)}, which {type(model).__name__} lacks; give the class "
+            "that it was trained on as `model_class`"
+        )
     if missing:
         raise Error(f"the adapter_model in {folder} lacks {min(missing)}, which would be filled at random")
 

@@ -88,7 +88,7 @@ def guard_adapter_saving() -> None:
         original(self, *args, **kwargs)
         options = _bound(original, self, *args, **kwargs).arguments
         if options["is_main_process"]:
-            names = options["selected_adapters"] or self.peft_config
+            names = self.peft_config if options["selected_adapters"] is None else options["selected_adapters"]
             folders = [Path(options["save_directory"], "" if name == "default" else name) for name in names]
             _name_changed_base(self.get_base_model(), folders)
 

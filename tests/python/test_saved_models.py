@@ -226,6 +226,7 @@ def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
         ("llama", "adapter", {}),
         ("gpt2", "packed", {"use_dora": True}),
         ("llama", "packed", {"modules_to_save": ["lm_head"]}),
+        ("gpt2", "adapter", {"trainable_token_indices": [3, 4]}),
     ],
 )
 def test_an_adapter_comes_back_on_its_base_from_beside_it_or_apart(name, place, options, tmp_path):
@@ -276,3 +277,16 @@ def test_an_adapter_keeps_the_name_of_a_base_that_converting_left_the_same(tmp_p
     model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
     assert_near(logits(nmgen.load(tmp_path / "adapter")), logits(model))
+
+
+def test_an_adapter_brings_its_head_and_is_refused_by_a_class_with_no_place_for_it(tmp_path):
+    import peft
+
+    nmgen.save(converted(), tmp_path / "packed")
+    classifier = transformers.AutoModelForSequenceClassification
+    base = nmgen.load(tmp_path / "packed", model_class=classifier, untrained="score")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_near(logits(nmgen.load(tmp_path / "adapter", model_class=classifier)), logits(adapted))
+    with pytest.raises(nmgen.Error, match=r"has score\.weight, which LlamaForCausalLM lacks"):
+        nmgen.load(tmp_path / "adapter")
