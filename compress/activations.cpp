@@ -1,10 +1,7 @@
 #include "compress/activations.hpp"
 
-#include <algorithm>
-#include <cmath>
 #include <limits>
 
-#include "formats/numbers/codecs.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {
@@ -28,39 +25,29 @@ std::vector<int32_t> find_outliers(std::span<const float> x, int64_t k, int limi
   return columns;
 }
 
-/// As the GPU's conversions: a NaN stays one in fp8, and is 0 in int8.
-std::byte nearest_code(Number number, float value) {
-  if (number == Number::fp8) return std::byte{Fp8::from_float(value)};
-  if (std::isnan(value)) return {};
-  return static_cast<std::byte>(nearest_integer(std::clamp(value, -127.0F, 127.0F)));
-}
-
 }  // namespace
 
 QuantisedActivations quantise_activations(std::span<const float> x, int64_t k, const Quant& quant, float static_scale) {
-  if (quant.activations == Number::none) fail("this quant leaves activations as they are");
+  if (!quant.quantises_x()) fail("this quant leaves activations as they are");
   if (k < 1 || std::ssize(x) % k != 0) fail("x has {} values, which is not rows of {}", x.size(), k);
-  QuantisedActivations result{std::vector<std::byte>(x.size()), {}, find_outliers(x, k, quant.outliers)};
+  const NumberFormat& format = *quant.activations;
+  const int64_t row_bytes = format.row_bytes(k);
+  QuantisedActivations result{
+      std::vector<std::byte>(x.size() / k * row_bytes), {}, find_outliers(x, k, quant.outliers)};
   std::vector<float> token;
   for (int64_t first = 0; first < std::ssize(x); first += k) {
     token.assign(x.begin() + first, x.begin() + first + k);
     for (const int32_t column : result.outlier_columns) token[column] = 0;
     float largest = 0;
     for (const float value : token) largest = std::max(largest, std::abs(value));
-    const float scale = quant.static_activations ? static_scale : largest / largest_code(quant.activations);
+    const float scale = quant.static_activations ? static_scale : largest / format.largest;
     result.scales.push_back(scale);
     if (scale == 0) continue;
     const float inverse = std::min(1 / scale, std::numeric_limits<float>::max());  // So that a zero stays one.
-    for (int64_t column = 0; column < k; ++column) {
-      result.codes[first + column] = nearest_code(quant.activations, token[column] * inverse);
-    }
+    for (float& value : token) value = std::clamp(value * inverse, -format.largest, format.largest);
+    format.encode(token, &result.codes[first / k * row_bytes]);
   }
   return result;
-}
-
-float code_value(Number number, std::byte code) {
-  return number == Number::fp8 ? Fp8::to_float(static_cast<uint8_t>(code))
-                               : static_cast<float>(static_cast<int8_t>(code));
 }
 
 }  // namespace nmgen

@@ -7,7 +7,6 @@
 // swap, so that the gains stay exact.
 #include "compress/column_swaps.hpp"
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <numeric>

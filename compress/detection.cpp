@@ -2,7 +2,6 @@
 // group of every size from one population count.
 #include "compress/detection.hpp"
 
-#include <array>
 #include <atomic>
 #include <mutex>
 #include <numeric>

@@ -1,6 +1,5 @@
 #include "compress/permutation_search.hpp"
 
-#include <cmath>
 #include <numeric>
 
 #include "compress/column_swaps.hpp"

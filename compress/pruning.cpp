@@ -1,7 +1,5 @@
 #include "compress/pruning.hpp"
 
-#include <array>
-#include <cmath>
 #include <numeric>
 
 #include "formats/numbers/codecs.hpp"

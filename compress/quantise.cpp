@@ -1,6 +1,8 @@
 #include "compress/quantise.hpp"
 
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/check.hpp"
+#include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
@@ -12,51 +14,99 @@ namespace {
 constexpr double protective_range = 119;
 
 /// Rounds up, so that no weight is clipped and no scale underflows. Weights that are all zero get 1.
-float stored_scale(double scale, DType dtype) {
+float stored_scale(double scale, const Quant& quant) {
   if (scale == 0) return 1;
-  return with_element(dtype, [&]<class Element>(Element) {
-    const auto bits = Element::from_float(static_cast<float>(scale));
-    return Element::to_float(Element::to_float(bits) < scale ? bits + 1 : bits);
-  });
+  const NumberFormat& format = *quant.scale_format;
+  const uint32_t bits = format.from_float(static_cast<float>(scale));
+  return format.to_float(format.to_float(bits) < scale ? bits + 1 : bits);
 }
 
-/// The code of zero, when code `lowest` is to stand for the bottom of the range.
-int zero_point_for(const ValueRange& range, double step, CodeRange codes) {
-  return std::min(codes.highest, codes.lowest + nearest_integer(static_cast<float>(-range.lowest / step)));
+/// The code of zero, when the lowest code is to stand for the bottom of the range.
+float zero_point_for(const NumberFormat& codes, const ValueRange& range, double step) {
+  return std::min(codes.largest,
+                  codes.lowest + static_cast<float>(nearest_integer(static_cast<float>(-range.lowest / step))));
 }
 
 Scaling one_level(const Quant& quant, const ValueRange& range) {
+  const NumberFormat& codes = *quant.weights;
   const double lowest = range.lowest;
   const double highest = range.highest;
   if (quant.zero_points) {
-    const CodeRange codes = Scaling{}.allowed_codes(quant);
-    const float scale = stored_scale((highest - lowest) / (codes.highest - codes.lowest), quant.scale_dtype);
-    return {scale, zero_point_for(range, scale, codes)};
+    const float scale = stored_scale((highest - lowest) / (codes.largest - codes.lowest), quant);
+    return {scale, zero_point_for(codes, range, scale)};
   }
-  // With 4 bits the one extra negative code is worth having.
-  if (quant.weights == Number::int4) return {stored_scale(std::max(highest / 7, lowest / -8), quant.scale_dtype)};
-  return {stored_scale(range.largest_magnitude() / (quant.weights == Number::fp8 ? 448.0 : 127.0), quant.scale_dtype)};
+  // Below 8 bits, an integer's one extra negative code is worth having.
+  return {stored_scale(std::max(highest / codes.largest, lowest / (codes.bits < 8 ? codes.lowest : -codes.largest)),
+                       quant)};
 }
 
-Scaling int8_group(const ValueRange& range, float row_scale) {
-  const double step = std::max(1.0, std::ceil((double{range.highest} - range.lowest) / row_scale / 15));
-  return {row_scale, zero_point_for(range, step * row_scale, {-8, 7}), static_cast<float>(step)};
+Scaling with_integer_group_scale(const Quant& quant, const ValueRange& range, float row_scale) {
+  const NumberFormat& codes = *quant.weights;
+  const double step =
+      std::max(1.0, std::ceil((double{range.highest} - range.lowest) / row_scale / (codes.largest - codes.lowest)));
+  return {row_scale, zero_point_for(codes, range, step * row_scale), static_cast<float>(step)};
 }
 
-Scaling fp8_group(const ValueRange& range, float row_scale) {
+Scaling with_float_group_scale(const Quant& quant, const ValueRange& range, float row_scale) {
+  const NumberFormat& format = *quant.group_scale_format;
   const float largest = range.largest_magnitude() / row_scale;
-  const uint8_t bits = Fp8::from_float(largest / 7);
-  const bool clips = largest > 7.5F * Fp8::to_float(bits);  // Only subnormals lie that far apart.
-  return {row_scale, 0, Fp8::to_float(clips ? bits + 1 : bits)};
+  const uint32_t bits = format.from_float(largest / quant.weights->largest);
+  const bool clips =
+      largest > (quant.weights->largest + 0.5F) * format.to_float(bits);  // Only subnormals lie that far apart.
+  return {row_scale, 0, format.to_float(clips ? bits + 1 : bits)};
 }
 
-/// Operands in fp8 are not evenly spaced, so the nearer of two neighbours has to be tried.
-int nearest_of_two(const Quant& quant, const Scaling& scaling, double operand) {
-  if (scaling.group_scale == 0) return 0;
-  const int below = static_cast<int>(std::min(std::abs(operand) / scaling.group_scale, 6.0));
+/// Sets a row of `scalings` to cover the weights of `ranges`. Each scale is exact in its format, and is infinite where
+/// that has none large enough.
+void choose_scalings(const Quant& quant, std::span<const ValueRange> ranges, std::span<Scaling> scalings) {
+  if (!quant.has_two_levels()) {
+    std::ranges::transform(ranges, scalings.begin(), [&](const ValueRange& range) { return one_level(quant, range); });
+    return;
+  }
+  ValueRange row;
+  for (const ValueRange& range : ranges) row.include(range);
+  const NumberFormat& inner = *quant.group_scale_format;
+  // The row's largest weight takes the largest float, which leaves the most room below it for small groups.
+  const float scale =
+      stored_scale(row.largest_magnitude() / (inner.is_integer ? protective_range : inner.largest), quant);
+  std::ranges::transform(ranges, scalings.begin(), [&](const ValueRange& range) {
+    return inner.is_integer ? with_integer_group_scale(quant, range, scale)
+                            : with_float_group_scale(quant, range, scale);
+  });
+}
+
+/// The allowed codes that stand for weights which the layer's dtype can hold.
+ValueRange usable_codes(const WeightInfo& info, const Scaling& scaling) {
+  const ValueRange allowed = scaling.allowed_codes(info.quant);
+  const auto fits = [&](float code) {
+    return std::abs(scaling.dequantise(info.quant, code)) <= format_of(info.dtype)->largest;
+  };
+  if (fits(allowed.lowest) && fits(allowed.highest)) return allowed;
+  ValueRange usable{scaling.zero_point, scaling.zero_point};
+  for (uint32_t bits = 0; bits < 1U << info.value_bits(); ++bits) {
+    const float code = info.quant.weights->to_float(bits);
+    if (allowed.contains(code) && fits(code)) usable.include({code, code});
+  }
+  return usable;
+}
+
+/// Rounded operands are not evenly spaced, so the nearer of two neighbours has to be tried.
+float nearer_neighbour(const Quant& quant, const Scaling& scaling, double operand) {
+  const auto below = static_cast<float>(
+      static_cast<int>(std::min(std::abs(operand) / scaling.group_scale, quant.weights->largest - 1.0)));
   const bool is_above = 2 * std::abs(operand) > scaling.operand(quant, below) + scaling.operand(quant, below + 1);
-  const int magnitude = is_above ? below + 1 : below;
+  const float magnitude = is_above ? below + 1 : below;
   return operand < 0 ? -magnitude : magnitude;
+}
+
+/// The code that dequantises nearest to `value`.
+float nearest_code(const Quant& quant, const Scaling& scaling, double value) {
+  if (scaling.group_scale == 0) return 0;
+  const double operand = value / scaling.scale;
+  const float steps = static_cast<float>(operand) / scaling.group_scale;
+  if (!quant.weights->is_integer) return quant.weights->nearest(steps) + 0.0F;  // The sum is never -0.
+  if (quant.rounds_operands()) return nearer_neighbour(quant, scaling, operand);
+  return scaling.zero_point + static_cast<float>(nearest_integer(steps));
 }
 
 /// Calls `work(group, first, end)` for the values of a row in each `group_size` columns, or in all if that is 0.
@@ -117,7 +167,8 @@ void add_scales(const PackedWeight& plain, PackedWeight& weight, const QuantiseO
   for (int64_t row = 0; row < info.scale_rows(); ++row) {
     choose_scalings(info.quant, std::span(ranges).subspan(row * scalings.size(), scalings.size()), scalings);
     if (std::ranges::any_of(scalings, [](const Scaling& scaling) { return std::isinf(scaling.scale); })) {
-      fail("{} has weights too large for scales of {}; use scales=fp32", options.name, name_of(info.quant.scale_dtype));
+      fail("{} has weights too large for scales of {}; use scales=fp32", options.name,
+           name_of(info.quant.scale_format));
     }
     tables.write(row, scalings);
   }
@@ -125,18 +176,17 @@ void add_scales(const PackedWeight& plain, PackedWeight& weight, const QuantiseO
 }
 
 QuantLoss round_row(const WeightInfo& info, const DecodedRow& weights, std::span<const Scaling> scalings,
-                    std::span<int8_t> codes) {
+                    std::span<float> codes) {
   const Quant quant = info.quant;
   QuantLoss loss;
   for_each_group(weights.columns, quant.group, [&](int64_t group, size_t first, size_t end) {
     const Scaling scaling = scalings[group];
-    const CodeRange allowed = scaling.allowed_codes(quant);
+    const ValueRange usable = usable_codes(info, scaling);
     for (size_t i = first; i < end; ++i) {
       const double value = weights.values[i];
-      const int code = nearest_code(quant, scaling, allowed, value, largest_finite(info.dtype));
-      const double error = scaling.decode(quant, code) - value;
+      codes[i] = std::clamp(nearest_code(quant, scaling, value), usable.lowest, usable.highest);
+      const double error = scaling.dequantise(quant, codes[i]) - value;
       loss.add({error * error, value * value});
-      codes[i] = static_cast<int8_t>(code);
     }
   });
   return loss;
@@ -149,13 +199,13 @@ QuantLoss add_codes(const PackedWeight& plain, PackedWeight& weight) {
   parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     RowDecoder decoder(plain);
     std::vector<Scaling> scalings;
-    std::vector<int8_t> codes;
+    std::vector<float> codes;
     for (int64_t row = first_row; row < end_row; ++row) {
       const DecodedRow weights = decoder.decode(row);
       read_scalings(weight, row, scalings);
       codes.resize(weights.values.size());
       losses[row] = round_row(info, weights, scalings, codes);
-      store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+      info.quant.weights->encode(codes, values.data() + row * info.value_row_bytes());
     }
   });
   weight.values = SharedBytes::own(std::move(values));
@@ -171,36 +221,6 @@ SharedBytes consecutive_groups(const WeightInfo& info) {
 }
 
 }  // namespace
-
-void choose_scalings(const Quant& quant, std::span<const ValueRange> ranges, std::span<Scaling> scalings) {
-  if (!quant.has_two_levels()) {
-    std::ranges::transform(ranges, scalings.begin(), [&](const ValueRange& range) { return one_level(quant, range); });
-    return;
-  }
-  ValueRange row;
-  for (const ValueRange& range : ranges) row.include(range);
-  const bool is_fp8 = quant.activations == Number::fp8;
-  // The row's largest weight takes the largest fp8 number, which leaves the most room below it for small groups.
-  const float scale = stored_scale(row.largest_magnitude() / (is_fp8 ? 448 : protective_range), quant.scale_dtype);
-  std::ranges::transform(ranges, scalings.begin(), [&](const ValueRange& range) {
-    return is_fp8 ? fp8_group(range, scale) : int8_group(range, scale);
-  });
-}
-
-int nearest_code(const Quant& quant, const Scaling& scaling, CodeRange allowed, double value, double limit) {
-  const double operand = value / scaling.scale;
-  if (quant.weights == Number::fp8) {
-    uint8_t bits = Fp8::from_float(static_cast<float>(operand));
-    while (std::abs(scaling.decode(quant, bits)) > limit) --bits;
-    return static_cast<int8_t>(without_negative_zero(bits));
-  }
-  int code = quant.activations == Number::fp8
-                 ? nearest_of_two(quant, scaling, operand)
-                 : scaling.zero_point + nearest_integer(static_cast<float>(operand) / scaling.group_scale);
-  code = std::clamp(code, allowed.lowest, allowed.highest);
-  while (std::abs(scaling.decode(quant, code)) > limit) code += value < 0 ? 1 : -1;
-  return code;
-}
 
 void check_input_scale(const Quant& quant, std::optional<float> input_scale) {
   if (quant.static_activations && !input_scale) {

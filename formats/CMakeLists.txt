@@ -1,2 +1,2 @@
 nmgen_add_folder(formats nmgen_support ZLIB::ZLIB)
-nmgen_vectorise(numbers/number_format.cpp weight/codes.cpp)
+nmgen_vectorise(numbers/number_format.cpp weight/check.cpp weight/codes.cpp)

@@ -1,9 +1,7 @@
 #include "reference/linear.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "compress/activations.hpp"
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
@@ -28,9 +26,7 @@ std::vector<double> squares_of(std::span<const double> values) {
 }
 
 /// Whether a kernel may round each decoded weight to the layer's dtype before it multiplies.
-bool may_round_weights(const WeightInfo& info) {
-  return info.quant.activations == Number::none && info.quant.group > 0;
-}
+bool may_round_weights(const WeightInfo& info) { return !info.quant.quantises_x() && info.quant.group > 0; }
 
 /// A matrix transposed in panels of `lanes` rows: as many sums as the vector registers hold.
 class Panels {
@@ -105,18 +101,17 @@ ReferenceSums::ReferenceSums(const PackedWeight& weight, std::span<const float> 
   const int64_t k = info_.k;
   std::vector<double> values(x.begin(), x.end());
   std::vector<double> outliers(quant.outliers > 0 ? x.size() : 0);
-  if (quant.activations != Number::none && rows > 0) {
+  if (quant.quantises_x() && rows > 0) {
     const QuantisedActivations quantised = quantise_activations(x, k, quant, input_scale_of(weight));
-    for (int64_t i = 0; i < rows * k; ++i) {
-      values[i] = double{code_value(quant.activations, quantised.codes[i])} * quantised.scales[i / k];
-    }
+    const std::vector<float> codes = to_floats(quantised.codes, quant.activations);
+    for (int64_t i = 0; i < rows * k; ++i) values[i] = double{codes[i]} * quantised.scales[i / k];
     for (int64_t row = 0; row < rows; ++row) {
       for (const int32_t column : quantised.outlier_columns) outliers[row * k + column] = x[row * k + column];
     }
   }
   x_ = Panels(values, rows);
   if (quant.outliers > 0) outliers_ = Panels(outliers, rows);
-  if (quant.activations == Number::fp8 || splits_fp32) squares_ = Panels(squares_of(values), rows);
+  if (quant.activations == numbers::fp8 || splits_fp32) squares_ = Panels(squares_of(values), rows);
   for (size_t i = 0; i < outliers.size(); ++i) values[i] += outliers[i];
   for (int64_t row = 0; row < rows; ++row) norms_.push_back(euclidean_norm(std::span(values).subspan(row * k, k)));
 }
@@ -129,7 +124,7 @@ std::vector<Estimate> ReferenceSums::multiply(const DecodedRow& weights, double 
     sums.push_back({sum, summation_slack * (weight_norm * norms_[sums.size()] + std::abs(bias))});
   }
   if (may_round_weights(info_)) allow_rounded_weights(weights, sums);
-  if (info_.quant.activations == Number::fp8) allow_short_fp8_sums(weights, sums);
+  if (info_.quant.activations == numbers::fp8) allow_short_fp8_sums(weights, sums);
   if (splits_fp32_) allow_split_products(weights, sums);
   const std::vector<double> outlier_sums = outliers_.multiply(weights.columns, weights.values);
   for (size_t row = 0; row < outlier_sums.size(); ++row) sums[row].value += outlier_sums[row];
@@ -174,7 +169,7 @@ Estimate activated(Activation activation, const Estimate& input) {
 }
 
 double norm_limit(const WeightInfo& info, bool has_three_products) {
-  if (info.quant.activations == Number::fp8) return fp8_norm_limit;
+  if (info.quant.activations == numbers::fp8) return fp8_norm_limit;
   if (info.dtype != DType::fp32 || has_three_products) return precision_of(info.dtype).norm_limit;
   // The error of any sum in fp32 grows with the root of its length, and past this k it takes up the limit.
   constexpr double longest_k = 1 << 15;
@@ -257,7 +252,7 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
   Reference reference{info.dtype, columns, std::vector<double>(rows * columns), std::vector<double>(rows * columns)};
   reference.norm_limit = norm_limit(info, splits_fp32);
   reference.has_rounded_terms =
-      info.quant.activations == Number::fp8 || may_round_weights(info) || info.dtype == DType::fp32;
+      info.quant.activations == numbers::fp8 || may_round_weights(info) || info.dtype == DType::fp32;
   parallel_runs(columns, 32, [&](int64_t first_column, int64_t end_column) {
     RowDecoder decoder(weight);
     const auto project = [&](int64_t weight_row) {

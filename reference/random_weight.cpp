@@ -1,10 +1,6 @@
 #include "reference/random_weight.hpp"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-
-#include "compress/activations.hpp"
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/parallel.hpp"
@@ -13,17 +9,18 @@
 namespace nmgen {
 namespace {
 
-constexpr float fp8_deviation = 100;
+/// Of random codes of a floating format. For fp8 it is 100.
+float deviation_of(const NumberFormat& codes) { return codes.largest * 100 / 448; }
 
 /// From half to twice, so that a kernel which takes a neighbour's scale is far off. Its mean square is 1.
 float random_factor(Random& random) { return (0.5F + static_cast<float>(random.below(1 << 16)) * 0x1.8p-16F) / 1.32F; }
 
 /// Of the operands, when all allowed codes are equally likely.
 float mean_square(const Quant& quant, const Scaling& scaling) {
-  if (quant.weights == Number::fp8) return fp8_deviation * fp8_deviation;
+  if (!quant.weights->is_integer) return deviation_of(*quant.weights) * deviation_of(*quant.weights);
   const auto [lowest, highest] = scaling.allowed_codes(quant);
-  const auto count = static_cast<float>(highest - lowest + 1);
-  const float mean = static_cast<float>(lowest + highest) / 2 - static_cast<float>(scaling.zero_point);
+  const float count = highest - lowest + 1;
+  const float mean = (lowest + highest) / 2 - scaling.zero_point;
   return ((count * count - 1) / 12 + mean * mean) * scaling.group_scale * scaling.group_scale;
 }
 
@@ -33,13 +30,12 @@ void draw_scalings(Random& random, const WeightInfo& info, std::span<Scaling> sc
   float squares = 0;
   for (Scaling& scaling : scalings) {
     if (quant.zero_points) {
-      const int choices = quant.weights == Number::int8 ? 256 : quant.has_two_levels() ? 16 : 17;
-      scaling.zero_point = random.below(choices) - choices / 2;
+      const auto [lowest, highest] = quant.allowed_zero_points();
+      scaling.zero_point = lowest + static_cast<float>(random.below(static_cast<int>(highest - lowest) + 1));
     }
-    if (quant.has_two_levels()) {
-      // With fp8, from 1 to 72, of which the last saturates the largest codes.
-      scaling.group_scale = quant.activations == Number::fp8 ? Fp8::to_float(0x38 + random.below(50))
-                                                             : static_cast<float>(1 + random.below(18));
+    if (const NumberFormat* format = quant.group_scale_format) {
+      // From 1 on. In fp8 they reach 72, which saturates the largest codes.
+      scaling.group_scale = format->to_float(format->from_float(1) + random.below(format->is_integer ? 18 : 50));
     }
     squares += mean_square(quant, scaling);
     scaling.scale = wanted * random_factor(random) / std::sqrt(mean_square(quant, scaling));
@@ -73,13 +69,12 @@ SharedBytes shuffled_group_ids(Random& random, const WeightInfo& info) {
   return SharedBytes::own(std::move(ids));
 }
 
-/// Roughly normal fp8 codes, with the extremes and a subnormal among them.
-std::array<int8_t, 256> fp8_codes() {
-  std::array<int8_t, 256> codes{0x7e, -2, 0x03};
+/// Roughly normal codes of a floating format, with the extremes and a tiny one among them.
+std::array<int8_t, 256> normal_codes(const NumberFormat& format) {
+  const auto code_of = [&](float value) { return static_cast<int8_t>(format.from_float(value)); };
+  std::array<int8_t, 256> codes{code_of(format.largest), code_of(format.lowest), 3};
   Random random(0);
-  for (int8_t& code : std::span(codes).subspan(3)) {
-    code = static_cast<int8_t>(Fp8::from_float(random.normal() * 0.92F * fp8_deviation));
-  }
+  for (int8_t& code : std::span(codes).subspan(3)) code = code_of(random.normal() * 0.92F * deviation_of(format));
   return codes;
 }
 
@@ -94,18 +89,19 @@ void fill_with_bits(Random& random, std::span<int8_t> codes) {
 void fit_to_groups(const PackedWeight& weight, int64_t row, std::span<const int64_t> columns, std::span<int8_t> codes) {
   std::vector<Scaling> scalings;
   read_scalings(weight, row, scalings);
-  std::vector<CodeRange> ranges;
+  std::vector<ValueRange> ranges;
   ranges.reserve(scalings.size());
   for (const Scaling& scaling : scalings) ranges.push_back(scaling.allowed_codes(weight.info.quant));
   for (size_t i = 0; i < columns.size(); ++i) {
-    const auto [lowest, highest] = ranges[scale_column(weight, columns[i])];
+    const ValueRange& range = ranges[scale_column(weight, columns[i])];
+    const auto lowest = static_cast<int>(range.lowest), highest = static_cast<int>(range.highest);
     codes[i] = static_cast<int8_t>(lowest + (static_cast<uint8_t>(codes[i]) * (highest - lowest + 1) >> 8));
   }
 }
 
 void add_codes(PackedWeight& weight, uint64_t seed) {
-  static const std::array<int8_t, 256> fp8 = fp8_codes();
   const WeightInfo& info = weight.info;
+  const std::array<int8_t, 256> normal = normal_codes(*info.quant.weights);
   std::vector<std::byte> values(info.n * info.value_row_bytes());
   parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
@@ -115,9 +111,10 @@ void add_codes(PackedWeight& weight, uint64_t seed) {
       Random random(seed, row);
       codes.resize(columns.size());
       fill_with_bits(random, codes);
-      if (info.quant.has_two_levels()) fit_to_groups(weight, row, columns, codes);
-      if (info.quant.weights == Number::fp8) {
-        for (int8_t& code : codes) code = fp8[static_cast<uint8_t>(code)];
+      if (!info.quant.weights->is_integer) {
+        for (int8_t& code : codes) code = normal[static_cast<uint8_t>(code)];
+      } else if (info.quant.has_two_levels()) {
+        fit_to_groups(weight, row, columns, codes);
       }
       store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
     }
@@ -166,7 +163,7 @@ void add_random_codes(PackedWeight& weight, uint64_t seed) {
   Random random(~seed);
   if (quant.group_ids) weight.group_ids = shuffled_group_ids(random, weight.info);
   // A few values of a normal x saturate.
-  if (quant.static_activations) set_input_scale(weight, 3.1F / largest_code(quant.activations));
+  if (quant.static_activations) set_input_scale(weight, 3.1F / quant.activations->largest);
   add_scales(weight, random.bits());
   add_codes(weight, random.bits());
 }

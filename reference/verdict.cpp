@@ -5,7 +5,6 @@
 #include <fmt/core.h>
 
 #include "support/errors.hpp"
-#include "support/integers.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <cstdint>
 
 #include "formats/numbers/number_format.hpp"
 
@@ -61,7 +60,8 @@ Tally tally_row(std::span<const std::byte> row, DType dtype, const double* value
   for (int64_t column = 0; column < std::ssize(got); ++column) {
     const double wanted = values[column];
     const bool overflows_rightly =
-        std::isinf(got[column]) && std::copysign(1.0, got[column]) * wanted + bounds[column] > largest_finite(dtype);
+        std::isinf(got[column]) &&
+        std::copysign(1.0, got[column]) * wanted + bounds[column] > format_of(dtype)->largest;
     const double error = overflows_rightly ? 0 : std::abs(got[column] - wanted);
     const double slack = bounds[column] - precision.ulp * std::abs(wanted);
     const double noise = slack / 16 + precision.subnormal / 2;

@@ -10,7 +10,7 @@ namespace {
 constexpr int weights_alignment = 16;
 
 void require_takes_codes(const WeightInfo& info) {
-  if (info.quant.activations == Number::none) {
+  if (!info.quant.quantises_x()) {
     fail("x_scales is given, but a layer whose quant is {} takes x in {}", info.quant.text(info.dtype),
          name_of(info.dtype));
   }

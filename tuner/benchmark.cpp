@@ -67,14 +67,14 @@ LinearBenchmark::LinearBenchmark(Device& device, const LinearLayer& layer, const
   // In the stored order of columns, since only that has the pattern.
   const std::vector<std::byte> dense = unpack_weight(with_permutation(layer.host().weight, {}));
   dense_weight_ = uploaded(device, dense);
-  const Number codes = info.quant.activations;
-  if (codes == Number::none) return;
+  const NumberFormat* codes = info.quant.activations;
+  if (codes == nullptr) return;
   // The peers take neither groups nor 4 bits, so each row is quantised again, as a token is. Its zeros stay zeros.
-  const auto codes_of = [&](std::span<const std::byte> matrix, Number number) {
+  const auto codes_of = [&](std::span<const std::byte> matrix, const NumberFormat* number) {
     return uploaded(device, quantise_activations(to_floats(matrix, info.dtype), info.k, {.activations = number}).codes);
   };
   weight_codes_ = codes_of(dense, codes);
-  if (info.quant.has_two_levels() && codes == Number::int8) fp8_codes_ = codes_of(dense, Number::fp8);
+  if (info.quant.has_two_levels() && codes == numbers::int8) fp8_codes_ = codes_of(dense, numbers::fp8);
   two_of_four_codes_ =
       info.pattern == two_of_four
           ? weight_codes_
@@ -87,14 +87,14 @@ Measurement LinearBenchmark::measure(Dispatcher& dispatcher, int64_t m) const {
   const WeightInfo& info = operands_.layer.host().weight.info;
   const PeerOperands plain{dense_weight_.get(), workload.x(),   workload.y(), m, info.n, info.k,
                            info.dtype,          rotation_bytes_};
-  std::map<Number, std::shared_ptr<std::byte>> x_codes;
-  const auto in_8_bits = [&](const std::shared_ptr<std::byte>& weight, Number codes) {
+  std::map<const NumberFormat*, std::shared_ptr<std::byte>> x_codes;
+  const auto in_8_bits = [&](const std::shared_ptr<std::byte>& weight, const NumberFormat* codes) {
     if (!x_codes.contains(codes)) x_codes[codes] = workload.x_rounded_to(codes);
     PeerOperands operands = plain;
     operands.dense_weight = weight.get();
     operands.x = x_codes[codes].get();
     operands.codes = codes;
-    operands.scale = 1 / (largest_code(codes) * largest_code(codes));
+    operands.scale = 1 / (codes->largest * codes->largest);
     return operands;
   };
 
@@ -105,14 +105,14 @@ Measurement LinearBenchmark::measure(Dispatcher& dispatcher, int64_t m) const {
     rivals.push_back({&time.emplace(), {peer->copies(), [peer](int copy, Stream stream) { peer->run(copy, stream); }}});
   };
   enter_peer(result.cublas, make_cublas(device, plain));
-  if (const Number codes = info.quant.activations; codes != Number::none) {
+  if (const NumberFormat* codes = info.quant.activations; codes != nullptr) {
     enter_peer(result.cublas_8bit, make_cublas(device, in_8_bits(weight_codes_, codes)));
     enter_peer(result.cusparselt, make_cusparselt(device, in_8_bits(two_of_four_codes_, codes)));
   } else if (info.pattern == two_of_four) {
     enter_peer(result.cusparselt, make_cusparselt(device, plain));
   }
-  if (fp8_codes_ != nullptr && can_run(device.target(), {.activations = Number::fp8})) {
-    enter_peer(result.cublas_fp8, make_cublas(device, in_8_bits(fp8_codes_, Number::fp8)));
+  if (fp8_codes_ != nullptr && can_run(device.target(), {.activations = numbers::fp8})) {
+    enter_peer(result.cublas_fp8, make_cublas(device, in_8_bits(fp8_codes_, numbers::fp8)));
   }
   if (workload.takes_codes()) {
     rivals.push_back({&result.whole_call, workload.whole_call(dispatcher.resolve(workload.problem()).plan)});

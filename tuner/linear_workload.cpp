@@ -57,7 +57,7 @@ LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rot
   bias = uploaded(device, bias_values);
   x_rows = random_rows(problem.weight, signs);
   const Quant& quant = problem.weight.quant;
-  if (quant.activations != Number::none) {
+  if (quant.quantises_x()) {
     quantised_rows =
         quantise_activations(to_floats(x_rows, dtype), problem.weight.k, quant, input_scale_of(layer.host().weight));
   }
@@ -66,7 +66,7 @@ LinearOperands::LinearOperands(Device& on, const LinearLayer& given, int64_t rot
                                                      .activation = problem.activation,
                                                      .gated = problem.gated,
                                                      .fp32 = problem.fp32});
-  if (signs == Signs::as_given && (quant.activations == Number::fp8 || (dtype == DType::fp32 && quant.is_none()))) {
+  if (signs == Signs::as_given && (quant.activations == numbers::fp8 || (dtype == DType::fp32 && quant.is_none()))) {
     one_signed = std::make_unique<LinearOperands>(device, given, 0, Signs::positive);
   }
 }
@@ -88,7 +88,7 @@ LinearWorkload::LinearWorkload(const LinearOperands& operands, int64_t m)
   workspace_ = operands.device.allocate(problem_.workspace_bytes(m));
 }
 
-std::shared_ptr<std::byte> LinearWorkload::x_rounded_to(Number codes) const {
+std::shared_ptr<std::byte> LinearWorkload::x_rounded_to(const NumberFormat* codes) const {
   const std::vector<float> rows = to_floats(operands_.x_rows, problem_.weight.dtype);
   return uploaded_in_order(operands_.device,
                            quantise_activations(rows, problem_.weight.k, {.activations = codes}).codes, row_order_);

@@ -56,7 +56,7 @@ class LinearWorkload : public Workload {
   const void* x() const { return x_.get(); }
   const void* x_codes() const { return x_codes_.get(); }
   void* y() const { return y_.get(); }
-  std::shared_ptr<std::byte> x_rounded_to(Number codes) const;
+  std::shared_ptr<std::byte> x_rounded_to(const NumberFormat* codes) const;
 
  private:
   LinearCall call(int copy, bool on_codes) const;

@@ -1,6 +1,5 @@
 #include "formats/graph/graph_file.hpp"
 
-#include <array>
 #include <charconv>
 
 #include <fmt/format.h>

@@ -1,5 +1,8 @@
-// Single values of each dtype, as bits, for the loops that touch every weight.
+// Single numbers of each format, as bits. A codec's `from_float` rounds to nearest, with ties to even.
 #pragma once
+
+#include <algorithm>
+#include <cmath>
 
 #include "nmgen/types.hpp"
 #include "support/bytes.hpp"
@@ -19,12 +22,16 @@ constexpr Bits without_negative_zero(Bits bits) {
 
 struct Fp32 {
   using Bits = uint32_t;
+  static constexpr int width = 32;
+  static constexpr float largest = 0x1.fffffep127F;
   static float to_float(Bits bits) { return std::bit_cast<float>(bits); }
   static Bits from_float(float value) { return std::bit_cast<Bits>(value); }
 };
 
 struct Bf16 {
   using Bits = uint16_t;
+  static constexpr int width = 16;
+  static constexpr float largest = 0x1.fep127F;
   static float to_float(Bits bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
   static Bits from_float(float value) {
@@ -36,6 +43,8 @@ struct Bf16 {
 
 struct Fp16 {
   using Bits = uint16_t;
+  static constexpr int width = 16;
+  static constexpr float largest = 65504;
 
   static float to_float(Bits bits) {
     const uint32_t magnitude = bits & 0x7fffU;
@@ -63,6 +72,8 @@ struct Fp16 {
 /// E4M3, which has no infinity and one NaN of each sign.
 struct Fp8 {
   using Bits = uint8_t;
+  static constexpr int width = 8;
+  static constexpr float largest = 448;
 
   static float to_float(Bits bits) {
     const uint32_t magnitude = bits & 0x7fU;
@@ -71,7 +82,7 @@ struct Fp8 {
     return std::bit_cast<float>(result | (bits & 0x80U) << 24);
   }
 
-  /// Saturates at 448.
+  /// Saturates.
   static Bits from_float(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const uint32_t magnitude = bits & 0x7fffffff;
@@ -89,6 +100,23 @@ struct Fp8 {
 
 /// Ties go to even. For magnitudes below 2^22, and with no call into libm.
 inline int nearest_integer(float value) { return std::bit_cast<int32_t>(value + 0x1.8p23F) - 0x4b400000; }
+
+/// Two's complement, or unsigned. It saturates, and takes a NaN for 0, as the GPU's conversions do.
+template <int bit_count, bool is_signed = true>
+struct Integer {
+  using Bits = uint8_t;
+  static constexpr int width = bit_count;
+  static constexpr int lowest = is_signed ? -(1 << (width - 1)) : 0;
+  static constexpr int largest = lowest + (1 << width) - 1;
+
+  static float to_float(Bits bits) { return static_cast<float>(((bits - lowest) & mask) + lowest); }
+  static Bits from_float(float value) {
+    return std::isnan(value) ? 0 : nearest_integer(std::clamp<float>(value, lowest, largest)) & mask;
+  }
+
+ private:
+  static constexpr int mask = (1 << width) - 1;
+};
 
 template <class Element>
 float load_float(const std::byte* array, int64_t index) {

@@ -1,46 +1,57 @@
 #include "formats/numbers/quant.hpp"
 
-#include <algorithm>
-#include <array>
 #include <charconv>
+#include <cmath>
 
-#include "formats/numbers/number_format.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {
 namespace {
 
-constexpr int default_group = 128;
 constexpr int default_outliers = 32;
 
+/// It gives its formats by name.
 struct Preset {
   std::string_view name;
-  Number weights;
-  Number activations;
+  std::string_view weights = {};
+  std::string_view activations = {};
+  int group = 0;  ///< Or else each row has one scale.
+  std::string_view group_scales = {};
+  bool zero_points = false;
+  std::string_view scales = {};  ///< Only where the usual format will not do.
 
   Quant quant() const {
-    const bool is_grouped = weights == Number::int4;
-    return {.weights = weights,
-            .activations = activations,
-            .scales = is_grouped ? ScaleShape::group : ScaleShape::channel,
-            .group = is_grouped ? default_group : 0,
-            .zero_points = weights == Number::int4 && activations == Number::int8};
+    const auto format = [](std::string_view text) { return text.empty() ? nullptr : format_named(text); };
+    return {.weights = format(weights),
+            .activations = format(activations),
+            .scales = group > 0 ? ScaleShape::group : ScaleShape::channel,
+            .group = group,
+            .group_scale_format = format(group_scales),
+            .zero_points = zero_points};
+  }
+
+  /// Group scales are many, and are multiplied in the layer's dtype.
+  const NumberFormat* default_scale_format(const Quant& chosen, DType dtype) const {
+    if (!scales.empty()) return format_named(scales);
+    return chosen.scales == ScaleShape::group && !chosen.quantises_x() ? format_of(dtype) : numbers::fp32;
   }
 };
 
-constexpr std::array<Preset, 8> presets = {{{"none", Number::none, Number::none},
-                                            {"w8a16-int8", Number::int8, Number::none},
-                                            {"w8a16-fp8", Number::fp8, Number::none},
-                                            {"w4a16", Number::int4, Number::none},
-                                            {"w8a8-int8", Number::int8, Number::int8},
-                                            {"w8a8-fp8", Number::fp8, Number::fp8},
-                                            {"w4a8-int8", Number::int4, Number::int8},
-                                            {"w4a8-fp8", Number::int4, Number::fp8}}};
-
-/// Group scales are many, and are multiplied in the layer's dtype.
-DType default_scale_dtype(const Quant& quant, DType dtype) {
-  return quant.scales == ScaleShape::group && quant.activations == Number::none ? dtype : DType::fp32;
-}
+constexpr auto presets = std::to_array<Preset>({
+    {.name = "none"},
+    {.name = "w8a16-int8", .weights = "int8"},
+    {.name = "w8a16-fp8", .weights = "fp8"},
+    {.name = "w4a16", .weights = "int4", .group = 128},
+    {.name = "w8a8-int8", .weights = "int8", .activations = "int8"},
+    {.name = "w8a8-fp8", .weights = "fp8", .activations = "fp8"},
+    {.name = "w4a8-int8",
+     .weights = "int4",
+     .activations = "int8",
+     .group = 128,
+     .group_scales = "uint8",
+     .zero_points = true},
+    {.name = "w4a8-fp8", .weights = "int4", .activations = "fp8", .group = 128, .group_scales = "fp8"},
+});
 
 /// The number after the `=`, or 0.
 int number_in(std::string_view option) {
@@ -73,7 +84,7 @@ std::string_view apply_option(std::string_view option, Quant& quant) {
     return "outliers";
   }
   if (option.starts_with("scales=")) {
-    quant.scale_dtype = parse_dtype(option.substr(option.find('=') + 1));
+    quant.scale_format = format_of(parse_dtype(option.substr(option.find('=') + 1)));
     return "scales";
   }
   if (option == "zero-points") {
@@ -91,18 +102,21 @@ std::string_view apply_option(std::string_view option, Quant& quant) {
   return option;
 }
 
-void check_combination(const Quant& quant, DType dtype) {
-  const bool is_weights_only = quant.activations == Number::none;
+/// `widths` is how the preset's name starts, as in `w4a8`.
+void check_combination(const Quant& quant, std::string_view widths, DType dtype) {
+  const bool is_weights_only = !quant.quantises_x();
   const bool is_grouped = quant.scales == ScaleShape::group;
-  if (!is_weights_only && dtype == DType::fp32)
+  const bool multiplies_codes = quant.quantises_x() && !quant.has_two_levels();
+  if (!is_weights_only && dtype == DType::fp32) {
     fail("quantised activations need a layer of fp16 or bf16, not fp32; convert it, as --dtype bf16 does");
-  if (quant.has_two_levels() && !is_grouped) fail("w4a8 takes only group scales");
-  if (!is_weights_only && !quant.has_two_levels() && is_grouped) fail("w8a8 takes no group scales");
-  if (quant.scales == ScaleShape::block && quant.weights != Number::fp8) fail("block scales need fp8 weights");
-  if (quant.zero_points && (quant.weights == Number::fp8 || quant.activations == Number::fp8)) {
-    fail("fp8 takes no zero points");
   }
-  if (quant.zero_points && !is_weights_only && !quant.has_two_levels()) fail("w8a8 takes no zero points");
+  if (quant.has_two_levels() && !is_grouped) fail("{} takes only group scales", widths);
+  if (multiplies_codes && is_grouped) fail("{} takes no group scales", widths);
+  if (quant.scales == ScaleShape::block && quant.weights != numbers::fp8) fail("block scales need fp8 weights");
+  for (const NumberFormat* format : {quant.weights, quant.activations}) {
+    if (quant.zero_points && format != nullptr && !format->is_integer) fail("{} takes no zero points", format->name);
+  }
+  if (quant.zero_points && multiplies_codes) fail("{} takes no zero points", widths);
   if (quant.group_ids && !(is_weights_only && is_grouped)) {
     fail("group-ids needs group scales, and activations that are not quantised");
   }
@@ -115,10 +129,7 @@ void check_combination(const Quant& quant, DType dtype) {
 Quant Quant::parse(std::string_view text, DType dtype) {
   const std::string_view name = text.substr(0, text.find(','));
   const auto preset = std::ranges::find(presets, name, &Preset::name);
-  if (preset == presets.end()) {
-    fail("'{}' is not a quant: use none, w8a16-int8, w8a16-fp8, w4a16, w8a8-int8, w8a8-fp8, w4a8-int8 or w4a8-fp8",
-         name);
-  }
+  if (preset == presets.end()) fail("'{}' is not a quant: use {}", name, preset_names());
   return with_context(fmt::format("quant '{}'", text), [&] {
     Quant quant = preset->quant();
     if (quant.is_none() && text != name) fail("none takes no options");
@@ -129,15 +140,18 @@ Quant Quant::parse(std::string_view text, DType dtype) {
       decided.push_back(apply_option(option, quant));
       if (std::ranges::count(decided, decided.back()) > 1) fail("it gives {} twice", decided.back());
     }
-    if (std::ranges::count(decided, "scales") == 0) quant.scale_dtype = default_scale_dtype(quant, dtype);
-    check_combination(quant, dtype);
+    if (std::ranges::count(decided, "scales") == 0) quant.scale_format = preset->default_scale_format(quant, dtype);
+    check_combination(quant, name.substr(0, name.find('-')), dtype);
     return quant;
   });
 }
 
 std::string Quant::text(DType dtype) const {
-  const auto preset = std::ranges::find_if(
-      presets, [&](const Preset& one) { return one.weights == weights && one.activations == activations; });
+  const auto preset = std::ranges::find_if(presets, [&](const Preset& one) {
+    const Quant plain = one.quant();
+    return plain.weights == weights && plain.activations == activations &&
+           plain.group_scale_format == group_scale_format;
+  });
   if (preset == presets.end())
     fail("no quant has {} weights and {} activations", name_of(weights), name_of(activations));
   const Quant plain = preset->quant();
@@ -152,8 +166,29 @@ std::string Quant::text(DType dtype) const {
   if (group_ids) text += ",group-ids";
   if (static_activations) text += ",static";
   if (outliers > 0) text += outliers == default_outliers ? ",outliers" : fmt::format(",outliers={}", outliers);
-  if (scale_dtype != default_scale_dtype(*this, dtype)) text += fmt::format(",scales={}", name_of(scale_dtype));
+  if (scale_format != preset->default_scale_format(*this, dtype)) text += fmt::format(",scales={}", scale_format->name);
   return text;
+}
+
+std::string Quant::preset_names() {
+  std::string names(presets.front().name);
+  for (const Preset& preset : std::span(presets).subspan(1)) {
+    names.append(&preset == &presets.back() ? " or " : ", ").append(preset.name);
+  }
+  return names;
+}
+
+ValueRange Quant::allowed_zero_points() const {
+  // GPTQ's reach one past its codes. A zero point is stored as an int8.
+  return {weights->lowest, std::min(weights->largest + (has_two_levels() ? 0.0F : 1.0F), numbers::int8->largest)};
+}
+
+ValueRange Scaling::allowed_codes(const Quant& quant) const {
+  const NumberFormat& codes = *quant.weights;
+  if (!quant.has_two_levels() || !quant.quantises_x()) return {codes.lowest, codes.largest};
+  if (quant.rounds_operands()) return {-codes.largest, codes.largest};
+  const float reach = std::floor(quant.activations->largest / group_scale);
+  return {std::max(codes.lowest, zero_point - reach), std::min(codes.largest, zero_point + reach)};
 }
 
 }  // namespace nmgen

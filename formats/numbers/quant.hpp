@@ -1,29 +1,42 @@
 // How a layer is quantised. docs/quantisation.md has the same in a user's words.
 #pragma once
 
-#include "nmgen/types.hpp"
+#include <algorithm>
+
+#include "formats/numbers/number_format.hpp"
 
 namespace nmgen {
 
-/// `none` is the layer's own dtype, and `fp8` is E4M3.
-enum class Number { none, int4, int8, fp8 };
+/// The extremes of some numbers. It starts at zero, which must always be a code.
+struct ValueRange {
+  float lowest = 0;
+  float highest = 0;
+
+  void include(const ValueRange& other) {
+    lowest = std::min(lowest, other.lowest);
+    highest = std::max(highest, other.highest);
+  }
+  bool contains(float value) const { return value >= lowest && value <= highest; }
+  float largest_magnitude() const { return std::max(std::abs(lowest), highest); }
+};
 
 /// What shares a scale: all weights, a row, `group` columns of a row, or 128×128.
 enum class ScaleShape { tensor, channel, group, block };
 
 /// A stored weight is a code, which stands for (code - zero point) · scale.
 ///
-/// Codes of 4 bits that meet 8-bit activations have two levels. A group's scale is itself an 8-bit number of the
-/// activations' type, (code - zero point) · that scale is rounded to this type too, and each row has a scale on top.
+/// A quant with a `group_scale_format` has two levels of scales. A group's scale is of that format, (code - zero point)
+/// · that scale is rounded to the activations' format, and each row has a scale on top.
 struct Quant {
   static constexpr int block_size = 128;
   static constexpr int max_outliers = 64;
 
-  Number weights = Number::none;
-  Number activations = Number::none;
+  const NumberFormat* weights = nullptr;  ///< Null for the layer's own dtype, as for activations.
+  const NumberFormat* activations = nullptr;
   ScaleShape scales = ScaleShape::channel;
   int group = 0;  ///< Columns that share a scale: 32, 64 or 128. Zero for a tensor or a channel.
-  DType scale_dtype = DType::fp32;
+  const NumberFormat* scale_format = numbers::fp32;
+  const NumberFormat* group_scale_format = nullptr;
   bool zero_points = false;
   bool group_ids = false;           ///< A table names each column's group, as GPTQ's g_idx does.
   bool static_activations = false;  ///< x has one stored scale, not one found for each token.
@@ -35,14 +48,38 @@ struct Quant {
   /// The shortest text that `parse` reads as this.
   std::string text(DType dtype) const;
 
-  bool is_none() const { return weights == Number::none; }
-  bool has_two_levels() const { return weights == Number::int4 && activations != Number::none; }
+  /// As in `none, w4a16 or w4a8-fp8`.
+  static std::string preset_names();
+
+  bool is_none() const { return weights == nullptr; }
+  bool quantises_x() const { return activations != nullptr; }
+  bool has_two_levels() const { return group_scale_format != nullptr; }
+
+  /// Whether (code - zero point) · group scale may be inexact in the activations' format.
+  bool rounds_operands() const { return has_two_levels() && quantises_x() && !activations->is_integer; }
+
+  ValueRange allowed_zero_points() const;
+
   bool operator==(const Quant&) const = default;
 };
 
-/// `int4`, `int8` or `fp8`.
-constexpr std::string_view name_of(Number number) {
-  return number == Number::int4 ? "int4" : number == Number::int8 ? "int8" : number == Number::fp8 ? "fp8" : "none";
-}
+/// What turns the codes of one row and one group into weights. A code is given as the number that it is.
+struct Scaling {
+  float scale = 0;
+  float zero_point = 0;
+  float group_scale = 1;  ///< The inner of two levels.
+
+  /// What the scale multiplies. With quantised activations, this is what the tensor cores are given.
+  float operand(const Quant& quant, float code) const {
+    const float product = (code - zero_point) * group_scale;
+    return quant.rounds_operands() ? quant.activations->nearest(product) : product;
+  }
+
+  /// Exact.
+  double dequantise(const Quant& quant, float code) const { return double{operand(quant, code)} * scale; }
+
+  /// The codes that a weight may hold. With two levels, they are those whose operands fit.
+  ValueRange allowed_codes(const Quant& quant) const;
+};
 
 }  // namespace nmgen

@@ -5,7 +5,6 @@
 #include <fmt/ranges.h>
 
 #include "support/errors.hpp"
-#include "support/integers.hpp"
 #include "support/json.hpp"
 #include "support/parallel.hpp"
 

@@ -1,7 +1,6 @@
 #include "formats/safetensors/tensor.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include <fmt/ranges.h>
 
@@ -32,7 +31,7 @@ const TensorType* type_of(const TensorInfo& tensor) {
 }  // namespace
 
 std::optional<DType> TensorInfo::dtype() const {
-  for (const DType candidate : {DType::fp32, DType::fp16, DType::bf16}) {
+  for (const DType candidate : dtypes) {
     if (type == tensor_type(candidate)) return candidate;
   }
   return std::nullopt;
@@ -48,11 +47,6 @@ int64_t TensorInfo::size_in_bytes() const {
 }
 
 std::string TensorInfo::describe() const { return fmt::format("{} {}", type, shape); }
-
-std::string tensor_type(DType dtype) {
-  if (dtype == DType::fp32) return "F32";
-  return dtype == DType::fp16 ? "F16" : "BF16";
-}
 
 bool stored_before(const TensorInfo& a, const TensorInfo& b) {
   return a.type == b.type ? a.name < b.name : type_of(a) < type_of(b);

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "nmgen/types.hpp"
+#include "formats/numbers/number_format.hpp"
 #include "support/bytes.hpp"
 #include "support/files.hpp"
 
@@ -39,7 +39,7 @@ struct Tensor : TensorInfo {
   void release() const { file->release(bytes); }
 };
 
-std::string tensor_type(DType dtype);
+inline std::string tensor_type(DType dtype) { return std::string(format_of(dtype)->tensor_type); }
 
 /// The safetensors library's order: wider types first, which aligns every tensor, and then by name.
 bool stored_before(const TensorInfo& a, const TensorInfo& b);

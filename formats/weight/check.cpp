@@ -1,6 +1,5 @@
 #include "formats/weight/check.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "formats/weight/codes.hpp"
@@ -24,41 +23,39 @@ void check_group_ids(const PackedWeight& weight) {
 }
 
 void check_scalings(const Quant& quant, int64_t row, std::span<const Scaling> scalings) {
-  const int highest_zero_point = quant.has_two_levels() ? 7 : 8;
+  const ValueRange zero_points = quant.allowed_zero_points();
+  const bool divides = quant.has_two_levels() && quant.group_scale_format->is_integer;  // As `allowed_codes` does.
   for (int64_t group = 0; const auto& [scale, zero_point, group_scale] : scalings) {
     if (!std::isfinite(scale)) fail("row {}, group {} has the scale {}", row, group, scale);
-    if (quant.weights == Number::int4 && (zero_point < -8 || zero_point > highest_zero_point)) {
-      fail("row {}, group {} has the zero point {}, outside -8 to {}", row, group, zero_point, highest_zero_point);
+    if (!zero_points.contains(zero_point)) {
+      fail("row {}, group {} has the zero point {}, outside {} to {}", row, group, zero_point, zero_points.lowest,
+           zero_points.highest);
     }
-    if (std::isnan(group_scale) || std::signbit(group_scale) ||
-        (group_scale == 0 && quant.activations == Number::int8)) {
+    if (std::isnan(group_scale) || std::signbit(group_scale) || (group_scale == 0 && divides)) {
       fail("row {}, group {} has the group scale {}", row, group, group_scale);
     }
     ++group;
   }
 }
 
-/// Counts without a branch, so that the loop is quick.
-bool has_fp8_nan(std::span<const std::byte> codes) {
-  int64_t count = 0;
-  for (const std::byte code : codes) count += (code & std::byte{0x7f}) == std::byte{0x7f} ? 1 : 0;
-  return count > 0;
-}
-
-void check_two_level_codes(const PackedWeight& weight, int64_t row, std::span<const int64_t> columns,
-                           std::span<const Scaling> scalings) {
-  const Quant& quant = weight.info.quant;
-  const std::byte* codes = weight.values.bytes.data() + row * weight.info.value_row_bytes();
+void check_two_level_codes(const Quant& quant, int64_t row, std::span<const int64_t> columns,
+                           std::span<const float> codes, std::span<const Scaling> scalings) {
   int64_t i = 0;
   for (int64_t group = 0; group < std::ssize(scalings); ++group) {
-    const auto [lowest, highest] = scalings[group].allowed_codes(quant);
+    const ValueRange allowed = scalings[group].allowed_codes(quant);
     for (; i < std::ssize(columns) && columns[i] < (group + 1) * quant.group; ++i) {
-      if (const int code = load_code(Number::int4, codes, i); code < lowest || code > highest) {
-        fail("row {}, column {} has the code {}, and its group allows {} to {}", row, columns[i], code, lowest,
-             highest);
-      }
+      if (allowed.contains(codes[i])) continue;
+      fail("row {}, column {} has the code {}, and its group allows {} to {}", row, columns[i], codes[i],
+           allowed.lowest, allowed.highest);
     }
   }
+}
+
+/// Counts without a branch, so that the loop is quick.
+bool has_nan(std::span<const float> codes) {
+  int count = 0;
+  for (const float code : codes) count += std::isnan(code) ? 1 : 0;
+  return count > 0;
 }
 
 void check_quant(const PackedWeight& weight) {
@@ -71,14 +68,15 @@ void check_quant(const PackedWeight& weight) {
   parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
     std::vector<Scaling> scalings;
+    // Otherwise all bits are valid codes.
+    std::vector<float> codes(quant.has_two_levels() || !quant.weights->is_integer ? info.values_per_row() : 0);
     for (int64_t row = first_row; row < end_row; ++row) {
       read_scalings(weight, row, scalings);
       check_scalings(quant, row, scalings);
-      if (quant.has_two_levels()) check_two_level_codes(weight, row, inside_row(reader.columns(row), info.k), scalings);
-      if (quant.weights == Number::fp8 &&
-          has_fp8_nan(weight.values.bytes.subspan(row * info.value_row_bytes(), info.value_row_bytes()))) {
-        fail("row {} has a NaN", row);
-      }
+      read_values(weight, row, codes);
+      if (quant.has_two_levels())
+        check_two_level_codes(quant, row, inside_row(reader.columns(row), info.k), codes, scalings);
+      if (has_nan(codes)) fail("row {} has a NaN", row);
     }
   });
 }

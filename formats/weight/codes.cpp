@@ -1,59 +1,57 @@
 #include "formats/weight/codes.hpp"
 
-#include <algorithm>
-
 namespace nmgen {
+namespace {
 
-void store_codes(Number weights, std::span<const int8_t> codes, std::byte* row) {
-  if (weights != Number::int4) {
-    std::ranges::copy(std::as_bytes(codes), row);
-    return;
-  }
-  const size_t pairs = codes.size() / 2;
-  for (size_t i = 0; i < pairs; ++i) row[i] = static_cast<std::byte>((codes[2 * i] & 15) | codes[2 * i + 1] << 4);
-  if (codes.size() % 2 != 0) row[pairs] = static_cast<std::byte>(codes.back() & 15);
+/// One of the tables that a weight's scalings are stored in.
+struct Table {
+  float Scaling::*field;
+  const NumberFormat* format;  ///< Null if the quant has no such table.
+  int64_t columns;
+
+  int64_t offset_of(int64_t scale_row) const { return scale_row * format->row_bytes(columns); }
+};
+
+/// The scales, the groups' scales and the zero points.
+std::array<Table, 3> tables_of(const WeightInfo& info) {
+  const Quant& quant = info.quant;
+  const int64_t columns = info.scale_columns();
+  return {{{&Scaling::scale, quant.scale_format, quant.has_two_levels() ? 1 : columns},
+           {&Scaling::group_scale, quant.group_scale_format, columns},
+           {&Scaling::zero_point, quant.zero_points ? numbers::int8 : nullptr, columns}}};
 }
 
-CodeRange Scaling::allowed_codes(const Quant& quant) const {
-  if (quant.weights != Number::int4) return {-128, 127};
-  if (quant.activations == Number::none) return {-8, 7};
-  if (quant.activations == Number::fp8) return {-7, 7};
-  const int reach = 127 / static_cast<int>(group_scale);
-  return {std::max(-8, zero_point - reach), std::min(7, zero_point + reach)};
+}  // namespace
+
+void read_values(const PackedWeight& weight, int64_t row, std::span<float> values) {
+  weight.info.value_format()->decode(weight.values.bytes.data() + row * weight.info.value_row_bytes(), values);
 }
 
 void read_scalings(const PackedWeight& weight, int64_t row, std::vector<Scaling>& scalings) {
-  const WeightInfo& info = weight.info;
-  const Quant& quant = info.quant;
-  const int64_t first = info.scale_row(row) * info.scale_columns();
-  scalings.assign(info.scale_columns(), {});
-  with_element(quant.scale_dtype, [&]<class Element>(Element) {
-    for (int64_t index = first; Scaling & scaling : scalings) {
-      scaling.scale = load_float<Element>(weight.scales.bytes.data(), quant.has_two_levels() ? row : index);
-      if (quant.zero_points) scaling.zero_point = int{load<int8_t>(weight.zero_points.bytes.data(), index)};
-      if (quant.has_two_levels()) {
-        const auto bits = load<uint8_t>(weight.group_scales.bytes.data(), index);
-        scaling.group_scale = quant.activations == Number::fp8 ? Fp8::to_float(bits) : static_cast<float>(bits);
-      }
-      ++index;
-    }
-  });
+  const std::array parts = {&weight.scales, &weight.group_scales, &weight.zero_points};
+  scalings.assign(weight.info.scale_columns(), {});
+  std::vector<float> values;
+  for (int i = 0; const Table& table : tables_of(weight.info)) {
+    const std::byte* bytes = parts[i++]->bytes.data();
+    if (table.format == nullptr) continue;
+    values.resize(table.columns);
+    table.format->decode(bytes + table.offset_of(weight.info.scale_row(row)), values);
+    for (size_t j = 0; j < scalings.size(); ++j) scalings[j].*table.field = values[table.columns == 1 ? 0 : j];
+  }
 }
 
 DecodedRow RowDecoder::decode(int64_t row) {
-  const WeightInfo& info = weight_.info;
-  const Quant quant = info.quant;
-  const std::span<const int64_t> columns = inside_row(reader_.columns(row), info.k);
-  const std::byte* stored = weight_.values.bytes.data() + row * info.value_row_bytes();
-  values_.resize(columns.size());
+  const Quant quant = weight_.info.quant;
+  const std::span<const int64_t> columns = inside_row(reader_.columns(row), weight_.info.k);
+  codes_.resize(columns.size());
+  read_values(weight_, row, codes_);
   if (quant.is_none()) {
-    with_element(info.dtype, [&]<class Element>(Element) {
-      for (int64_t i = 0; i < std::ssize(columns); ++i) values_[i] = load_float<Element>(stored, i);
-    });
+    values_.assign(codes_.begin(), codes_.end());
   } else {
     read_scalings(weight_, row, scalings_);
-    for (int64_t i = 0; i < std::ssize(columns); ++i) {
-      values_[i] = scalings_[scale_column(weight_, columns[i])].decode(quant, load_code(quant.weights, stored, i));
+    values_.resize(columns.size());
+    for (size_t i = 0; i < columns.size(); ++i) {
+      values_[i] = scalings_[scale_column(weight_, columns[i])].dequantise(quant, codes_[i]);
     }
   }
   return {columns, values_};
@@ -66,19 +64,15 @@ ScaleTables::ScaleTables(const WeightInfo& info)
       zero_points_(info.zero_point_bytes()) {}
 
 void ScaleTables::write(int64_t scale_row, std::span<const Scaling> scalings) {
-  const Quant& quant = info_.quant;
-  with_element(quant.scale_dtype, [&]<class Element>(Element) {
-    for (int64_t index = scale_row * info_.scale_columns(); const Scaling& scaling : scalings) {
-      store(scales_.data(), quant.has_two_levels() ? scale_row : index, Element::from_float(scaling.scale));
-      if (quant.zero_points) store(zero_points_.data(), index, static_cast<int8_t>(scaling.zero_point));
-      if (quant.has_two_levels()) {
-        const float scale = scaling.group_scale;
-        store(group_scales_.data(), index,
-              quant.activations == Number::fp8 ? Fp8::from_float(scale) : static_cast<uint8_t>(scale));
-      }
-      ++index;
-    }
-  });
+  const std::array parts = {&scales_, &group_scales_, &zero_points_};
+  std::vector<float> values;
+  for (int i = 0; const Table& table : tables_of(info_)) {
+    std::byte* bytes = parts[i++]->data();
+    if (table.format == nullptr) continue;
+    values.resize(table.columns);
+    std::ranges::transform(scalings.first(table.columns), values.begin(), table.field);
+    table.format->encode(values, bytes + table.offset_of(scale_row));
+  }
 }
 
 void ScaleTables::move_to(PackedWeight& weight) {

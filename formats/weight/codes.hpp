@@ -1,44 +1,9 @@
-// The codes of a quantised weight, and the numbers that they stand for.
+// The scales of a packed weight, and the numbers that its values stand for.
 #pragma once
 
-#include "formats/numbers/codecs.hpp"
 #include "formats/weight/sparsity.hpp"
 
 namespace nmgen {
-
-/// Code `index` of a row, sign-extended. One of fp8 is its bits as an int8.
-inline int load_code(Number weights, const std::byte* row, int64_t index) {
-  if (weights != Number::int4) return load<int8_t>(row, index);
-  return static_cast<int8_t>(load<uint8_t>(row, index >> 1) << (index & 1 ? 0 : 4)) >> 4;
-}
-
-/// Writes a row of codes. An odd number of nibbles is followed by a zero.
-void store_codes(Number weights, std::span<const int8_t> codes, std::byte* row);
-
-struct CodeRange {
-  int lowest = 0;
-  int highest = 0;
-};
-
-/// What turns the codes of one row and one group into weights.
-struct Scaling {
-  float scale = 0;
-  int zero_point = 0;
-  float group_scale = 1;  ///< The inner of two levels.
-
-  /// What the scale multiplies. With quantised activations, this is what the tensor cores are given.
-  float operand(const Quant& quant, int code) const {
-    if (quant.weights == Number::fp8) return Fp8::to_float(static_cast<uint8_t>(code));
-    const float product = static_cast<float>(code - zero_point) * group_scale;
-    return quant.activations == Number::fp8 ? Fp8::to_float(Fp8::from_float(product)) : product;
-  }
-
-  /// Exact.
-  double decode(const Quant& quant, int code) const { return double{operand(quant, code)} * scale; }
-
-  /// The integer codes that a weight may hold. With two levels, they are those whose operands fit.
-  CodeRange allowed_codes(const Quant& quant) const;
-};
 
 /// Which column of the scales a column of the weight, below k, uses.
 inline int64_t scale_column(const PackedWeight& weight, int64_t column) {
@@ -46,6 +11,9 @@ inline int64_t scale_column(const PackedWeight& weight, int64_t column) {
   if (quant.group_ids) return load<int32_t>(weight.group_ids.bytes.data(), column);
   return quant.group > 0 ? column >> std::countr_zero(static_cast<unsigned>(quant.group)) : 0;
 }
+
+/// Sets `values` to the first that a row stores: its codes, if it is quantised.
+void read_values(const PackedWeight& weight, int64_t row, std::span<float> values);
 
 /// Sets `scalings` to those of a row of a quantised weight: one for each column of the scales.
 void read_scalings(const PackedWeight& weight, int64_t row, std::vector<Scaling>& scalings);
@@ -73,6 +41,7 @@ class RowDecoder {
   const PackedWeight& weight_;
   ColumnReader reader_;
   std::vector<Scaling> scalings_;
+  std::vector<float> codes_;
   std::vector<double> values_;
 };
 

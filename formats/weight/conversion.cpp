@@ -1,7 +1,6 @@
 #include "formats/weight/conversion.hpp"
 
-#include <cmath>
-
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
@@ -13,7 +12,7 @@ namespace {
 enum class NegativeZeros { keep, clear };
 
 /// `place` names an element for the message.
-SharedBytes convert(std::span<const std::byte> bytes, DType from, DType to, NegativeZeros zeros,
+SharedBytes convert(std::span<const std::byte> bytes, const NumberFormat* from, DType to, NegativeZeros zeros,
                     const std::function<std::string(int64_t)>& place) {
   const std::vector<float> values = to_floats(bytes, from);
   std::vector<std::byte> result(values.size() * size_of(to));
@@ -37,7 +36,7 @@ void require_decodes_to_fp16(const PackedWeight& weight, std::string_view name) 
     for (int64_t row = first_row; row < end_row; ++row) {
       const auto [columns, values] = decoder.decode(row);
       for (size_t i = 0; i < values.size(); ++i) {
-        if (std::abs(values[i]) <= largest_finite(DType::fp16)) continue;
+        if (std::abs(values[i]) <= format_of(DType::fp16)->largest) continue;
         fail("{}: row {}, column {} is {}, which is too large for fp16; choose a dtype with a wider range", name, row,
              callers_column(weight, columns[i]), values[i]);
       }
@@ -51,8 +50,10 @@ PackedWeight convert_quantised(const PackedWeight& weight, DType dtype, std::str
   converted.info.dtype = dtype;
   converted.info.quant = with_context(name, [&] { return Quant::parse(quant.text(weight.info.dtype), dtype); });
   const auto place = [&](int64_t index) { return fmt::format("{}: scale {}", name, index); };
-  converted.scales =
-      convert(weight.scales.bytes, quant.scale_dtype, converted.info.quant.scale_dtype, NegativeZeros::keep, place);
+  if (converted.info.quant.scale_format != quant.scale_format) {
+    converted.scales = convert(weight.scales.bytes, quant.scale_format,
+                               parse_dtype(converted.info.quant.scale_format->name), NegativeZeros::keep, place);
+  }
   if (dtype == DType::fp16) require_decodes_to_fp16(converted, name);
   return converted;
 }
@@ -70,14 +71,14 @@ PackedWeight convert_weight(const PackedWeight& weight, DType dtype, std::string
   };
   PackedWeight converted = weight;
   converted.info.dtype = dtype;
-  converted.values = convert(weight.values.bytes, info.dtype, dtype, NegativeZeros::clear, place);
+  converted.values = convert(weight.values.bytes, info.value_format(), dtype, NegativeZeros::clear, place);
   return converted;
 }
 
 SharedBytes convert_tensor(const TensorInfo& tensor, const SharedBytes& values, DType dtype) {
   if (tensor.dtype() == dtype) return values;
   const auto place = [&](int64_t index) { return fmt::format("{}: element {}", tensor.name, index); };
-  return convert(values.bytes, tensor.dtype().value(), dtype, NegativeZeros::keep, place);
+  return convert(values.bytes, format_of(tensor.dtype().value()), dtype, NegativeZeros::keep, place);
 }
 
 }  // namespace nmgen

@@ -1,6 +1,5 @@
 #include "formats/weight/packed_weight.hpp"
 
-#include <algorithm>
 #include <charconv>
 #include <numeric>
 
@@ -18,11 +17,9 @@ bool take_number(std::string_view& text, std::string_view prefix, int& number) {
   return error == std::errc{};
 }
 
-TensorInfo values_of(const WeightInfo& info) {
-  const Number weights = info.quant.weights;
-  if (weights == Number::none) return {"values", tensor_type(info.dtype), {info.n, info.values_per_row()}};
-  const char* type = weights == Number::fp8 ? "F8_E4M3" : weights == Number::int8 ? "I8" : "U8";
-  return {"values", type, {info.n, info.value_row_bytes()}};
+/// Numbers that share bytes are stored as those bytes.
+TensorInfo matrix_of(const std::string& name, const NumberFormat* format, int64_t rows, int64_t columns) {
+  return {name, std::string(format->tensor_type), {rows, format->bits < 8 ? format->row_bytes(columns) : columns}};
 }
 
 int rows_per_scale(const Quant& quant) {
@@ -82,20 +79,21 @@ std::vector<WeightPart> parts_of(const WeightInfo& info) {
   const auto add = [&](TensorInfo tensor, SharedBytes PackedWeight::*bytes, int64_t rows_covered) {
     parts.push_back({std::move(tensor), bytes, rows_covered});
   };
-  add(values_of(info), &PackedWeight::values, 1);
+  add(matrix_of("values", info.value_format(), info.n, info.values_per_row()), &PackedWeight::values, 1);
   add({"positions", "U8", {info.position_rows(), info.position_row_bytes()}}, &PackedWeight::positions,
       info.pattern.grain_rows);
   if (info.permuted) add({"permutation", "I32", {info.k}}, &PackedWeight::permutation, 0);
   const Quant& quant = info.quant;
   if (quant.is_none()) return parts;
 
-  const std::vector<int64_t> grid = {info.scale_rows(), info.scale_columns()};
-  add({"scales", tensor_type(quant.scale_dtype), quant.has_two_levels() ? std::vector<int64_t>{info.n, 1} : grid},
-      &PackedWeight::scales, rows_per_scale(quant));
-  if (quant.has_two_levels()) {
-    add({"group_scales", quant.activations == Number::fp8 ? "F8_E4M3" : "U8", grid}, &PackedWeight::group_scales, 1);
-  }
-  if (quant.zero_points) add({"zero_points", "I8", grid}, &PackedWeight::zero_points, rows_per_scale(quant));
+  const auto add_table = [&](const char* name, SharedBytes PackedWeight::*bytes, const NumberFormat* format,
+                             int64_t columns) {
+    add(matrix_of(name, format, info.scale_rows(), columns), bytes, rows_per_scale(quant));
+  };
+  const int64_t groups = info.scale_columns();
+  add_table("scales", &PackedWeight::scales, quant.scale_format, quant.has_two_levels() ? 1 : groups);
+  if (quant.has_two_levels()) add_table("group_scales", &PackedWeight::group_scales, quant.group_scale_format, groups);
+  if (quant.zero_points) add_table("zero_points", &PackedWeight::zero_points, numbers::int8, groups);
   if (quant.group_ids) add({"group_ids", "I32", {info.k}}, &PackedWeight::group_ids, 0);
   if (quant.static_activations) add({"input_scale", "F32", {1}}, &PackedWeight::input_scale, 0);
   return parts;

@@ -1,10 +1,8 @@
 // A weight in its portable form: what it is, and the tensors that it is made of.
 #pragma once
 
-#include "formats/numbers/number_format.hpp"
 #include "formats/numbers/quant.hpp"
 #include "formats/safetensors/tensor.hpp"
-#include "support/integers.hpp"
 
 namespace nmgen {
 
@@ -48,7 +46,8 @@ struct WeightInfo {
   Quant quant = {};
   bool permuted = false;  ///< The pattern holds for another order of the input channels than the caller's.
 
-  int value_bits() const { return quant.is_none() ? 8 * size_of(dtype) : quant.weights == Number::int4 ? 4 : 8; }
+  const NumberFormat* value_format() const { return quant.is_none() ? format_of(dtype) : quant.weights; }
+  int value_bits() const { return value_format()->bits; }
 
   /// The shape of the scales and the zero points, or with two levels, of the groups' scales and the zero points.
   int64_t scale_rows() const {
@@ -64,9 +63,11 @@ struct WeightInfo {
   /// The sizes of the parts that a quant adds to a `PackedWeight`.
   int64_t scale_bytes() const {
     if (quant.is_none()) return 0;
-    return scale_rows() * (quant.has_two_levels() ? 1 : scale_columns()) * size_of(quant.scale_dtype);
+    return scale_rows() * quant.scale_format->row_bytes(quant.has_two_levels() ? 1 : scale_columns());
   }
-  int64_t group_scale_bytes() const { return quant.has_two_levels() ? n * scale_columns() : 0; }
+  int64_t group_scale_bytes() const {
+    return quant.has_two_levels() ? n * quant.group_scale_format->row_bytes(scale_columns()) : 0;
+  }
   int64_t zero_point_bytes() const { return quant.zero_points ? scale_rows() * scale_columns() : 0; }
   int64_t group_id_bytes() const { return quant.group_ids ? 4 * k : 0; }
   int64_t input_scale_bytes() const { return quant.static_activations ? 4 : 0; }
@@ -74,7 +75,7 @@ struct WeightInfo {
 
   int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
   int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
-  int64_t value_row_bytes() const { return ceil_div(values_per_row() * value_bits(), 8); }
+  int64_t value_row_bytes() const { return value_format()->row_bytes(values_per_row()); }
   int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
   int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
   int64_t packed_bytes() const {
@@ -99,10 +100,10 @@ struct PackedWeight {
   SharedBytes values;     ///< [n, values_per_row], in order of column.
   SharedBytes positions;  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
 
-  // When quantised, values are codes: fp8, or two's complement, with the first of two nibbles low. One that the weight
+  // When quantised, values are codes of the quant's format. One that the weight
   // does not need holds its zero point, and one past k is 0. Each of these is empty unless the quant has it.
-  SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_dtype`. With two levels, [n].
-  SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of uint8 or fp8.
+  SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_format`. With two levels, [n].
+  SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of `group_scale_format`.
   SharedBytes zero_points = {};   ///< [scale_rows, scale_columns] of int8.
   SharedBytes group_ids = {};     ///< [k] of int32. Each group has as many columns as it would without them.
   SharedBytes input_scale = {};   ///< One fp32, for static activations.

@@ -1,7 +1,6 @@
 #include "formats/weight/packing.hpp"
 
-#include <array>
-
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"

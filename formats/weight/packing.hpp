@@ -1,8 +1,6 @@
 // Between dense rows and packed weights.
 #pragma once
 
-#include <algorithm>
-
 #include "formats/weight/sparsity.hpp"
 
 namespace nmgen {

@@ -1,6 +1,5 @@
 #include "formats/weight/permutation.hpp"
 
-#include <algorithm>
 #include <numeric>
 #include <utility>
 

@@ -60,13 +60,12 @@ PackedWeight quantised_columns_of(const PackedWeight& weight, IndexRange columns
 
   const int64_t first_value = columns.first / whole.pattern.group * whole.pattern.keep;
   std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<int8_t> codes(info.values_per_row());
+  std::vector<float> codes(first_value + info.values_per_row());
   std::vector<Scaling> scalings;
   ScaleTables tables(info);
   for (int64_t row = 0; row < info.n; ++row) {
-    const std::byte* stored = weight.values.bytes.data() + row * whole.value_row_bytes();
-    for (int64_t i = 0; i < std::ssize(codes); ++i) codes[i] = load_code(info.quant.weights, stored, first_value + i);
-    store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+    read_values(weight, row, codes);
+    info.quant.weights->encode(std::span(codes).subspan(first_value), values.data() + row * info.value_row_bytes());
     read_scalings(weight, row, scalings);
     tables.write(info.scale_row(row),
                  std::span(scalings).subspan(scale_column(weight, columns.first), info.scale_columns()));

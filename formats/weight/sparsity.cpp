@@ -1,7 +1,5 @@
 #include "formats/weight/sparsity.hpp"
 
-#include <algorithm>
-
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 

@@ -22,8 +22,8 @@ CodedAtoms::CodedAtoms(const WeightInfo& info, std::span<const int32_t> columns)
     : layout_(atom_layout(info)),
       values_(info.values_per_row()),
       columns_(columns),
-      has_signs_apart_(info.quant.activations == Number::fp8),
-      flipped_(info.quant.weights == Number::fp8 ? 0 : 1U << (layout_.value_bits - 1)) {
+      has_signs_apart_(info.quant.activations == numbers::fp8),
+      flipped_(info.quant.weights == numbers::fp8 ? 0 : 1U << (layout_.value_bits - 1)) {
   for (int row = 0; row < AtomLayout::rows; ++row) {
     for (int value = 0; value < layout_.values_per_row(); ++value) bits_.push_back(layout_.value_bit(row, value));
   }

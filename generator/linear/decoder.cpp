@@ -9,17 +9,13 @@ namespace {
 
 using kernels::ScaleLayout;
 
-std::string_view type_of(Number number) {
-  return number == Number::none ? "Value" : number == Number::int4 ? "int4_code" : name_of(number);
-}
+std::string_view type_of(const NumberFormat* format) { return format == nullptr ? "Value" : format->device_type; }
 
 std::string scaling_type(const WeightInfo& info) {
   const Quant& quant = info.quant;
   if (quant.is_none()) return "Unscaled<Value>";
   const ScaleLayout layout = scale_layout(info);
-  const auto group_scale = !quant.has_two_levels()            ? name_of(quant.scale_dtype)
-                           : quant.activations == Number::fp8 ? "fp8"
-                                                              : "u8";
+  const auto group_scale = type_of(quant.has_two_levels() ? quant.group_scale_format : quant.scale_format);
   return fmt::format(
       "Scaling<{}, {}, {}, ScaleLayout{{.first_byte = {}, .rows = {}, .k = k,\n"
       "      .has_row_scales = {}, .group_columns = {}, .group_scale_bytes = {}, .has_zero_points = {},\n"

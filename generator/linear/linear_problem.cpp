@@ -93,7 +93,9 @@ std::string quant_field(const WeightInfo& info) {
   return info.quant.is_none() ? "" : " quant=" + info.quant.text(info.dtype);
 }
 
-bool can_run(const Target& target, const Quant& quant) { return quant.activations != Number::fp8 || target.arch >= 89; }
+bool can_run(const Target& target, const Quant& quant) {
+  return quant.activations != numbers::fp8 || target.arch >= 89;
+}
 
 LinearProblem::LinearProblem(const WeightInfo& info, int64_t m, Activation applied, bool is_gated,
                              Fp32Products products)

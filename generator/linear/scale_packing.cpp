@@ -69,13 +69,13 @@ void for_each_entry(const WeightInfo& info, const ScaleLayout& scales, int row, 
   const int64_t own = info.scale_row(source);
   const int64_t first = own * info.scale_columns();
   const Part of_groups = has_two_levels ? &PackedWeight::group_scales : &PackedWeight::scales;
-  const Form group_form = !has_two_levels                    ? form_of(quant.scale_dtype)
-                          : quant.activations == Number::fp8 ? Form::fp8
-                                                             : Form::uint8;
+  const Form group_form = !has_two_levels                     ? form_of(parse_dtype(quant.scale_format->name))
+                          : quant.activations == numbers::fp8 ? Form::fp8
+                                                              : Form::uint8;
 
   if (scales.has_row_scales) {
-    visit(Entry{&PackedWeight::scales, own, form_of(quant.scale_dtype), scales.row_scales_offset() + int64_t{4} * row,
-                Form::fp32});
+    visit(Entry{&PackedWeight::scales, own, form_of(parse_dtype(quant.scale_format->name)),
+                scales.row_scales_offset() + int64_t{4} * row, Form::fp32});
   }
   for (int group = 0; group < scales.groups(); ++group) {
     const int64_t place = scales.place(group, row);

@@ -39,7 +39,7 @@ std::vector<Step> Staging::steps(bool overlap) const {
   } else if (needs_aligned_x_ || permutes_) {
     add(Work::copy, stage_x_kernel(weight_));
   }
-  if (weight_.quant.activations != Number::none) add(Work::quantise, quantise_x_kernel(weight_));
+  if (weight_.quant.quantises_x()) add(Work::quantise, quantise_x_kernel(weight_));
   if (form_ != XForm::rows) {
     const StagingKernel arranging =
         form_ == XForm::spread ? spread_x_kernel(weight_, split_parts_) : transpose_x_kernel(weight_);
@@ -94,7 +94,7 @@ kernels::LinearArguments Staging::staged_arguments(const LinearLaunch& call) con
 
 Staging::Work Staging::work_for(const LinearLaunch& call) const {
   const kernels::LinearArguments& given = call.arguments;
-  if (weight_.quant.activations != Number::none && given.x_scales == nullptr) return Work::quantise;
+  if (weight_.quant.quantises_x() && given.x_scales == nullptr) return Work::quantise;
   const bool starts_aligned =
       is_aligned(given.x) && (given.m == 1 || given.x_stride * operand_bytes(weight_) % alignment == 0);
   const bool ends_aligned = weight_.k == space_.padded_k();

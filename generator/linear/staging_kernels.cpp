@@ -40,7 +40,7 @@ auto column_blocks(const WeightInfo& weight) {
 StagingKernel stage_x_kernel(const WeightInfo& weight) {
   constexpr int threads = 256;
   constexpr int run_columns = 8 * threads;
-  const std::string_view value = weight.quant.activations == Number::none ? name_of(weight.dtype) : "u8";
+  const std::string_view value = weight.quant.quantises_x() ? "u8" : name_of(weight.dtype);
   Instantiation code = instantiate("stage_x", weight, value, threads,
                                    {{"padded_k", StagingSpace(weight).padded_k()}, {"run_columns", run_columns}});
   describe_column_order(weight, code);
@@ -84,7 +84,7 @@ StagingKernel quantise_x_kernel(const WeightInfo& weight) {
                                     {"outliers", weight.quant.outliers}});
   code.resident = 2;
   describe_column_order(weight, code);
-  code.members.push_back(fmt::format("using Code = {};", name_of(weight.quant.activations)));
+  code.members.push_back(fmt::format("using Code = {};", weight.quant.activations->device_type));
   code.members.push_back(fmt::format("static constexpr bool has_x_scale = {};", weight.quant.static_activations));
   if (weight.quant.static_activations) {
     code.members.push_back(

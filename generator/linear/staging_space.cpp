@@ -16,10 +16,10 @@ size_t StagingSpace::divide(int64_t m, kernels::StagingArguments& arguments, Pla
   };
   constexpr int word = 4;
   const bool may_align = (is_in_atoms(weight_) || has_tensor_records(weight_)) && x_form(weight_) == XForm::rows;
-  if (may_align || permutes_columns(weight_) || weight_.quant.activations != Number::none) {
+  if (may_align || permutes_columns(weight_) || weight_.quant.quantises_x()) {
     take(arguments.staged_x, m * padded_k() * operand_bytes(weight_));
   }
-  if (weight_.quant.activations != Number::none) take(arguments.x_scales, m * word);
+  if (weight_.quant.quantises_x()) take(arguments.x_scales, m * word);
   if (weight_.quant.outliers > 0) {
     const int64_t columns = round_up(weight_.k, kernels::warp_size);
     take(arguments.column_maxima, columns * word);
@@ -52,7 +52,11 @@ size_t StagingSpace::bytes(int64_t m) const {
 
 kernels::StagingArguments StagingSpace::arguments(const LinearLaunch& call) const {
   const kernels::LinearArguments& given = call.arguments;
-  kernels::StagingArguments staged{.weights = given.weights, .x = given.x, .m = given.m, .x_stride = given.x_stride, .constant_weights = given.constant_weights};
+  kernels::StagingArguments staged{.weights = given.weights,
+                                   .x = given.x,
+                                   .m = given.m,
+                                   .x_stride = given.x_stride,
+                                   .constant_weights = given.constant_weights};
   divide(given.m, staged, [&](size_t offset) -> void* { return call.workspace.data() + offset; });
   return staged;
 }

@@ -63,7 +63,7 @@ std::optional<TensorStep> tensor_step(const LinearProblem& problem) {
 }
 
 bool suits_mma(const LinearProblem& problem, const Target& target) {
-  const bool is_emulated = problem.weight.quant.activations == Number::fp8 && target.arch == 90;
+  const bool is_emulated = problem.weight.quant.activations == numbers::fp8 && target.arch == 90;
   return tensor_step(problem) && (!is_emulated || problem.batch <= 8);
 }
 

@@ -29,7 +29,7 @@ int WarpgroupShape::run_blocks_of(const WeightInfo& weight) const {
   constexpr int fp32_instructions = 12;
   if (has_block_scales) return Quant::block_size * step.k_blocks / step.columns;
   if (weight.dtype == DType::fp32) return fp32_instructions * step.k_blocks / step.products;
-  return weight.quant.activations == Number::fp8 ? fp8_instructions * step.k_blocks / step.products : 0;
+  return weight.quant.activations == numbers::fp8 ? fp8_instructions * step.k_blocks / step.products : 0;
 }
 
 int WarpgroupShape::needed_registers() const {

@@ -30,7 +30,7 @@ bool is_in_bands(const WeightInfo& info) {
   const Pattern& pattern = info.pattern;
   const Quant& quant = info.quant;
   if (info.dtype == DType::fp32 || pattern.grain_rows % AtomLayout::rows != 0) return false;
-  if (!quant.is_none()) return quant.weights == Number::int8 && quant.activations == Number::int8 && quant.group == 0;
+  if (!quant.is_none()) return quant.weights == numbers::int8 && quant.activations == numbers::int8 && quant.group == 0;
   // Each band reads its own columns of x from L2. Where that comes to more than a dense product's tiles read, the
   // weight is better left in records and multiplied as if it were dense.
   const int sharing_rows = std::gcd(pattern.grain_rows, 128);
@@ -44,7 +44,7 @@ bool is_in_atoms(const WeightInfo& info) {
   const Quant& quant = info.quant;
   const bool suits_pattern = info.pattern == Pattern{} || (info.pattern == two_of_four && !quant.group_ids);
   const bool suits_scales =
-      quant.scales != ScaleShape::group || quant.has_two_levels() || quant.scale_dtype == info.dtype;
+      quant.scales != ScaleShape::group || quant.has_two_levels() || quant.scale_format == format_of(info.dtype);
   return info.dtype != DType::fp32 && suits_pattern && suits_scales;
 }
 
@@ -88,7 +88,7 @@ int64_t spread_columns(const WeightInfo& info, int parts) {
   return int64_t{layout.atoms()} * layout.atom_spans() * span_columns;
 }
 
-int operand_bytes(const WeightInfo& info) { return info.quant.activations == Number::none ? size_of(info.dtype) : 1; }
+int operand_bytes(const WeightInfo& info) { return info.quant.quantises_x() ? 1 : size_of(info.dtype); }
 
 AtomLayout atom_layout(const WeightInfo& info) {
   const WeightInfo stored = condensed(info);
@@ -155,7 +155,7 @@ ScaleLayout scale_layout(const WeightInfo& info) {
           .group_columns = quant.group > 0 ? quant.group : static_cast<int>(info.k),
           .group_scale_bytes = !has_group_scales        ? 0
                                : quant.has_two_levels() ? 1
-                                                        : size_of(quant.scale_dtype),
+                                                        : quant.scale_format->bits / 8,
           .has_zero_points = quant.zero_points && !in_atoms,
           .has_columns = quant.group_ids || info.permuted,
           .has_x_scale = quant.static_activations};

@@ -1,5 +1,6 @@
 #include "models/checkpoint/config.hpp"
 
+#include "formats/numbers/number_format.hpp"
 #include "support/errors.hpp"
 #include "support/json.hpp"
 #include "support/text.hpp"
@@ -46,7 +47,7 @@ std::optional<DType> config_dtype(const std::filesystem::path& path) {
     for (const char* key : dtype_keys) {
       if (field(*part, key).is_null()) continue;
       const std::string name = text_field(*part, key, path.string());
-      for (const DType dtype : {DType::fp32, DType::fp16, DType::bf16}) {
+      for (const DType dtype : dtypes) {
         if (lower_case(name) == torch_name(dtype)) return dtype;
       }
       fail("{}: '{}' is '{}', not float32, float16 or bfloat16; choose with --dtype", path.string(), key, name);

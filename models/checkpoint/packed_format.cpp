@@ -1,7 +1,5 @@
 #include "models/checkpoint/packed_format.hpp"
 
-#include <algorithm>
-#include <array>
 #include <set>
 
 #include <xxhash.h>

@@ -1,7 +1,5 @@
 #include "models/checkpoint/packed_reader.hpp"
 
-#include <algorithm>
-
 #include "formats/weight/check.hpp"
 #include "formats/weight/conversion.hpp"
 #include "models/checkpoint/packed_format.hpp"

@@ -1,19 +1,16 @@
 #include "models/import/coded_matrix.hpp"
 
-#include <array>
 #include <atomic>
-#include <cmath>
 
+#include "formats/numbers/codecs.hpp"
 #include "formats/weight/check.hpp"
+#include "formats/weight/codes.hpp"
 #include "models/import/quant_config.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {
-
-/// No code is further than this from its zero point.
-constexpr float largest_operand = 448;
 
 int64_t stored_groups(const StoredCodes& stored) {
   return stored.quant.group > 0 ? ceil_div(stored.shape.k, stored.quant.group) : 1;
@@ -94,6 +91,8 @@ std::vector<std::byte> divided_group_ids(const StoredCodes& stored, int64_t size
 CodedMatrix::CodedMatrix(StoredCodes stored, DType dtype)
     : stored_(std::move(stored)), info_{stored_.shape.n, stored_.shape.k, dtype} {
   Quant quant = stored_.quant;
+  for (uint32_t byte = 0; byte < numbers_.size(); ++byte)
+    numbers_[byte] = quant.weights->to_float(byte & low_bits(quant.weights->bits));
   quant.zero_points = needs_zero_points(stored_);
   info_.quant = runnable_quant(quant, dtype);
   group_ids_ = SharedBytes::own(divided_group_ids(stored_, info_.quant.group));
@@ -114,7 +113,7 @@ Quant CodedMatrix::quant_like(const std::string& asked) const {
     return wanted.*choice == quant.*choice || wanted.*choice == preset.*choice;
   };
   if (wanted.weights != quant.weights || wanted.has_two_levels() || !agrees(&Quant::scales) || !agrees(&Quant::group) ||
-      !agrees(&Quant::zero_points) || !agrees(&Quant::group_ids) || !agrees(&Quant::scale_dtype)) {
+      !agrees(&Quant::zero_points) || !agrees(&Quant::group_ids) || !agrees(&Quant::scale_format)) {
     fail("it is {} already, and {} would round it again; leave out --quant, or decode it first with `nmgen unpack`",
          quant.text(info_.dtype), asked);
   }
@@ -132,17 +131,17 @@ CodedMatrix::Rows CodedMatrix::read_rows(int64_t first, int64_t end) const {
 
 void CodedMatrix::read_scalings(int64_t row, std::vector<Scaling>& scalings) const {
   const Quant& quant = info_.quant;
-  const auto [lowest, highest] = quant.weights == Number::int4 ? CodeRange{-8, 8} : CodeRange{-128, 127};
+  const auto [lowest, highest] = quant.allowed_zero_points();
   const int64_t parts_of_group = quant.group > 0 ? stored_.quant.group / quant.group : 1;
   scalings.resize(info_.scale_columns());
   for (int64_t column = 0; Scaling & scaling : scalings) {
     const int64_t group = column++ / parts_of_group;
     const int64_t zero_point = quant.zero_points ? stored_.zero_point(row, group) : 0;
-    scaling = {stored_.scale(row, group), static_cast<int>(zero_point)};
+    scaling = {stored_.scale(row, group), static_cast<float>(zero_point)};
     if (!std::isfinite(scaling.scale)) {
       fail("{}: row {}, group {} has the scale {}", stored_.name, row, group, scaling.scale);
     }
-    if (zero_point < lowest || zero_point > highest) {
+    if (scaling.zero_point < lowest || scaling.zero_point > highest) {
       fail("{}: row {}, group {} has the zero point {}, outside {} to {}", stored_.name, row, group, zero_point, lowest,
            highest);
     }
@@ -170,10 +169,9 @@ void CodedMatrix::for_each_code(const Rows& rows, Work work) const {
 }
 
 void CodedMatrix::decode(const Rows& rows, DType dtype, std::byte* out) const {
-  const Quant weights_only{.weights = info_.quant.weights};
   with_element(dtype, [&]<class Element>(Element) {
     for_each_code(rows, [&](int64_t index, int code, const Scaling& scaling) {
-      const float value = scaling.operand(weights_only, code) * scaling.scale;
+      const float value = (numbers_[static_cast<uint8_t>(code)] - scaling.zero_point) * scaling.scale;
       const auto bits = Element::from_float(value);
       if (std::isinf(Element::to_float(bits))) {
         fail("{}: row {}, column {} is {}, which is too large for {}; choose a dtype with a wider range", stored_.name,
@@ -190,9 +188,10 @@ void CodedMatrix::decode(int64_t first, int64_t end, DType dtype, std::byte* out
 
 std::vector<std::byte> CodedMatrix::non_zeros(const Rows& rows) const {
   std::vector<std::byte> flags(rows.codes.size() * size_of(DType::bf16));
-  const int magnitude = info_.quant.weights == Number::fp8 ? 0x7f : 0xff;
-  const auto mark = [magnitude, out = flags.data()](int64_t index, int code, const Scaling& scaling) {
-    store(out, index, static_cast<uint16_t>((code - scaling.zero_point) & magnitude));
+  const uint32_t sign_of_zero = info_.quant.weights->from_float(-0.0F);
+  const auto mark = [magnitude = 0xff & ~sign_of_zero, out = flags.data()](int64_t index, int code,
+                                                                           const Scaling& scaling) {
+    store(out, index, static_cast<uint16_t>((code - static_cast<int>(scaling.zero_point)) & magnitude));
   };
   if (info_.quant.zero_points) {
     for_each_code(rows, mark);
@@ -273,7 +272,8 @@ void CodedMatrix::add_scales(const Rows& rows, PackedWeight& weight) const {
     for (const Scaling& scaling : scalings) largest = std::max(largest, std::abs(scaling.scale));
   }
   tables.move_to(weight);
-  if (largest * largest_operand > largest_finite(info.dtype)) {
+  // No code is further than this from its zero point.
+  if (largest * (info.quant.weights->largest - info.quant.weights->lowest + 1) > format_of(info.dtype)->largest) {
     std::vector<std::byte> values(info.dense_bytes());
     decode(rows, info.dtype, values.data());  // Throws at a weight that the dtype cannot hold.
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "compress/pruning.hpp"
-#include "formats/weight/codes.hpp"
 #include "models/import/model_tensor.hpp"
 
 namespace nmgen {
@@ -12,7 +11,7 @@ struct StoredCodes {
   std::string name;  ///< Of the dense tensor.
   Shape shape;
   Quant quant;     ///< As stored, so a group may have any size. `zero_points` and `group_ids` are ignored.
-  ReadRows codes;  ///< A byte each: signed, or the bits of an fp8.
+  ReadRows codes;  ///< A byte each. Integers are sign-extended.
 
   /// For a row of the weight and one of its groups. Zero points are signed, and may be left empty.
   std::function<float(int64_t row, int64_t group)> scale;
@@ -65,6 +64,7 @@ class CodedMatrix {
   StoredCodes stored_;
   WeightInfo info_;
   SharedBytes group_ids_;
+  std::array<float, 256> numbers_;  ///< That each byte of the codes is.
 };
 
 }  // namespace nmgen

@@ -89,13 +89,13 @@ constexpr int64_t even_first(int64_t index, int64_t per_word) {
 
 /// Calls `work` with the bits of an integer code as a constant, so that its loop is compiled for each.
 template <class Work>
-decltype(auto) with_bits(Number weights, Work&& work) {
-  if (weights == Number::int4) return work(std::integral_constant<int, 4>{});
+decltype(auto) with_bits(const NumberFormat* weights, Work&& work) {
+  if (weights->bits == 4) return work(std::integral_constant<int, 4>{});
   return work(std::integral_constant<int, 8>{});
 }
 
 /// The integer type of which `words` 32-bit words hold `count`.
-Number packed_type(const TensorInfo& tensor, int64_t words, int64_t count);
+const NumberFormat* packed_type(const TensorInfo& tensor, int64_t words, int64_t count);
 
 // The forms that leave plain values. Each joins every weight of its form.
 void join_masks(ModelTensors& tensors);

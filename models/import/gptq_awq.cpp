@@ -14,8 +14,8 @@ void read_tables(Parts& parts, const Tensor& scales, const Tensor& zeros, const 
   stored.group_ids = take_group_ids(parts, ".g_idx", k);
   set_groups(stored, groups, config);
   stored.scale = [read = float_reader(scales), n = n](int64_t row, int64_t group) { return read(group * n + row); };
-  stored.quant.scale_dtype = *scales.dtype();
-  expect(zeros, {"I32"}, {groups, ceil_div(n, stored.quant.weights == Number::int4 ? 8 : 4)});
+  stored.quant.scale_format = format_of(*scales.dtype());
+  expect(zeros, {"I32"}, {groups, ceil_div(n, 32 / stored.quant.weights->bits)});
 }
 
 /// Some columns of a matrix of words, each as a row.
@@ -42,23 +42,23 @@ class TransposedWords {
 };
 
 /// The version of a symmetric layer, whose zero points are all in the middle.
-std::optional<ZeroPointOffset> offset_if_symmetric(const Tensor& zeros, Number type) {
+std::optional<ZeroPointOffset> offset_if_symmetric(const Tensor& zeros, const NumberFormat* type) {
   const auto are_all = [&](int byte) {
     return std::ranges::count(zeros.bytes, static_cast<std::byte>(byte)) == std::ssize(zeros.bytes);
   };
-  if (are_all(type == Number::int4 ? 0x88 : 0x80)) return ZeroPointOffset::none;
-  if (are_all(type == Number::int4 ? 0x77 : 0x7f)) return ZeroPointOffset::one;
+  if (are_all(type == numbers::int4 ? 0x88 : 0x80)) return ZeroPointOffset::none;
+  if (are_all(type == numbers::int4 ? 0x77 : 0x7f)) return ZeroPointOffset::one;
   return std::nullopt;
 }
 
 /// The wrong version moves every weight by a step, so it is never assumed.
-ZeroPointOffset offset_of(const Tensor& zeros, Number type, const QuantConfig& config) {
+ZeroPointOffset offset_of(const Tensor& zeros, const NumberFormat* type, const QuantConfig& config) {
   const std::optional<ZeroPointOffset> seen = offset_if_symmetric(zeros, type);
   if (!config.gptq_offset) {
     if (seen) return *seen;
     fail(R"(no config says which version {} is of; put the model's config beside it, or a quantize_config.json of )"
          R"({{"bits": {}, "sym": false, "checkpoint_format": "gptq"}}, with "gptq_v2" for version 2)",
-         zeros.name, type == Number::int4 ? 4 : 8);
+         zeros.name, type->bits);
   }
   const bool is_symmetric = std::ranges::none_of(config.schemes, &Quant::zero_points, &QuantScheme::quant);
   if (is_symmetric && seen && (seen == ZeroPointOffset::none) != (config.gptq_offset == ZeroPointOffset::none)) {
@@ -97,8 +97,8 @@ StoredCodes read_gptq(Parts& parts, const QuantConfig& config) {
   const int64_t words = matrix_shape(codes).n;
   expect(codes, {"I32"}, {words, n});
   // A config may give single layers another width than its own, so the shapes decide.
-  const Number type = packed_type(zeros, matrix_shape(zeros).k, n);
-  StoredCodes stored{.shape = {n, words * (type == Number::int4 ? 8 : 4)}, .quant = {type}};
+  const NumberFormat* type = packed_type(zeros, matrix_shape(zeros).k, n);
+  StoredCodes stored{.shape = {n, words * (32 / type->bits)}, .quant = {type}};
   if (config.always_has(&Quant::group_ids, type) && !parts.has(".g_idx")) {
     fail("{} has 'desc_act', but the tensor {}.g_idx is missing", config.path.string(), parts.prefix());
   }
@@ -111,7 +111,7 @@ StoredCodes read_awq(Parts& parts, const QuantConfig& config) {
   const Tensor& codes = parts.take(".qweight");
   const Tensor& scales = parts.take(".scales");
   const Tensor& zeros = parts.take(".qzeros");
-  StoredCodes stored{.shape = {matrix_shape(scales).k, matrix_shape(codes).n}, .quant = {Number::int4}};
+  StoredCodes stored{.shape = {matrix_shape(scales).k, matrix_shape(codes).n}, .quant = {numbers::int4}};
   const int64_t k = stored.shape.k;
   const int64_t row_codes = round_up(stored.shape.n, 8);
   expect(codes, {"I32"}, {k, row_codes / 8});

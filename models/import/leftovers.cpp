@@ -1,6 +1,4 @@
 // Accounts for the tensors that no form has taken, so that none which changes a weight's meaning is passed over.
-#include <array>
-
 #include "models/import/forms.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"

@@ -3,8 +3,6 @@
 //   weight_packed  [k/32, n·16 codes]  tiles of 16 kept codes by 64 rows, each shuffled as `place_in_tile` says
 //   meta           [k/32, 2n] of I16   the columns of 8 kept codes in each, in CUTLASS's order for mma.sp
 //   scale_packed   [groups, n]
-#include <array>
-
 #include "models/import/forms.hpp"
 #include "support/errors.hpp"
 
@@ -93,7 +91,7 @@ StoredCodes read_marlin_24(Parts& parts, const QuantConfig& config) {
   stored.scale = [=, read = float_reader(scales)](int64_t row, int64_t group) {
     return read(group * n + (is_interleaved ? row / 8 * 8 + row % 4 * 2 + row % 8 / 4 : row));
   };
-  stored.quant.scale_dtype = *scales.dtype();
+  stored.quant.scale_format = format_of(*scales.dtype());
   return stored;
 }
 

@@ -1,6 +1,5 @@
 #include "models/import/quant_config.hpp"
 
-#include <algorithm>
 #include <numeric>
 
 #include <fmt/ranges.h>
@@ -46,10 +45,10 @@ std::string either_key(const Json& object, const char* key, const char* older) {
   return object.contains(older) && !object.contains(key) ? older : key;
 }
 
-Number number_type(const Json& object, const std::string& bits_key, bool is_float) {
+const NumberFormat* number_type(const Json& object, const std::string& bits_key, bool is_float) {
   const int64_t bits = count_field(object, bits_key, 64, subject);
-  if (bits == 8) return is_float ? Number::fp8 : Number::int8;
-  if (bits == 4 && !is_float) return Number::int4;
+  if (bits == 8) return is_float ? numbers::fp8 : numbers::int8;
+  if (bits == 4 && !is_float) return numbers::int4;
   refuse(fmt::format("weights that are {}-bit {}", bits, is_float ? "floats" : "integers"));
 }
 
@@ -203,11 +202,11 @@ Description read_fp8_config(const Json& json) {
   // Only GPTQModel has these two. Its layers leave x as it is.
   const bool divides = !word(json, "weight_scale_semantics").empty() || !word(json, "weight_scale_method").empty();
   const bool has_rows = choice(json, "weight_scale_method", {"tensor", "row", "block"}) == "row";
-  Quant quant{.weights = Number::fp8, .scales = has_rows ? ScaleShape::channel : ScaleShape::tensor};
-  if (!divides || json.contains("activation_scheme")) quant.activations = Number::fp8;
+  Quant quant{.weights = numbers::fp8, .scales = has_rows ? ScaleShape::channel : ScaleShape::tensor};
+  if (!divides || json.contains("activation_scheme")) quant.activations = numbers::fp8;
   quant.static_activations = choice(json, "activation_scheme", {"dynamic", "static"}) == "static";
   if (const Json& size = field(json, "weight_block_size"); !size.is_null()) read_block_size(size, quant);
-  return {.schemes = {{quant, quant.activations != Number::none}},
+  return {.schemes = {{quant, quant.quantises_x()}},
           .scales_divide = divides,
           .quantises_outputs = !field(json, "kv_cache_scheme").is_null()};
 }
@@ -219,7 +218,7 @@ Description read_modelopt_config(const Json& json) {
   if (word(settings, "quant_algo") != "fp8") refuse("ModelOpt's 'quant_algo' '" + word(settings, "quant_algo") + "'");
   allow_only(settings, "quant_method quant_algo config_groups group_size kv_cache_quant_algo kv_cache_scheme");
   const Quant quant{
-      .weights = Number::fp8, .activations = Number::fp8, .scales = ScaleShape::tensor, .static_activations = true};
+      .weights = numbers::fp8, .activations = numbers::fp8, .scales = ScaleShape::tensor, .static_activations = true};
   return {.schemes = {{quant, true}},
           .scales_divide = false,
           .quantises_outputs =
@@ -253,7 +252,7 @@ QuantScheme read_config_group(const Json& group) {
   if (inputs.is_null()) return {quant};
   const bool has_bytes = field(inputs, "num_bits").is_null() || count_field(inputs, "num_bits", 64, subject) == 8;
   if (has_bytes && flag(inputs, "symmetric", true)) {
-    quant.activations = holds_floats(inputs) ? Number::fp8 : Number::int8;
+    quant.activations = holds_floats(inputs) ? numbers::fp8 : numbers::int8;
     quant.static_activations = !flag(inputs, "dynamic");
   }
   return {quant, true};
@@ -395,7 +394,7 @@ QuantConfig QuantConfig::find(const std::filesystem::path& folder) {
   return reader.config();
 }
 
-bool QuantConfig::always_has(bool Quant::*option, Number weights) const {
+bool QuantConfig::always_has(bool Quant::*option, const NumberFormat* weights) const {
   const auto count = [&](bool value) {
     return std::ranges::count_if(
         schemes, [&](const QuantScheme& one) { return one.quant.weights == weights && one.quant.*option == value; });
@@ -410,25 +409,26 @@ Quant QuantConfig::only_quant(DType dtype) const {
          schemes.size());
   }
   Quant quant = schemes.front().quant;
-  quant.scale_dtype = dtype;
+  quant.scale_format = format_of(dtype);
   return with_context(path.string(), [&] { return runnable_quant(quant, dtype); });
 }
 
 Quant runnable_quant(Quant described, DType dtype) {
   Quant quant = described;
-  if (quant.scales == ScaleShape::block && quant.weights != Number::fp8) quant.scales = ScaleShape::group;
+  if (quant.scales == ScaleShape::block && quant.weights != numbers::fp8) quant.scales = ScaleShape::group;
   if (quant.scales == ScaleShape::group) {
     quant.group = std::gcd(quant.group, 128);
     if (quant.group < 32) {
       fail("its scales are for groups of {} columns, and nmgen reads only multiples of 32", described.group);
     }
   } else {
-    quant.scale_dtype = DType::fp32;  // The usual type, which holds the others exactly.
+    quant.scale_format = numbers::fp32;  // The usual type, which holds the others exactly.
   }
-  if (quant.zero_points && quant.weights == Number::fp8) fail("its fp8 weights have zero points, which nmgen lacks");
+  if (quant.zero_points && !quant.weights->is_integer)
+    fail("its {} weights have zero points, which nmgen lacks", quant.weights->name);
   if (quant.activations != quant.weights || quant.scales == ScaleShape::group || quant.zero_points ||
       dtype == DType::fp32) {
-    quant.activations = Number::none;
+    quant.activations = nullptr;
     quant.static_activations = false;
   }
   return quant;

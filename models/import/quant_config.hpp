@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <optional>
-#include <vector>
 
 #include "formats/numbers/quant.hpp"
 
@@ -11,7 +10,7 @@ namespace nmgen {
 
 /// How some of a model's layers are quantised.
 struct QuantScheme {
-  Quant quant;  ///< As described, which may be more than a kernel runs. Its `scale_dtype` means nothing.
+  Quant quant;  ///< As described, which may be more than a kernel runs. Its `scale_format` means nothing.
   bool quantises_activations = false;  ///< Also in a way that `quant` cannot express.
 
   bool operator==(const QuantScheme&) const = default;
@@ -40,7 +39,7 @@ struct QuantConfig {
   static QuantConfig find(const std::filesystem::path& folder);
 
   /// Whether there are schemes for these codes, and all of them have the option.
-  bool always_has(bool Quant::*option, Number weights) const;
+  bool always_has(bool Quant::*option, const NumberFormat* weights) const;
 
   /// The quant of every layer, for when there are no tensors to look at. Throws if the layers differ.
   Quant only_quant(DType dtype) const;

@@ -42,7 +42,7 @@ void require_one_value(const Tensor& scale) {
 /// refused. Returns whether x is symmetric.
 bool take_input_scaling(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
   const bool is_expected = config.schemes.empty()
-                               ? stored.quant.weights != Number::int4
+                               ? stored.quant.weights != numbers::int4
                                : std::ranges::any_of(config.schemes, &QuantScheme::quantises_activations);
   if (!is_expected) return true;
   for (const char* suffix : {".input_scale", ".activation_scale", ".act_scale"}) {
@@ -146,9 +146,9 @@ class QuantisedLayers {
   }
 
   /// Libraries decode to the type of 16-bit scales. Scales of fp32 say nothing of the model's own type.
-  DType dtype_for(DType scale_dtype) {
+  DType dtype_for(const NumberFormat* scales) {
     if (dtype_) return *dtype_;
-    if (scale_dtype != DType::fp32) return scale_dtype;
+    if (scales != numbers::fp32) return parse_dtype(scales->name);
     const std::filesystem::path& config = checkpoint_.config_path();
     if (!config_dtype_) config_dtype_ = config.empty() ? DType::fp32 : config_dtype(config).value_or(DType::fp32);
     return *config_dtype_;
@@ -159,7 +159,7 @@ class QuantisedLayers {
       Parts parts(tensors_, layer);
       StoredCodes stored = form.read(parts, config_);
       const bool quantises_activations = read_activations(parts, config_, stored);
-      const DType dtype = dtype_for(stored.quant.scale_dtype);
+      const DType dtype = dtype_for(stored.quant.scale_format);
       ModelTensor tensor{{layer + ".weight", tensor_type(dtype), {stored.shape.n, stored.shape.k}}};
       matrix_shape(tensor);
       if (conv1d_layers_.contains(layer)) {
@@ -172,7 +172,7 @@ class QuantisedLayers {
       tensor.decode = [codes = tensor.codes, dtype](int64_t first, int64_t end, std::byte* out) {
         codes->decode(first, end, dtype, out);
       };
-      if (quantises_activations && tensor.codes->info().quant.activations == Number::none) ++unquantised_activations_;
+      if (quantises_activations && !tensor.codes->info().quant.quantises_x()) ++unquantised_activations_;
       parts.join(std::move(tensor), form.name);
       tensors_.at(layer + ".weight").release();
       refuse_other_parts(tensors_, layer);

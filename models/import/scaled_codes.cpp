@@ -36,7 +36,7 @@ Grid read_grid(const Tensor& scales, const QuantConfig& config, StoredCodes& sto
 }
 
 void read_zero_points(const Tensor& zeros, const Tensor& scales, const Grid& grid, StoredCodes& stored) {
-  if (stored.quant.weights == Number::fp8) {
+  if (stored.quant.weights == numbers::fp8) {
     if (!is_all_zeros(zeros)) fail("tensor {} is not all zeros, and nmgen has no zero points for fp8", zeros.name);
   } else if (zeros.shape == scales.shape) {
     stored.zero_point = [=, read = integer_reader(zeros)](int64_t row, int64_t group) {
@@ -76,10 +76,10 @@ void read_tables(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
   const auto read = float_reader(scales);
   const Grid grid = read_grid(scales, config, stored);
   stored.scale = [=](int64_t row, int64_t group) { return read(grid.index(row, group)); };
-  stored.quant.scale_dtype = *scales.dtype();
+  stored.quant.scale_format = format_of(*scales.dtype());
   if (config.scales_divide) {
     stored.scale = [divisor = stored.scale](int64_t row, int64_t group) { return 1 / divisor(row, group); };
-    stored.quant.scale_dtype = DType::fp32;
+    stored.quant.scale_format = numbers::fp32;
   }
   if (parts.has(".weight_zero_point") || config.always_has(&Quant::zero_points, stored.quant.weights)) {
     read_zero_points(parts.take(".weight_zero_point"), scales, grid, stored);
@@ -87,28 +87,28 @@ void read_tables(Parts& parts, const QuantConfig& config, StoredCodes& stored) {
 }
 
 /// Four-bit codes may be stored a byte each, which only the config reveals.
-Number byte_type(const TensorInfo& codes, const QuantConfig& config) {
+const NumberFormat* byte_type(const TensorInfo& codes, const QuantConfig& config) {
   if (codes.dtype()) {
     fail("tensor {} has scales but is still {}, as save_compressed=False leaves it; save the model compressed",
          codes.name, codes.type);
   }
   expect(codes, {"I8", "F8_E4M3"}, codes.shape);
-  const auto has = [&](Number type) {
+  const auto has = [&](const NumberFormat* type) {
     return std::ranges::any_of(config.schemes, [=](const QuantScheme& one) { return one.quant.weights == type; });
   };
-  if (codes.type == "F8_E4M3") return Number::fp8;
-  if (!config.schemes.empty() && !has(Number::int4) && !has(Number::int8)) {
+  if (codes.type == "F8_E4M3") return numbers::fp8;
+  if (!config.schemes.empty() && !has(numbers::int4) && !has(numbers::int8)) {
     fail("tensor {} is I8, but {} describes no integer weights", codes.name, config.path.string());
   }
-  return has(Number::int4) && !has(Number::int8) ? Number::int4 : Number::int8;
+  return has(numbers::int4) && !has(numbers::int8) ? numbers::int4 : numbers::int8;
 }
 
 /// `read`, which throws at a byte that is no code of `type`.
-ReadRows checked(const ReadRows& read, Number type, const std::string& name, int64_t k) {
-  if (type == Number::int8) return read;
-  const int added = type == Number::fp8 ? 0 : 8;
-  const int mask = type == Number::fp8 ? 0x7f : 0xff;
-  const int highest = type == Number::fp8 ? 0x7e : 15;
+ReadRows checked(const ReadRows& read, const NumberFormat* type, const std::string& name, int64_t k) {
+  if (type == numbers::int8) return read;
+  const int added = type == numbers::fp8 ? 0 : 8;
+  const int mask = type == numbers::fp8 ? 0x7f : 0xff;
+  const int highest = type == numbers::fp8 ? 0x7e : 15;
   return [=](int64_t first, int64_t end, std::byte* out) {
     read(first, end, out);
     const std::span codes(out, (end - first) * k);
@@ -118,7 +118,7 @@ ReadRows checked(const ReadRows& read, Number type, const std::string& name, int
     if (worst <= highest) return;
     const int64_t index = std::ranges::find(codes, worst, rank) - codes.begin();
     fail("{}: row {}, column {} is {}", name, first + index / k, index % k,
-         type == Number::fp8 ? "NaN" : "outside the 4 bits that the config gives it");
+         type == numbers::fp8 ? "NaN" : "outside the 4 bits that the config gives it");
   };
 }
 

@@ -1,8 +1,6 @@
 // The linear layers that transformers builds for each architecture.
 #include "models/layers/architectures.hpp"
 
-#include <algorithm>
-
 #include <fmt/ranges.h>
 
 #include "models/checkpoint/config.hpp"

@@ -1,6 +1,5 @@
 #include "models/layers/fusion.hpp"
 
-#include <algorithm>
 #include <set>
 
 #include "models/layers/names.hpp"

@@ -1,5 +1,6 @@
 // Weights on the host. Their bytes come and go as flat uint8 tensors.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -13,6 +14,7 @@
 #include "compress/pruning.hpp"
 #include "compress/quantise.hpp"
 #include "formats/weight/check.hpp"
+#include "formats/weight/codes.hpp"
 #include "formats/weight/conversion.hpp"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
@@ -105,7 +107,7 @@ BytesOut mask_of(const PackedWeight& weight) {
 
 /// Whether even a call whose x is aligned may need a workspace.
 bool always_stages_x(const WeightInfo& info) {
-  return info.quant.activations != Number::none || permutes_columns(info) || x_form(info) != XForm::rows;
+  return info.quant.quantises_x() || permutes_columns(info) || x_form(info) != XForm::rows;
 }
 
 PackedWeight of_parts(const std::vector<BytesIn>& tensors, const WeightInfo& info, std::string_view name) {
@@ -148,11 +150,10 @@ BytesOut rounded_input(const PackedWeight& weight, const BytesIn& bytes) {
   const WeightInfo& info = weight.info;
   const std::vector<float> x = to_floats(std::as_bytes(std::span(bytes.data(), bytes.size())), DType::fp32);
   const auto [codes, scales, outliers] = quantise_activations(x, info.k, info.quant, input_scale_of(weight));
-  std::vector<float> rounded(x.size());
+  std::vector<float> rounded = to_floats(codes, info.quant.activations);
   for (int64_t row = 0; row < std::ssize(scales); ++row) {
     const int64_t first = row * info.k;
-    for (int64_t i = first; i < first + info.k; ++i)
-      rounded[i] = code_value(info.quant.activations, codes[i]) * scales[row];
+    for (int64_t i = first; i < first + info.k; ++i) rounded[i] *= scales[row];
     for (const int32_t column : outliers) rounded[first + column] = x[first + column];
   }
   return tensor_of(SharedBytes::own(from_floats(rounded, DType::fp32)));
@@ -176,6 +177,19 @@ PackedWeight sliced(const PackedWeight& weight, Pair rows, Pair columns) {
 }  // namespace
 
 void bind_weights(nb::module_& module) {
+  nb::class_<NumberFormat>(module, "NumberFormat")
+      .def_ro("name", &NumberFormat::name)
+      .def_ro("tensor_type", &NumberFormat::tensor_type)
+      .def_ro("bits", &NumberFormat::bits)
+      .def_ro("is_integer", &NumberFormat::is_integer)
+      .def_ro("lowest", &NumberFormat::lowest)
+      .def_ro("largest", &NumberFormat::largest);
+  module.def("number_formats", [] {
+    std::map<std::string_view, NumberFormat> formats;
+    for (const NumberFormat& format : number_formats()) formats[format.name] = format;
+    return formats;
+  });
+
   using Info = const WeightInfo&;
   nb::class_<WeightInfo>(module, "WeightInfo")
       .def("__init__", construct_info, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

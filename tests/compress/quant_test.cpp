@@ -90,7 +90,7 @@ TEST_CASE("a quant's text is read back, and omits what is the default") {
   CHECK(shortest("w4a16,scales=fp16,group=128") == "w4a16");
   CHECK(shortest("w4a8-int8,outliers=32,zero-points,scales=fp32") == "w4a8-int8,outliers");
   CHECK(Quant::parse("none", DType::fp16) == Quant{});
-  CHECK(Quant::parse("w4a16", DType::fp32).scale_dtype == DType::fp32);
+  CHECK(Quant::parse("w4a16", DType::fp32).scale_format == numbers::fp32);
 }
 
 TEST_CASE("impossible quants are refused with the reason") {
@@ -111,29 +111,8 @@ TEST_CASE("impossible quants are refused with the reason") {
   CHECK_THROWS_WITH(Quant::parse("w8a8-fp8", DType::fp32), contains("not fp32"));
 }
 
-TEST_CASE("fp8 converts exactly, rounds to the nearest even value, and saturates") {
-  int wrong = 0;
-  for (int bits = 0; bits < 0x7e; ++bits) {
-    const float low = Fp8::to_float(bits);
-    const float high = Fp8::to_float(bits + 1);
-    const float tie = (low + high) / 2;
-    const bool right = low < high && Fp8::from_float(-low) == (bits | 0x80) &&
-                       Fp8::from_float(tie) == bits + bits % 2 && Fp8::from_float(std::nextafter(tie, low)) == bits &&
-                       Fp8::from_float(std::nextafter(tie, high)) == bits + 1;
-    wrong += right ? 0 : 1;
-  }
-  CHECK(wrong == 0);
-  CHECK(Fp8::to_float(1) == 0x1p-9F);
-  CHECK(Fp8::to_float(Fp8::from_float(-std::numeric_limits<float>::infinity())) == -448);
-  CHECK(std::isnan(Fp8::to_float(Fp8::from_float(std::numeric_limits<float>::quiet_NaN()))));
-}
-
 TEST_CASE("activations are rounded for each token, and the largest outlier columns are left out") {
-  const auto codes_of = [](const QuantisedActivations& x) {
-    Floats codes;
-    for (const std::byte code : x.codes) codes.push_back(code_value(Number::int8, code));
-    return codes;
-  };
+  const auto codes_of = [](const QuantisedActivations& x) { return to_floats(x.codes, numbers::int8); };
   const auto quant = [](const char* text) { return Quant::parse(text, DType::bf16); };
   const auto plain = quantise_activations(Floats{254, -1, 3, 5, /**/ 0, 0, 0, 0}, 4, quant("w8a8-int8"));
   CHECK(plain.scales == Floats{2, 0});
@@ -217,7 +196,7 @@ TEST_CASE("the scales, zero points and groups of other tools survive a file exac
   const int middle = 1 << (source.bits - 1);
   Random random(1);
   Floats scales = random_floats(info.n * info.scale_columns(), 2);
-  scales = to_floats(from_floats(scales, quant.scale_dtype), quant.scale_dtype);
+  scales = to_floats(from_floats(scales, quant.scale_format), quant.scale_format);
   std::vector<int8_t> zero_points(scales.size());
   for (size_t i = 0; quant.zero_points && i < scales.size(); ++i) {
     zero_points[i] = static_cast<int8_t>(source.lowest_zero + i % (2 * middle) - middle);
@@ -238,7 +217,7 @@ TEST_CASE("the scales, zero points and groups of other tools survive a file exac
   store_codes(quant.weights, codes, values.data());
   const PackedWeight weight{.info = info,
                             .values = SharedBytes::own(values),
-                            .scales = SharedBytes::own(from_floats(scales, quant.scale_dtype)),
+                            .scales = SharedBytes::own(from_floats(scales, quant.scale_format)),
                             .zero_points = bytes_of(zero_points),
                             .group_ids = bytes_of(groups)};
   const PackedWeight read = stored_and_read(weight);

@@ -39,31 +39,7 @@ std::vector<int> position_bytes(const PackedWeight& weight) {
   return bytes;
 }
 
-float rounded(float value, DType dtype) { return to_floats(from_floats({&value, 1}, dtype), dtype)[0]; }
-
 }  // namespace
-
-TEST_CASE("16-bit values convert exactly, and floats round to the nearest even one") {
-  const DType dtype = GENERATE(DType::fp16, DType::bf16);
-  std::vector<uint16_t> finite(dtype == DType::fp16 ? 0x7c00 : 0x7f80);
-  std::iota(finite.begin(), finite.end(), 0);
-  const Floats values = to_floats(std::as_bytes(std::span(finite)), dtype);
-  int wrong = 0;
-  for (size_t i = 0; i + 1 < values.size(); ++i) {
-    const float low = values[i];
-    const float high = values[i + 1];
-    const float tie = low + (high - low) / 2;
-    const bool right = low < high && rounded(-low, dtype) == -low && rounded(tie, dtype) == (i % 2 == 0 ? low : high) &&
-                       rounded(std::nextafter(tie, low), dtype) == low &&
-                       rounded(std::nextafter(tie, high), dtype) == high;
-    wrong += right ? 0 : 1;
-  }
-  CHECK(wrong == 0);
-  CHECK(values[1] == (dtype == DType::fp16 ? 0x1p-24F : 0x1p-133F));
-  CHECK(values.back() == (dtype == DType::fp16 ? 65504.0F : 0x1.fep127F));
-  CHECK(std::isinf(rounded(std::numeric_limits<float>::max(), dtype)));
-  CHECK(std::isnan(rounded(not_a_number, dtype)));
-}
 
 TEST_CASE("names are read back, and impossible patterns are refused with the reason") {
   for (const char* text : {"2:4", "3:7", "8:32/32x1", "63:64/128x128", "dense"}) {

@@ -162,7 +162,7 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
                       one_of({Residual::none, Residual::none, Residual::separate, Residual::in_place}, random),
                       any_placement(random),
                       any_placement(random),
-                      quant->activations != Number::none && quant->outliers == 0 && random.below(3) == 0,
+                      quant->quantises_x() && quant->outliers == 0 && random.below(3) == 0,
                       random.below(3) == 0,
                       !quant->zero_points && random.below(4) == 0};
   }

@@ -118,7 +118,8 @@ void check_codes(Device& device) {
       const int64_t column = i % staged.x_stride;
       const std::byte code =
           column < info.k ? wanted.codes[i / staged.x_stride * info.k + callers_column(weight, column)] : std::byte{};
-      wrong_codes += code_value(info.quant.activations, codes[i]) != code_value(info.quant.activations, code);
+      wrong_codes += info.quant.activations->to_float(std::to_integer<uint32_t>(codes[i])) !=
+                     info.quant.activations->to_float(std::to_integer<uint32_t>(code));
     }
     CHECK(wrong_codes == 0);
   }
@@ -198,7 +199,7 @@ TEST_CASE("outliers rescue a layer that plain int8 ruins") {
 
 TEST_CASE("the kernels that quantise x compile with NVRTC") {
   for (const WeightInfo& info : awkward_layers()) {
-    const Target target = Target::of_arch(info.quant.activations == Number::fp8 ? "sm_89" : "sm_80");
+    const Target target = Target::of_arch(info.quant.activations == numbers::fp8 ? "sm_89" : "sm_80");
     for (const Step& step : Staging({info, 1}, /*for_tensor_cores=*/true).steps(false)) {
       CHECK(!Nvrtc::newest().compile(step.kernel, target).binary.empty());
     }

@@ -134,13 +134,8 @@ TEST_CASE("the reference accepts fp8 products that were added in 13 bits, and fi
   const PackedWeight weight = random_weight(info, 1);
   const Floats x = random_floats(8 * info.k, 2);
   const QuantisedActivations tokens = quantise_activations(x, info.k, info.quant);
-  const auto numbers = [](std::span<const std::byte> codes) {
-    Floats values;
-    for (const std::byte code : codes) values.push_back(code_value(Number::fp8, code));
-    return values;
-  };
-  const Floats a = numbers(weight.values.bytes);
-  const Floats b = numbers(tokens.codes);
+  const Floats a = to_floats(weight.values.bytes, numbers::fp8);
+  const Floats b = to_floats(tokens.codes, numbers::fp8);
   const Floats scales = to_floats(weight.scales.bytes, DType::fp32);
   Floats y;
   for (int64_t i = 0; i < 8 * info.n; ++i) {

@@ -13,17 +13,12 @@
 namespace nmgen {
 namespace {
 
-std::vector<std::byte> encode(const std::vector<float>& values, DType dtype, Number codes) {
-  if (codes == Number::none) return from_floats(values, dtype);
-  std::vector<std::byte> bytes(values.size());
-  std::ranges::transform(values, bytes.begin(), [&](float value) {
-    return static_cast<std::byte>(codes == Number::fp8 ? Fp8::from_float(value) : static_cast<int>(value));
-  });
-  return bytes;
+std::vector<std::byte> encode(const std::vector<float>& values, DType dtype, const NumberFormat* codes) {
+  return from_floats(values, codes == nullptr ? format_of(dtype) : codes);
 }
 
 /// The operands are -1, 0 and 1, and k is small, so every sum is exact in every dtype.
-void check_product(decltype(make_cublas)& make, DType dtype, Number codes = Number::none) {
+void check_product(decltype(make_cublas)& make, DType dtype, const NumberFormat* codes = nullptr) {
   CAPTURE(name_of(dtype), name_of(codes));
   constexpr float scale = 0.5F;
   constexpr int m = 5, padded_m = 16, n = 192, k = 256;
@@ -76,16 +71,16 @@ TEST_CASE("cuSPARSELt writes row-major y from inside a graph, and declines what 
 TEST_CASE("cuBLAS multiplies 8-bit codes", "[gpu]") {
   if (!has_gpu() || !cublas_path()) return skip("no GPU, or no cuBLAS");
   const Context context;
-  const auto codes = GENERATE(Number::int8, Number::fp8);
-  if (codes == Number::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
+  const auto codes = GENERATE(numbers::int8, numbers::fp8);
+  if (codes == numbers::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
   check_product(make_cublas, GENERATE(DType::fp16, DType::bf16), codes);
 }
 
 TEST_CASE("cuSPARSELt multiplies 8-bit codes, in multiples of 32", "[gpu]") {
   if (!has_gpu() || !cusparselt_path()) return skip("no GPU, or no cuSPARSELt");
   const Context context;
-  const auto codes = GENERATE(Number::int8, Number::fp8);
-  if (codes == Number::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
+  const auto codes = GENERATE(numbers::int8, numbers::fp8);
+  if (codes == numbers::fp8 && current_device().target().arch < 89) return skip("the GPU has no fp8");
   CHECK(make_cusparselt(current_device(), {.m = 1, .n = 48, .k = 64, .codes = codes}) == nullptr);
   check_product(make_cusparselt, GENERATE(DType::fp16, DType::bf16), codes);
 }

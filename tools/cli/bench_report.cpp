@@ -62,8 +62,7 @@ struct PeerColumn {
 /// Which of the table's optional columns it has.
 struct Columns {
   explicit Columns(const std::vector<BenchRow>& rows)
-      : quantises_x(std::ranges::any_of(
-            rows, [](const BenchRow& row) { return row.weight.quant.activations != Number::none; })) {
+      : quantises_x(std::ranges::any_of(rows, [](const BenchRow& row) { return row.weight.quant.quantises_x(); })) {
     if (quantises_x) peers.push_back({"8-bit cuBLAS", &Measurement::cublas_8bit});
     if (std::ranges::any_of(rows, [](const BenchRow& row) { return row.measured.cublas_fp8.has_value(); })) {
       peers.push_back({"fp8 cuBLAS", &Measurement::cublas_fp8});

@@ -60,8 +60,7 @@ void add_layer_options(CLI::App& command, ModelChoice& model) {
   add_parsed(command, "--dtype", "DTYPE", "fp32, fp16 or bf16, in place of the layers' own",
              [&](const std::string& text) { model.dtype = parse_dtype(text); });
   add_parsed(command, "--quant", "QUANT",
-             "none, w8a16-int8, w8a16-fp8, w4a16, w8a8-int8, w8a8-fp8, w4a8-int8 or w4a8-fp8, with any options after "
-             "commas, as in w4a16,group=64,zero-points",
+             Quant::preset_names() + ", with any options after commas, as in w4a16,group=64,zero-points",
              [&](const std::string& text) {
                Quant::parse(text, DType::bf16);  // Every quant suits this dtype, so only wrong text fails here.
                model.quant = text;

@@ -26,12 +26,12 @@ constexpr DataType data_type(DType dtype) {
 
 /// Of the weight and x.
 constexpr DataType input_type(const PeerOperands& operands) {
-  if (operands.codes == Number::none) return data_type(operands.dtype);
-  return operands.codes == Number::int8 ? DataType::int8 : DataType::fp8;
+  if (operands.codes == nullptr) return data_type(operands.dtype);
+  return operands.codes == numbers::int8 ? DataType::int8 : DataType::fp8;
 }
 
 constexpr int input_bytes(const PeerOperands& operands) {
-  return operands.codes == Number::none ? size_of(operands.dtype) : 1;
+  return operands.codes == nullptr ? size_of(operands.dtype) : 1;
 }
 
 /// What NVIDIA recommends for cuBLAS on Hopper.

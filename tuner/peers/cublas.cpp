@@ -84,7 +84,7 @@ class CublasPeer : public Peer {
   /// Keeps the fastest of the algorithms that cuBLAS proposes. False if none runs.
   bool search(Device& device) {
     keep_fastest(device);
-    if (codes_ == Number::fp8) {
+    if (codes_ == numbers::fp8) {
       set_fast_accumulation(true);
       set_fast_accumulation(keep_fastest(device));
     }
@@ -96,7 +96,7 @@ class CublasPeer : public Peer {
   const void* integer_sums() const override { return sums_.get(); }
 
  private:
-  bool is_integer() const { return codes_ == Number::int8; }
+  bool is_integer() const { return codes_ == numbers::int8; }
 
   /// With this, fp8 sums stay in the tensor cores' short form to the end.
   void set_fast_accumulation(bool on) {
@@ -152,7 +152,7 @@ class CublasPeer : public Peer {
   }
 
   Context* context_;
-  Number codes_;
+  const NumberFormat* codes_;
   float scale_;
   std::shared_ptr<std::byte> sums_;
   const void* x_;

@@ -84,7 +84,7 @@ class CusparseltPeer : public Peer {
     y_matrix_ = matrix(api()->init_dense, data_type(operands.dtype), n, m, Order::column_major);
 
     // Of 8-bit operands it takes only this form, in which both run along k. Its factors are floats even for int8.
-    const auto compute = operands.codes == Number::int8 ? Compute::int32 : Compute::fp32;
+    const auto compute = operands.codes == numbers::int8 ? Compute::int32 : Compute::fp32;
     check(api()->init_matmul(context_, &matmul_, Operation::none, Operation::transpose, weight_matrix_.get(),
                              x_matrix_.get(), y_matrix_.get(), y_matrix_.get(), compute));
     // With this, the search is not bound to one compressed form.
@@ -143,7 +143,7 @@ class CusparseltPeer : public Peer {
 std::unique_ptr<Peer> make_cusparselt(Device& device, const PeerOperands& operands) {
   using namespace peers::cusparselt;
   // Checked here because the library prints when it refuses a problem.
-  if (operands.dtype == DType::fp32 || (operands.codes == Number::fp8 && device.target().arch < 89)) return nullptr;
+  if (operands.dtype == DType::fp32 || (operands.codes == numbers::fp8 && device.target().arch < 89)) return nullptr;
   const int multiple = weight_multiple_bytes / peers::input_bytes(operands);
   if (operands.n % multiple != 0 || operands.k % multiple != 0) return nullptr;
   if (!api()) return nullptr;

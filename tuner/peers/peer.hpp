@@ -25,7 +25,7 @@ struct PeerOperands {
 
   /// With `int8` or `fp8`, the weight and x are both codes of that type, a pruned weight is a zero byte, and only y has
   /// `dtype`.
-  Number codes = Number::none;
+  const NumberFormat* codes = nullptr;
   float scale = 1;  ///< Of the whole product, which costs a library least.
 };
 

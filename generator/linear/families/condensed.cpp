@@ -168,7 +168,7 @@ int run_steps(const Shape& shape, const LinearProblem& problem) {
 }
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
-  if (is_in_atoms(problem.weight) || problem.weight.quant.activations != Number::none || problem.batch < 16) return {};
+  if (is_in_atoms(problem.weight) || problem.weight.quant.quantises_x() || problem.batch < 16) return {};
   std::vector<int> token_tiles = {32, 64, 128};
   std::erase_if(token_tiles, [&](int tokens) { return tokens > std::max(problem.batch, 32); });
   // A product with a zero costs a quarter of what a load of x does that no other row shares.

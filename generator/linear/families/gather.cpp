@@ -10,7 +10,7 @@ namespace {
 using kernels::RecordLayout;
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
-  if (is_in_atoms(problem.weight) || problem.weight.quant.activations != Number::none) return {};
+  if (is_in_atoms(problem.weight) || problem.weight.quant.quantises_x()) return {};
   std::vector<int> token_tiles = {1, 2, 4, 8, 16};
   std::erase_if(token_tiles, [&](int tokens) { return tokens > problem.batch; });
   return {{"token_tile", token_tiles},

@@ -14,7 +14,7 @@ using kernels::warp_size;
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   const WeightInfo& weight = problem.weight;
-  if (is_in_atoms(weight) || weight.quant.activations != Number::none) return {};
+  if (is_in_atoms(weight) || weight.quant.quantises_x()) return {};
   if (weight.pattern.grain_columns <= 2 || problem.batch > 64) return {};
   std::vector<int> token_tiles = {1, 2, 4, 8, 16};
   std::erase_if(token_tiles,

@@ -1,0 +1,89 @@
+// The table of number formats, and their codecs.
+#include <cmath>
+#include <limits>
+
+#include "formats/numbers/codecs.hpp"
+#include "formats/numbers/number_format.hpp"
+#include "tests/support/catch.hpp"
+
+using namespace nmgen;
+
+namespace {
+
+using Floats = std::vector<float>;
+constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
+
+float rounded(float value, DType dtype) { return to_floats(from_floats({&value, 1}, dtype), dtype)[0]; }
+
+}  // namespace
+
+TEST_CASE("16-bit values convert exactly, and floats round to the nearest even one") {
+  const DType dtype = GENERATE(DType::fp16, DType::bf16);
+  std::vector<uint16_t> finite(dtype == DType::fp16 ? 0x7c00 : 0x7f80);
+  std::iota(finite.begin(), finite.end(), 0);
+  const Floats values = to_floats(std::as_bytes(std::span(finite)), dtype);
+  int wrong = 0;
+  for (size_t i = 0; i + 1 < values.size(); ++i) {
+    const float low = values[i];
+    const float high = values[i + 1];
+    const float tie = low + (high - low) / 2;
+    const bool right = low < high && rounded(-low, dtype) == -low && rounded(tie, dtype) == (i % 2 == 0 ? low : high) &&
+                       rounded(std::nextafter(tie, low), dtype) == low &&
+                       rounded(std::nextafter(tie, high), dtype) == high;
+    wrong += right ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+  CHECK(values[1] == (dtype == DType::fp16 ? 0x1p-24F : 0x1p-133F));
+  CHECK(values.back() == (dtype == DType::fp16 ? 65504.0F : 0x1.fep127F));
+  CHECK(std::isinf(rounded(std::numeric_limits<float>::max(), dtype)));
+  CHECK(std::isnan(rounded(not_a_number, dtype)));
+}
+
+TEST_CASE("fp8 converts exactly, rounds to the nearest even value, and saturates") {
+  int wrong = 0;
+  for (int bits = 0; bits < 0x7e; ++bits) {
+    const float low = Fp8::to_float(bits);
+    const float high = Fp8::to_float(bits + 1);
+    const float tie = (low + high) / 2;
+    const bool right = low < high && Fp8::from_float(-low) == (bits | 0x80) &&
+                       Fp8::from_float(tie) == bits + bits % 2 && Fp8::from_float(std::nextafter(tie, low)) == bits &&
+                       Fp8::from_float(std::nextafter(tie, high)) == bits + 1;
+    wrong += right ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+  CHECK(Fp8::to_float(1) == 0x1p-9F);
+  CHECK(Fp8::to_float(Fp8::from_float(-std::numeric_limits<float>::infinity())) == -448);
+  CHECK(std::isnan(Fp8::to_float(Fp8::from_float(std::numeric_limits<float>::quiet_NaN()))));
+}
+
+TEST_CASE("every format of up to 8 bits keeps each of its numbers in a row of any length, and saturates") {
+  for (const NumberFormat& format : number_formats()) {
+    if (format.bits > 8) continue;
+    CAPTURE(format.name);
+    CHECK(format_named(format.name) == &format);
+    Floats values;
+    std::vector<int8_t> codes;
+    for (uint32_t bits = 0; bits < 1U << format.bits; ++bits) {
+      if (std::isnan(format.to_float(bits))) continue;
+      values.push_back(format.to_float(bits));
+      codes.push_back(static_cast<int8_t>(bits));
+    }
+    CHECK(std::ranges::min(values) == format.lowest);
+    CHECK(std::ranges::max(values) == format.largest);
+    CHECK(format.nearest(-1e6) == format.lowest);
+    CHECK(format.nearest(1e6) == format.largest);
+    for (int shorter = 0; shorter < 3; ++shorter, values.pop_back(), codes.pop_back()) {
+      const std::vector<std::byte> row = from_floats(values, &format);
+      Floats decoded(values.size());
+      format.decode(row.data(), decoded);
+      CHECK(decoded == values);
+      std::vector<std::byte> stored(row.size());
+      store_codes(&format, codes, stored.data());
+      CHECK((stored == row));
+    }
+  }
+}
+
+TEST_CASE("codes that share a byte lie lowest first, and zeros fill the last") {
+  CHECK((from_floats(Floats{1, -2, -8}, numbers::int4) == std::vector{std::byte{0xe1}, std::byte{0x08}}));
+}
