@@ -68,14 +68,14 @@ struct Totals {
 template <class Element>
 Totals totals_of(std::span<const std::byte> values) {
   using Bits = typename Element::Bits;
-  constexpr int64_t lanes = 256;  // Each has a sum of its own, so that the loop is vectorised.
+  constexpr int64_t partial_sums = 256;  // Each has a sum of its own, so that the loop is vectorised.
   const Bits infinity = Element::from_float(INFINITY);
   const int64_t count = std::ssize(values) / static_cast<int64_t>(sizeof(Bits));
-  std::array<double, lanes> squares{};
+  std::array<double, partial_sums> squares{};
   Totals totals;
-  for (int64_t first = 0; first < count; first += lanes) {
+  for (int64_t first = 0; first < count; first += partial_sums) {
     Bits non_zeros = 0;
-    for (int64_t lane = 0; lane < std::min(lanes, count - first); ++lane) {
+    for (int64_t lane = 0; lane < std::min(partial_sums, count - first); ++lane) {
       const auto bits = load<Bits>(values.data(), first + lane);
       const auto if_finite = static_cast<Bits>(-static_cast<Bits>((bits & infinity) != infinity));
       const double value = Element::to_float(bits & if_finite);

@@ -20,7 +20,7 @@ using cuda::driver;
 
 /// Its k leaves the rows of x unaligned, so calls need their workspaces.
 struct HostLayer {
-  static const WeightInfo info{200, 1003, DType::bf16, {2, 4}};
+  static inline const WeightInfo info{200, 1003, DType::bf16, {2, 4}};
 
   TemporaryFolder folder;
   std::vector<std::byte> values = random_matrix(info);
