@@ -5,7 +5,7 @@
 
 namespace nmgen {
 
-/// A row-major matrix in device memory, and the box of it that one tensor copy moves. Loads past its edges give zeros,
+/// A row-major matrix in device memory, and the box of it that one TMA copy moves. Loads past its edges give zeros,
 /// and stores past them are dropped.
 struct TiledMatrix {
   const void* data = nullptr;
@@ -18,7 +18,7 @@ struct TiledMatrix {
   int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
 };
 
-/// A TiledMatrix as the device's copy engine reads it.
+/// A TiledMatrix as TMA reads it.
 struct alignas(64) EncodedTensorMap {
   std::array<uint64_t, 16> opaque;
 };

@@ -1,4 +1,4 @@
-// What templates have in place of a standard library, which NVRTC lacks.
+// What templates have in place of a standard library and of CUDA's headers, which NVRTC lacks.
 #pragma once
 
 namespace kernels {
@@ -24,8 +24,10 @@ struct fp8 {
   u8 bits;
 };
 
-/// Names a type of code that only exists packed.
-struct int4_code {};
+/// How a type of code is read. Each has a header in numbers/, which gives `in_word(word, index)`: one of the values
+/// that are packed in 32 bits.
+template <class Code>
+struct Number;
 
 /// Adjacent values that one instruction loads or stores.
 template <class T, int Count>
@@ -51,9 +53,9 @@ struct Conditional<false, IfTrue, IfFalse> {
 
 /// What products of T are added in.
 template <class T>
-using SumOf = typename Conditional<is_same<T, int8>, int, float>::Type;
+using AccumulatorOf = typename Conditional<is_same<T, int8>, int, float>::Type;
 
-/// Integers wrap, as the tensor cores' do: the sums of rows past the last may hold anything.
+/// Integers wrap, as the tensor cores' do: the accumulators of rows past the last may hold anything.
 constexpr int sum_of(int a, int b) { return static_cast<int>(static_cast<u32>(a) + static_cast<u32>(b)); }
 constexpr float sum_of(float a, float b) { return a + b; }
 
@@ -73,5 +75,17 @@ template <class T>
 constexpr T ceil_div(T value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
+
+/// A matrix and the size of its boxes, as the device encodes them for TMA. It must stay a kernel argument.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+/// What the host passes to read_only.cuh.
+struct ReadOnlyArguments {
+  const Words4* data;
+  i64 count;
+  u32* sink;
+};
 
 }  // namespace kernels

@@ -2,9 +2,9 @@
 // run of them, and a thread `loads` pieces of 16 bytes.
 #pragma once
 
+#include "base.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
-#include "read_only_arguments.cuh"
 
 namespace kernels {
 

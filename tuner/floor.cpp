@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "base.cuh"
 #include "generator/source.hpp"
-#include "read_only_arguments.cuh"
 #include "support/integers.hpp"
 #include "support/random.hpp"
 #include "tuner/stopwatch.hpp"

@@ -4,21 +4,19 @@
 #include <variant>
 
 #include "generator/fixed_problem.hpp"
-#include "graph/id_jobs.cuh"
-#include "graph/sort_arguments.cuh"
+#include "graph/jobs.cuh"
 #include "graph/window_jobs.cuh"
 
 namespace nmgen {
 
-// The jobs that are a function of one index, each with its header in templates/graph/.
+// The jobs that are a function of one index.
 // clang-format off
-#define NMGEN_INDEXED_JOBS(f)                                                                                       \
-  f(Clear, id_jobs) f(CopyIds, id_jobs) f(CountBelow, id_jobs) f(GatherIds, id_jobs) f(GatherPieces, id_jobs)       \
-  f(InvertOrder, id_jobs) f(CountPieces, piece_jobs) f(WritePieces, piece_jobs) f(SignRows, window_jobs)            \
-  f(MarkColumns, window_jobs) f(CountTiles, window_jobs) f(WriteColumns, window_jobs) f(WriteTileEdges, window_jobs)
+#define NMGEN_INDEXED_JOBS(f)                                                                                  \
+  f(Clear) f(CopyIds) f(CountBelow) f(GatherIds) f(GatherPieces) f(InvertOrder) f(CountPieces) f(WritePieces)  \
+  f(SignRows) f(MarkColumns) f(CountTiles) f(WriteColumns) f(WriteTileEdges)
 // clang-format on
 
-#define NMGEN_JOB_TYPE(name, header) kernels::name,
+#define NMGEN_JOB_TYPE(name) kernels::name,
 using GraphJob = std::variant<NMGEN_INDEXED_JOBS(NMGEN_JOB_TYPE) kernels::Scan, kernels::SortPass>;
 
 struct GraphJobLaunch : Call {

@@ -66,6 +66,7 @@ struct SweepShape {
   }
 };
 
+/// The first word of `function` names its template.
 Instantiation instantiate(std::string_view function, const SweepShape& shape, DType dtype, int threads,
                           const Constants& own) {
   Constants constants = {
@@ -74,7 +75,7 @@ Instantiation instantiate(std::string_view function, const SweepShape& shape, DT
   return {.name = fmt::format("nmgen_{}_{}x{}", function, shape.heads, shape.d),
           .function = function,
           .arguments = "AttentionArguments",
-          .includes = {fmt::format("attention/{}.cuh", function)},
+          .includes = {fmt::format("attention/{}.cuh", function.substr(0, function.find('_')))},
           .threads = threads,
           .constants = std::move(constants),
           .members = {fmt::format("using Value = {};", name_of(dtype))}};

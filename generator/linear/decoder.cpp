@@ -42,7 +42,7 @@ Decoder atom_decoder(const WeightInfo& info) {
     return {{"linear/atoms/atom_weights.cuh"},
             fmt::format("AtomWeights<Unscaled<Value>, AtomLayout{{.sparse = {}, .k = {}}}>", layout.sparse, k)};
   }
-  return {{layout.is_coded() ? "linear/atoms/coded_weights.cuh" : "linear/atoms/byte_weights.cuh"},
+  return {{layout.is_coded() ? "linear/atoms/coded_weights.cuh" : "linear/atoms/atom_weights.cuh"},
           fmt::format("{}<{},\n      AtomLayout{{.sparse = {}, .k = {}, .value_bits = {}, .operand_bits = {},\n"
                       "      .group_columns = {}, .has_scales = {}, .has_zero_points = {}}}>",
                       layout.is_coded() ? "CodedWeights" : "AtomWeights", scaling_type(info), layout.sparse, k,
@@ -68,19 +68,23 @@ void Decoder::add_to(Instantiation& code) const {
 }
 
 Decoder decoder_of(const WeightInfo& info) {
-  if (is_in_atoms(info)) return is_in_bands(info) ? band_decoder(info) : atom_decoder(info);
-  return {{"linear/records/record_weights.cuh"},
-          fmt::format("RecordWeights<{},\n      {}>", scaling_type(info), records_text(info))};
+  Decoder decoder = !is_in_atoms(info)
+                        ? Decoder{{"linear/records/record_weights.cuh"},
+                                  fmt::format("RecordWeights<{},\n      {}>", scaling_type(info), records_text(info))}
+                    : is_in_bands(info) ? band_decoder(info)
+                                        : atom_decoder(info);
+  if (info.quant.quantises_x()) decoder.headers.insert(decoder.headers.begin(), "ptx/wgmma_8bit.cuh");
+  if (!info.quant.is_none()) decoder.headers.emplace_back(info.quant.weights->device_header);
+  return decoder;
 }
 
 Decoder tensor_decoder_of(const WeightInfo& info, int parts) {
   if (is_in_atoms(info)) return decoder_of(info);
-  const auto named = [&](std::string_view file, std::string_view type, std::string_view first = "Value") {
-    return Decoder{{fmt::format("linear/records/{}.cuh", file)},
-                   fmt::format("{}<{}, {}>", type, first, records_text(info))};
+  const auto named = [&](std::string_view type, std::string_view first = "Value") {
+    return Decoder{{"linear/records/expansions.cuh"}, fmt::format("{}<{}, {}>", type, first, records_text(info))};
   };
-  if (info.dtype == DType::fp32) return named("split_records", "SplitRecords", std::to_string(parts));
-  return fits_two_of_four(info) ? named("sparse_records", "SparseRecords") : named("dense_records", "DenseRecords");
+  if (info.dtype == DType::fp32) return named("SplitRecords", std::to_string(parts));
+  return fits_two_of_four(info) ? named("SparseRecords") : named("DenseRecords");
 }
 
 void describe_column_order(const WeightInfo& weight, Instantiation& code) {

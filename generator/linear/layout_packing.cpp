@@ -65,9 +65,9 @@ void for_each_piece(const AtomLayout layout, PaddedRow& padded, int row, Move mo
     for (int word = 0; word < words; ++word) {
       move(padded.values.data(), 32 * (step * words + word), 32, atom + word_offsets[word], uint32_t{});
     }
-    const int parts = 4 * layout.position_words();
+    const int parts = 4 * layout.metadata_words();
     for (int part = 0; part < parts; ++part) {
-      move(padded.positions.data(), 16 * (parts * step + part), 16, atom + layout.position_offset(row, part),
+      move(padded.positions.data(), 16 * (parts * step + part), 16, atom + layout.metadata_offset(row, part),
            uint16_t{});
     }
   }

@@ -25,7 +25,9 @@ Instantiation instantiate(std::string_view function, const WeightInfo& weight, s
   return {.name = fmt::format("nmgen_{}_{}", function, weight.k),
           .function = function,
           .arguments = "StagingArguments",
-          .includes = {fmt::format("linear/staging/{}.cuh", function)},
+          .includes = {fmt::format("linear/staging/{}.cuh", function == "quantise_x"   ? function
+                                                            : function.ends_with("_x") ? "arrange_x"
+                                                                                       : "outliers")},
           .threads = threads,
           .constants = std::move(constants),
           .members = {fmt::format("using Value = {};", value)}};

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "generator/linear/linear_problem.hpp"
-#include "linear/staging/arguments.cuh"
+#include "linear/arguments.cuh"
 
 namespace nmgen {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "linear/warpgroup/arguments.cuh"
+#include "linear/arguments.cuh"
 
 namespace nmgen {
 namespace {
@@ -62,7 +62,7 @@ kernels::TensorMap map_of(const TiledMatrix& matrix, const Launcher& launcher) {
   return std::bit_cast<kernels::TensorMap>(launcher.encode(matrix));
 }
 
-kernels::BoxedOperand boxed(TiledMatrix matrix, const Launcher& launcher) {
+kernels::TmaOperand boxed(TiledMatrix matrix, const Launcher& launcher) {
   const kernels::TensorMap whole = map_of(matrix, launcher);
   matrix.box_rows = static_cast<int>(matrix.rows % matrix.box_rows);
   return {whole, matrix.box_rows == 0 ? whole : map_of(matrix, launcher)};

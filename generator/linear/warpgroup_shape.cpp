@@ -36,11 +36,11 @@ int WarpgroupShape::needed_registers() const {
   constexpr int for_addresses = 28;
   if (run_blocks > 0) {
     const int for_run = run_blocks * (step.atom_registers + (expands_early() ? 2 : 1) * step.expanded_registers);
-    return sum_registers() + (step.is_expanded() ? for_run + 4 : 8) + for_addresses;
+    return accum_registers() + (step.is_expanded() ? for_run + 4 : 8) + for_addresses;
   }
   const int for_codes = step.is_expanded() ? step.atom_registers + 2 * step.expanded_registers + 4 : 0;
   const int for_x_scales = step.operand_bytes == 1 ? tokens / 8 + 8 : 0;
-  return sum_registers() + std::max(for_codes + (step.operand_bytes == 1 ? 8 : 0), for_x_scales) + for_addresses;
+  return accum_registers() + std::max(for_codes + (step.operand_bytes == 1 ? 8 : 0), for_x_scales) + for_addresses;
 }
 
 std::optional<WarpgroupShape::Registers> WarpgroupShape::share_registers() const {
@@ -88,7 +88,7 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
                             warpgroups * slabs * std::max(tokens, 32) * TensorStep::x_tile_bytes * x_reads;
   const double product_cycles = std::max({read_bytes / 128, rows() * tokens * step.products / 128.0,
                                           1.5 * warpgroups * slabs * step.expansion_instructions});
-  // Another warpgroup or slab hides most of a step's waits, if the ring is deep enough.
+  // Another warpgroup or slab hides most of a step's waits, if the pipeline is deep enough.
   const double latency_cycles = skips() ? 250 : warpgroups * slabs == 1 ? 170 : stages < 5 && slabs == 1 ? 130 : 80;
   // Another warpgroup hides a promotion, and the wait before it.
   const double runs = run_blocks > 0 ? 1.0 * slabs * step.k_blocks / run_blocks : 0;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "generator/linear/tensor_step.hpp"
-#include "linear/warpgroup/arguments.cuh"
+#include "linear/arguments.cuh"
 
 namespace nmgen {
 
@@ -36,10 +36,12 @@ struct WarpgroupShape {
   int run_steps() const { return static_cast<int>(ceil_div(run_blocks, step.k_blocks)); }
   bool is_persistent() const { return split == 1 && turns == 1; }
 
-  int sum_registers() const { return (slabs + (run_blocks > 0 ? 1 : 0)) * tokens / 2; }
+  int accum_registers() const { return (slabs + (run_blocks > 0 ? 1 : 0)) * tokens / 2; }
 
   /// Whether a run's weights are expanded while the run before it is multiplied, which takes a second buffer.
-  bool expands_early() const { return sum_registers() + run_blocks * (step.atom_registers + 2 * step.expanded_registers) <= 200; }
+  bool expands_early() const {
+    return accum_registers() + run_blocks * (step.atom_registers + 2 * step.expanded_registers) <= 200;
+  }
 
   /// Whether a tile spans several bands.
   bool skips() const { return !step.shares_x(rows()); }

@@ -1,7 +1,7 @@
 // Jobs that group rows into windows, and write their tiles. Each is called for every index below its `count`.
 #pragma once
 
-#include "graph/piece_jobs.cuh"
+#include "graph/jobs.cuh"
 
 namespace kernels {
 

@@ -6,14 +6,14 @@
 //
 // Values that are operands already lie in two halves, the even rows and then the odd ones:
 //
-//   half          | matrix 0 | matrix 1 | matrix 2 | ... | positions of 16 lanes |
+//   half          | matrix 0 | matrix 1 | matrix 2 | ... | metadata of 16 lanes |
 //
 // A matrix is 16 bytes from each of eight rows, which wgmma reads in place and of which each lane loads one word for
 // mma. Two from each half make a fragment.
 //
 // Codes, which are narrower than operands, lie lane by lane. One stored word expands to two or four of a fragment's.
 //
-//   coded atom    | 16 bytes of lanes 0..31 | ... | positions of 32 lanes | scales | zero points |
+//   coded atom    | 16 bytes of lanes 0..31 | ... | metadata of 32 lanes | scales | zero points |
 //
 // Integer codes are stored with half their range added. A scale or zero point is 16 bits for each row of each group.
 #pragma once
@@ -41,7 +41,7 @@ struct AtomLayout {
   constexpr int fragments() const { return x_tiles() * (sparse ? 2 : 4); }
   constexpr int values_per_row() const { return sparse ? columns() / 2 : columns(); }
   constexpr int value_bytes() const { return rows * values_per_row() * value_bits / 8; }
-  constexpr int position_words() const { return sparse ? columns() / 64 : 0; }  ///< In each lane.
+  constexpr int metadata_words() const { return sparse ? columns() / 64 : 0; }  ///< In each lane.
   constexpr int groups() const { return ceil_div(columns(), group_columns); }
   constexpr int atom_bytes() const { return zero_point_offset(0, has_zero_points ? groups() : 0); }
   constexpr int half_bytes() const { return atom_bytes() / 2; }
@@ -75,19 +75,19 @@ struct AtomLayout {
   static constexpr int magnitude_bit(int bit) { return bit / 32 * 32 + bit % 8 * 4 + bit % 32 / 8 * 4; }
   static constexpr int sign_bit(int bit) { return bit / 8 * 8 + 7 - bit % 8; }
 
-  constexpr int lane_positions_offset(int lane, int word) const {
+  constexpr int lane_metadata_offset(int lane, int word) const {
     if (is_coded()) return value_bytes() + (word * warp_size + lane) * 4;
     return lane / 16 * half_bytes() + value_bytes() / 2 + (word * 16 + lane % 16) * 4;
   }
 
   /// Of the 16 bits that place a row's values in columns 16·part and on, two bits for each.
-  constexpr int position_offset(int row, int part) const {
+  constexpr int metadata_offset(int row, int part) const {
     const int lane = operand_bits == 16 ? part % 4 : part % 4 / 2 * 2 + row % 2;
-    return lane_positions_offset(row / 2 * 4 + lane, part / 4) + (operand_bits == 16 ? row : part) % 2 * 2;
+    return lane_metadata_offset(row / 2 * 4 + lane, part / 4) + (operand_bits == 16 ? row : part) % 2 * 2;
   }
 
   constexpr int scale_offset(int row, int group) const {
-    return value_bytes() + warp_size * 4 * position_words() + (group * rows + row) * 2;
+    return value_bytes() + warp_size * 4 * metadata_words() + (group * rows + row) * 2;
   }
 
   constexpr int zero_point_offset(int row, int group) const {

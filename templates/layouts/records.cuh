@@ -1,10 +1,10 @@
 // Weights of any pattern and type, as compact as the packed file has them.
 //
-// A record is a few consecutive groups of one row: their values, and then their positions. A chunk interleaves the
-// records of 16 rows, the even rows first: in runs of words, and what is left word by word. Chunks run along k, and
-// then down the rows.
+// A record is a few consecutive groups of one row: their values, and then their positions, as metadata. A chunk
+// interleaves the records of 16 rows, the even rows first: in runs of words, and what is left word by word. Chunks run
+// along k, and then down the rows.
 //
-//   record   | values ...           | positions |
+//   record   | values ...           | metadata  |
 //   chunk    | run 0 of 16 rows | run 1 of 16 rows | word 8 of 16 rows | word 9 of 16 rows |
 //
 // Rows that share a grain each hold a copy of its position.
@@ -77,9 +77,9 @@ struct RecordLayout {
     return ((word / run_words * rows + place) * run_words + word % run_words) * 4;
   }
 
-  /// Up to 32 bits of a record's positions. `word(i)` is the record's word i.
+  /// Up to 32 bits of a record's metadata. `word(i)` is the record's word i.
   template <class Word>
-  constexpr u32 position_field(const Word& word, int first_bit, int bits) const {
+  constexpr u32 metadata_field(const Word& word, int first_bit, int bits) const {
     if (bits == 0) return 0;
     const int first = value_words() + first_bit / 32;
     const int shift = first_bit % 32;

@@ -1,4 +1,4 @@
-// What the host passes to a linear kernel.
+// What the host passes to the kernels of a linear layer.
 #pragma once
 
 #include "base.cuh"
@@ -23,6 +23,49 @@ struct LinearArguments {
   const float* addend;  ///< The outliers' products: [m, n rounded up to even], in the order of the layout's rows.
 
   bool constant_weights;  ///< No kernel that may still be running writes them, so they may be read before the wait.
+};
+
+/// For the kernels that prepare x for a product.
+struct StagingArguments {
+  const u8* weights;
+  const void* x;
+  i64 m;
+  i64 x_stride;
+  bool constant_weights;  ///< As in LinearArguments.
+
+  // The rest is the workspace.
+  void* staged_x;        ///< [m, padded_k], in the order of the layout's columns.
+  i64 staged_stride;     ///< Only of x that is spread or transposed.
+  float* x_scales;       ///< [m]
+  float* column_maxima;  ///< [k rounded up to 32]
+  u32* outlier_mask;     ///< One bit for each column.
+  int* outlier_count;
+  int* outlier_columns;  ///< Largest first.
+  float* addend;         ///< As in LinearArguments.
+};
+
+/// An operand that is loaded in boxes of whole rows. TMA is several times slower at filling rows past the
+/// end with zeros than at loading them, so the last box has a map of its own that stops there.
+struct TmaOperand {
+  TensorMap whole;
+  TensorMap last;
+};
+
+/// A box is at most 256 words wide, so a larger atom is a box by itself, of this many rows.
+constexpr int widest_box_bytes = 256 * 8;
+constexpr int large_atom_rows = 4;
+
+/// An atom's bytes in a stage, where each box starts at a multiple of 128.
+constexpr int atom_room(int atom_bytes) {
+  return atom_bytes > widest_box_bytes ? ceil_div(atom_bytes, 128) * 128 : atom_bytes;
+}
+
+struct WarpgroupArguments {
+  TmaOperand weights;  ///< In words of 8 bytes. A row is a strip of atoms, or part of a large one.
+  TmaOperand x;
+  TensorMap y;
+  LinearArguments call;
+  bool has_y_map;  ///< TMA needs rows that are aligned to 16 bytes.
 };
 
 }  // namespace kernels

@@ -5,31 +5,29 @@
 // the kept values side by side, and x transposed, so that a position names one stretch of adjacent tokens.
 //
 //   values     offsets          x   token 0 1 2 3 ...
-//   | a b c |  | 1 4 6 |     column 1   . . . . .         sums += a · column 1 + b · column 4 + c · column 6
+//   | a b c |  | 1 4 6 |     column 1   . . . . .         accum += a · column 1 + b · column 4 + c · column 6
 //                            column 4   . . . . .
 //
 // A thread loads x once for all of its rows that share a grain.
 #pragma once
 
-#include "linear/condensed/cluster_sum.cuh"
-#include "linear/condensed/row_decoder.cuh"
+#include "linear/condensed/stage.cuh"
 #include "linear/condensed/warp_tile.cuh"
-#include "linear/condensed/x_transposer.cuh"
-#include "linear/tile_order.cuh"
+#include "linear/rasterisation.cuh"
 
 namespace kernels {
 
 template <class Config>
 class CondensedBlock {
-  using Order = TileOrder<Config::n, Config::row_tile, Config::token_tile>;
+  using Order = Rasterisation<Config::n, Config::row_tile, Config::token_tile>;
   using Stage = CondensedStage<Config>;
-  using Sum = ClusterSum<Config>;
+  using Accumulator = SplitK<Config>;
   static constexpr int split = Config::split;
   static constexpr int decoded_rows = Config::row_tile / Config::threads;  ///< By each thread.
 
   struct Ending {
-    typename WarpTile<Config>::Transit transits[Sum::owned_warps];
-    typename Conditional<(split > 1), typename Sum::Inbox, u8>::Type inbox;
+    typename WarpTile<Config>::Transit transits[Accumulator::owned_warps];
+    typename Conditional<(split > 1), typename Accumulator::Inbox, u8>::Type inbox;
   };
   struct Shared {
     union {
@@ -48,7 +46,7 @@ class CondensedBlock {
     const int first_step = i64{rank} * Stage::steps / split;
     const int end_step = i64{rank + 1} * Stage::steps / split;
 
-    if constexpr (split > 1) Sum::open(&shared().inbox_full);
+    if constexpr (split > 1) Accumulator::open(&shared().inbox_full);
     if (!arguments_.constant_weights) ptx::wait_for_previous_kernel();
     load_weights(first_step, /*streams=*/true);
     ptx::wait_for_previous_kernel();
@@ -89,7 +87,7 @@ class CondensedBlock {
 
   static int tile_row(int i) { return i * Config::threads + ptx::thread_index(); }
 
-  /// Rows past n repeat the last, and their sums are never stored.
+  /// Rows past n repeat the last, and their accumulators are never stored.
   int weight_row(int i) const { return smaller(corner_.row + tile_row(i), Config::n - 1); }
 
   void load_weights(int step, bool streams) {
@@ -107,7 +105,7 @@ class CondensedBlock {
     Ending& ending = shared().ending;
     if constexpr (split == 1) {
       ptx::sync_block();
-    } else if (!Sum::add(tile_.sums, ending.inbox, &shared().inbox_full)) {
+    } else if (!Accumulator::add(tile_.accum, ending.inbox, &shared().inbox_full)) {
       return;
     }
     tile_.store(arguments_, corner_.row, corner_.token, ending.transits[ptx::thread_index() / warp_size / split]);
@@ -122,6 +120,7 @@ class CondensedBlock {
 
 template <class Config>
 void condensed(const LinearArguments& arguments) {
+  static_assert(GatherWeights<typename Config::Weights>);
   CondensedBlock<Config>(arguments).run();
 }
 

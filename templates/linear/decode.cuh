@@ -1,8 +1,8 @@
 // Small batches on the tensor cores, from sm_80 on.
 //
 // A block owns `row_tile` rows by `token_tile` tokens, and a warp all of that for some steps of k
-// (linear/sliced_tile.cuh). A warp copies its atoms and x into a ring of its own in shared memory, so the mainloop has
-// no block barrier, and it uses each piece of x for every strip.
+// (linear/sliced_tile.cuh). A warp copies its atoms and x into a pipeline of its own in shared memory, so the mainloop
+// has no block barrier, and it uses each piece of x for every strip.
 //
 //              step 0    step 1    step 2    step 3    step 4
 //   strip 0  | warp 0  | warp 1  | warp 2  | warp 3  | warp 0  | ...
@@ -10,9 +10,9 @@
 #pragma once
 
 #include "layouts/atoms.cuh"
+#include "linear/epilogue.cuh"
 #include "linear/mma_step.cuh"
 #include "linear/sliced_tile.cuh"
-#include "linear/strip_sums.cuh"
 
 namespace kernels {
 
@@ -36,7 +36,7 @@ struct DecodeMainloop {
   const Tile& tile;
   const u8* weights = arguments.weights + Weights::atom_offset(tile.first_row / AtomLayout::rows, tile.first_step);
   Copier x{arguments, {tile.first_row, tile.first_token, tile.tokens, tile.first_step, Tile::slices, tile.lane}};
-  typename Weights::Sum sums[strips][4 * token_groups];
+  typename Weights::Accumulator accum[strips][4 * token_groups];
   int slot_steps[Config::depth];
 
   void load_weights(int slot, int ahead) {
@@ -44,7 +44,7 @@ struct DecodeMainloop {
     slot_steps[slot] = tile.first_step + ahead;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {
-      // Strips past the last are left as they were: their sums are never stored.
+      // Strips past the last are left as they were: their accumulators are never stored.
       const bool exists = strip_count % strips == 0 || tile.first_row / AtomLayout::rows + i < strip_count;
       if (exists) tile.scratch()[slot].atoms[i].copy(weights + Weights::atom_offset(i, ahead), tile.lane);
     }
@@ -62,20 +62,20 @@ struct DecodeMainloop {
     ptx::wait_for_copies<Config::depth - 1>();
     ptx::sync_warp();
     const Slot& from = tile.scratch()[slot];
-    multiply_step<Weights>(sums, from.atoms, from.x, 0, tile.lane,
+    multiply_step<Weights>(accum, from.atoms, from.x, 0, tile.lane,
                            {arguments.weights, tile.first_row, slot_steps[slot]});
     ptx::sync_warp();
   }
 
-  void leave_sums() {
-    using Sums = StripSums<8 * token_groups>;
+  void leave_accum() {
+    using Accum = StripAccum<8 * token_groups>;
 #pragma unroll
     for (int i = 0; i < strips; ++i) {
 #pragma unroll
-      for (int j = 0; j < Sums::count; ++j) {
-        const int token = lane_token(tile.lane) + Sums::token_offset(j);
+      for (int j = 0; j < Accum::count; ++j) {
+        const int token = lane_token(tile.lane) + Accum::token_offset(j);
         if (token < Config::token_tile)
-          tile.sums(token, (i * AtomLayout::rows + lane_row(tile.lane)) / 2) = Sums::pair_of(sums[i], j);
+          tile.accum(token, (i * AtomLayout::rows + lane_row(tile.lane)) / 2) = Accum::pair_of(accum[i], j);
       }
     }
   }
@@ -83,6 +83,7 @@ struct DecodeMainloop {
 
 template <class Config>
 void decode(const LinearArguments& arguments) {
+  static_assert(TensorWeights<typename Config::Weights>);
   run_sliced<DecodeMainloop<Config>>(arguments);
 }
 

@@ -1,29 +1,62 @@
-// From sums to y: scales, bias, activation, gate, residual, and one rounding.
+// From accumulators to y: scales, bias, activation, gate, residual, and one rounding.
 //
-// Every family gives a thread the sums of two adjacent rows of the weight. They are two columns of y or, in a gated
-// layer, whose rows are interleaved when it is loaded, the gate and the up projection of one.
+// Every family gives a thread the accumulators of two adjacent rows of the weight. They are two columns of y or, in a
+// gated layer, whose rows are interleaved when it is loaded, the gate and the up projection of one.
 #pragma once
 
-#include "linear/activations.cuh"
 #include "linear/arguments.cuh"
-#include "numbers.cuh"
+#include "numbers/floats.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/numbers.cuh"
 
 namespace kernels {
 
-using SumPair = Vector<float, 2>;
+/// Each passes a NaN on, as PyTorch's does.
+namespace activations {
 
-template <class Sum>
-SumPair as_floats(Vector<Sum, 2> sums) {
-  return {static_cast<float>(sums.at[0]), static_cast<float>(sums.at[1])};
+inline float times_sigmoid(float value, float argument) {
+  constexpr float log2_e = 1.44269504F;
+  return ptx::fast_divide(value, 1.0F + ptx::fast_exp2(-log2_e * argument));
 }
 
-/// The sums of a single token.
-struct TokenSums {
+/// The chance that a standard normal number exceeds `x`, to within 2e-7 for any x ≥ 0. The polynomial is a minimax fit.
+/// An error function takes over twice the instructions, which a tile repeats for each of its accumulators.
+inline float normal_tail(float x) {
+  constexpr float coefficients[] = {3.9377657e-5F, -1.8618008e-4F, -1.3693672e-4F, 7.0634205e-3F,
+                                    -5.249618e-2F, -0.4592082F,    -1.1511052F,    -1.0F};
+  float exponent = -2.8349098e-6F;
+#pragma unroll
+  for (const float coefficient : coefficients) exponent = exponent * x + coefficient;
+  return ptx::fast_exp2(exponent);
+}
+
+inline float none(float x) { return x; }
+inline float relu(float x) { return x < 0 ? 0 : x; }
+inline float silu(float x) { return times_sigmoid(x, x); }
+
+inline float gelu(float x) {
+  const float tail = normal_tail(ptx::magnitude(x));
+  return x * (x < 0 ? tail : 1.0F - tail);
+}
+
+/// (1 + tanh u) / 2 is the sigmoid of 2u.
+inline float gelu_tanh(float x) { return times_sigmoid(x, 1.59576912F * x * (1.0F + 0.044715F * x * x)); }
+
+}  // namespace activations
+
+using AccumPair = Vector<float, 2>;
+
+template <class Accumulator>
+AccumPair as_floats(Vector<Accumulator, 2> accum) {
+  return {static_cast<float>(accum.at[0]), static_cast<float>(accum.at[1])};
+}
+
+/// The accumulators of a single token.
+struct TokenAccum {
   static constexpr int count = 1;
   static constexpr int token_offset(int /*i*/) { return 0; }
 
-  SumPair pairs[count];
+  AccumPair pairs[count];
 };
 
 template <class Config>
@@ -32,8 +65,8 @@ class Epilogue {
   using Scaling = typename Config::Weights::Scaling;
 
  public:
-  /// Starts to load the bias and scales of rows `row` and `row + 1`, so make it before the sums are needed. They may be
-  /// past n.
+  /// Starts to load the bias and scales of rows `row` and `row + 1`, so make it before the accumulators are needed.
+  /// They may be past n.
   Epilogue(const LinearArguments& arguments, int row) : arguments_(arguments), column_(Config::gated ? row / 2 : row) {
     if (Scaling::has_row_scales && row < Config::n) {
       scales_ = {Scaling::row_scale(arguments.weights, row), Scaling::row_scale(arguments.weights, row + 1)};
@@ -52,95 +85,131 @@ class Epilogue {
     }
   }
 
-  // Both steps take `sums.pairs[i]`, which belongs to token `first_token + Sums::token_offset(i)`, and pass over the
+  // Both steps take `accum.pairs[i]`, which belongs to token `first_token + Accum::token_offset(i)`, and pass over the
   // tokens past m. The loops are unrolled over a tile, so each choice that is made at run time stands outside them.
 
-  /// Turns the sums into outputs, not yet rounded.
-  template <class Sums>
-  void finish(i64 first_token, Sums& sums) const {
-    if constexpr (Scaling::has_row_scales || has_x_scales) scale(first_token, sums);
+  /// Turns the accumulators into outputs, not yet rounded.
+  template <class Accum>
+  void finish(i64 first_token, Accum& accum) const {
+    if constexpr (Scaling::has_row_scales || has_x_scales) scale(first_token, accum);
 #pragma unroll
-    for (int i = 0; i < Sums::count; ++i) sums.pairs[i] = activate(sums.pairs[i]);
+    for (int i = 0; i < Accum::count; ++i) accum.pairs[i] = activate(accum.pairs[i]);
     if (const T* residual = static_cast<const T*>(arguments_.residual)) {
-      for_each_token(residual, arguments_.residual_stride, first_token, sums, [&](const T* from, SumPair& pair) {
+      for_each_token(residual, arguments_.residual_stride, first_token, accum, [&](const T* from, AccumPair& pair) {
         pair.at[0] += ptx::to_float(from[0]);
         if (has_second()) pair.at[1] += ptx::to_float(from[1]);
       });
     }
   }
 
-  template <class Sums>
-  void write(i64 first_token, Sums& sums) const {
+  template <class Accum>
+  void write(i64 first_token, Accum& accum) const {
     T* y = static_cast<T*>(arguments_.y);
     if (has_second() && reinterpret_cast<u64>(y) % (2 * sizeof(T)) == 0 && arguments_.y_stride % 2 == 0) {
-      for_each_token(y, arguments_.y_stride, first_token, sums,
-                     [](T* to, SumPair pair) { store_pair(to, pair.at[0], pair.at[1]); });
+      for_each_token(y, arguments_.y_stride, first_token, accum,
+                     [](T* to, AccumPair pair) { store_pair(to, pair.at[0], pair.at[1]); });
     } else {
-      for_each_token(y, arguments_.y_stride, first_token, sums, [&](T* to, SumPair pair) {
+      for_each_token(y, arguments_.y_stride, first_token, accum, [&](T* to, AccumPair pair) {
         to[0] = round_to<T>(pair.at[0]);
         if (has_second()) to[1] = round_to<T>(pair.at[1]);
       });
     }
   }
 
-  template <class Sums>
-  void store(i64 first_token, Sums sums) const {
-    finish(first_token, sums);
-    write(first_token, sums);
+  template <class Accum>
+  void store(i64 first_token, Accum accum) const {
+    finish(first_token, accum);
+    write(first_token, accum);
   }
 
  private:
   static constexpr int columns = Config::gated ? Config::n / 2 : Config::n;
   static constexpr bool has_x_scales = sizeof(typename Scaling::Operand) == 1;
 
-  template <class Sums>
-  void scale(i64 first_token, Sums& sums) const {
+  template <class Accum>
+  void scale(i64 first_token, Accum& accum) const {
     // Multiplying each offset by the stride would keep them all in registers through the mainloop.
     const bool is_shared = !has_x_scales || (Scaling::layout().has_x_scale && arguments_.x_scale_stride == 0);
     const int own_scales = is_shared ? 0 : static_cast<int>(arguments_.m - first_token);
     const float shared = has_x_scales && is_shared ? *arguments_.x_scales : 1;
 #pragma unroll
-    for (int i = 0; i < Sums::count; ++i) {
-      const int token = Sums::token_offset(i);
+    for (int i = 0; i < Accum::count; ++i) {
+      const int token = Accum::token_offset(i);
       const float x_scale = token < own_scales ? (arguments_.x_scales + first_token)[token] : shared;
-      sums.pairs[i] = {sums.pairs[i].at[0] * x_scale * scales_.at[0], sums.pairs[i].at[1] * x_scale * scales_.at[1]};
+      accum.pairs[i] = {accum.pairs[i].at[0] * x_scale * scales_.at[0], accum.pairs[i].at[1] * x_scale * scales_.at[1]};
     }
     if constexpr (Config::has_outliers) {
       // `for_each_token` moves on by this thread's column, and the addend has two for each of a gated layer's.
       const float* addend = arguments_.addend + (Config::gated ? column_ : 0);
-      for_each_token(addend, ceil_div(Config::n, 2) * 2, first_token, sums, [](const float* from, SumPair& pair) {
+      for_each_token(addend, ceil_div(Config::n, 2) * 2, first_token, accum, [](const float* from, AccumPair& pair) {
         pair = {pair.at[0] + from[0], pair.at[1] + from[1]};
       });
     }
   }
 
-  template <class Element, class Sums, class Visit>
-  void for_each_token(Element* matrix, i64 stride, i64 first_token, Sums& sums, Visit visit) const {
+  template <class Element, class Accum, class Visit>
+  void for_each_token(Element* matrix, i64 stride, i64 first_token, Accum& accum, Visit visit) const {
     if (column_ >= columns) return;
     const int tokens =
-        static_cast<int>(smaller<i64>(arguments_.m - first_token, Sums::token_offset(Sums::count - 1) + 1));
+        static_cast<int>(smaller<i64>(arguments_.m - first_token, Accum::token_offset(Accum::count - 1) + 1));
     matrix += first_token * stride + column_;
 #pragma unroll
-    for (int i = 0; i < Sums::count; ++i) {
+    for (int i = 0; i < Accum::count; ++i) {
       // No load passes a branch. Four tokens' loads overlap, and more would spill a wide tile's registers.
-      if (i % 4 == 0 && Sums::token_offset(i) >= tokens) break;
-      if (Sums::token_offset(i) < tokens) visit(matrix, sums.pairs[i]);
-      matrix += (Sums::token_offset(i + 1) - Sums::token_offset(i)) * stride;
+      if (i % 4 == 0 && Accum::token_offset(i) >= tokens) break;
+      if (Accum::token_offset(i) < tokens) visit(matrix, accum.pairs[i]);
+      matrix += (Accum::token_offset(i + 1) - Accum::token_offset(i)) * stride;
     }
   }
 
   bool has_second() const { return !Config::gated && (columns % 2 == 0 || column_ + 1 < columns); }
 
-  SumPair activate(SumPair sums) const {
-    const float first = Config::activate(sums.at[0] + ptx::to_float(bias_[0]));
-    const float second = sums.at[1] + ptx::to_float(bias_[1]);
-    return Config::gated ? SumPair{first * second, 0} : SumPair{first, Config::activate(second)};
+  AccumPair activate(AccumPair accum) const {
+    const float first = Config::activate(accum.at[0] + ptx::to_float(bias_[0]));
+    const float second = accum.at[1] + ptx::to_float(bias_[1]);
+    return Config::gated ? AccumPair{first * second, 0} : AccumPair{first, Config::activate(second)};
   }
 
   const LinearArguments& arguments_;
   int column_;
   T bias_[2] = {};
-  SumPair scales_ = {1, 1};
+  AccumPair scales_ = {1, 1};
+};
+
+// The accumulators that the tensor cores leave in a warp for one strip of 16 rows: four in each lane for every eight
+// tokens.
+
+/// The first of a lane's two rows, and the first of its tokens.
+constexpr int lane_row(int lane) { return lane / 4 * 2; }
+constexpr int lane_token(int lane) { return lane % 4 * 2; }
+
+/// Each of `part`, times the scale of its row.
+template <int Count>
+void add_scaled(float* accum, const float (&part)[Count], Vector<float, 2> scales) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) accum[i] += part[i] * scales.at[i % 4 / 2];
+}
+
+/// A lane's accumulators as the epilogue takes them.
+template <int Tokens>
+struct StripAccum {
+  static constexpr int count = Tokens / 4;
+
+  /// How far the token of `pairs[i]` is from the lane's first.
+  static constexpr int token_offset(int i) { return i / 2 * 8 + i % 2; }
+
+  template <class Accumulator>
+  static Vector<Accumulator, 2> pair_of(const Accumulator (&accum)[Tokens / 2], int i) {
+    return {accum[i / 2 * 4 + i % 2], accum[i / 2 * 4 + i % 2 + 2]};
+  }
+
+  template <class Accumulator>
+  explicit StripAccum(const Accumulator (&accum)[Tokens / 2]) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) pairs[i] = as_floats(pair_of(accum, i));
+  }
+
+  AccumPair pairs[count];
 };
 
 }  // namespace kernels

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "linear/arguments.cuh"
-#include "linear/column_order.cuh"
-#include "numbers.cuh"
+#include "linear/scaling.cuh"
+#include "numbers/floats.cuh"
 #include "ptx/thread.cuh"
 
 namespace kernels {
 
 template <class Config>
 void expand(const LinearArguments& arguments) {
+  static_assert(ScalarWeights<typename Config::Weights>);
   using T = typename Config::Value;
   constexpr int runs = ceil_div(Config::k, Config::run_columns);
   const int row = ptx::block_index() / runs;

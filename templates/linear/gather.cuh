@@ -39,10 +39,10 @@ struct GatherMainloop {
   const T* own_x = static_cast<const T*>(arguments.x) + tile.first_token * arguments.x_stride + own_column;
   typename Weights::Record records[Config::depth][rows];
   Window x[Config::depth][Weights::windows];
-  float sums[rows][tokens];
+  float accum[rows][tokens];
   int first_columns[Config::depth];
 
-  /// Rows past the layout's repeat its last 32, and their sums are never stored.
+  /// Rows past the layout's repeat its last 32, and their accumulators are never stored.
   int weight_row(int i) const {
     constexpr int last = (Config::n - 1) / warp_size * warp_size;
     return (i == 0 ? tile.first_row : smaller(tile.first_row + i * warp_size, last)) + row;
@@ -82,10 +82,10 @@ struct GatherMainloop {
     for (int i = 0; i < Weights::windows * rows; ++i) multiply_window(slot, i / rows, i % rows);
   }
 
-  void leave_sums() {
+  void leave_accum() {
 #pragma unroll
     for (int i = 0; i < rows * tokens; ++i) {
-      tile.sums(i % tokens, (i / tokens * warp_size + row) / 2).at[row % 2] = sums[i / tokens][i % tokens];
+      tile.accum(i % tokens, (i / tokens * warp_size + row) / 2).at[row % 2] = accum[i / tokens][i % tokens];
     }
   }
 
@@ -97,12 +97,12 @@ struct GatherMainloop {
         const float code = Weights::code([&](int word) { return record.words[word]; }, kept * width + column);
         const int in_row = first_columns[slot] + (window * Weights::window_grains + grain) * width + column;
         const float weight = Weights::operand(arguments.weights, weight_row(own_row), in_row, code);
-        accumulate(sums[own_row], weight, x[slot][window], grain, column);
+        accumulate(accum[own_row], weight, x[slot][window], grain, column);
       }
     });
   }
 
-  static void accumulate(float (&sums)[tokens], float weight, const Window& window, u32 grain, int column) {
+  static void accumulate(float (&accum)[tokens], float weight, const Window& window, u32 grain, int column) {
 #pragma unroll
     for (int token = 0; token < tokens; token += tokens_per_word) {
       u32 word = ptx::shuffle(pack(&window[0][column][token]), grain);
@@ -111,7 +111,7 @@ struct GatherMainloop {
         word = grain < warp_size ? word : second;
       }
 #pragma unroll
-      for (int i = 0; i < tokens_per_word; ++i) sums[token + i] += weight * unpack(word, i);
+      for (int i = 0; i < tokens_per_word; ++i) accum[token + i] += weight * unpack(word, i);
     }
   }
 
@@ -126,6 +126,7 @@ struct GatherMainloop {
 
 template <class Config>
 void gather(const LinearArguments& arguments) {
+  static_assert(GatherWeights<typename Config::Weights>);
   run_sliced<GatherMainloop<Config>>(arguments);
 }
 

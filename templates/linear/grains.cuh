@@ -65,7 +65,7 @@ struct GrainsMainloop {
   bool is_aligned =
       reinterpret_cast<u64>(arguments.x) % sizeof(Run) == 0 && arguments.x_stride % Config::run_values == 0;
   Loaded loaded[Config::depth];
-  float sums[Config::token_tile];
+  float accum[Config::token_tile];
 
   void load_weights(int slot, int ahead) {
     const Step step{static_cast<u32>(tile.first_step + ahead)};
@@ -113,21 +113,22 @@ struct GrainsMainloop {
         const bool exists = step.has_value(first) && (Config::k % group_columns == 0 || columns[first] < Config::k);
         const Packed<T, Count> run = exists ? *from : Packed<T, Count>{};
 #pragma unroll
-        for (int i = 0; i < Count; ++i) sums[token] += weights[first + i] * run[i];
+        for (int i = 0; i < Count; ++i) accum[token] += weights[first + i] * run[i];
       }
     }
   }
 
-  void leave_sums() {
+  void leave_accum() {
 #pragma unroll
     for (int token = 0; token < Config::token_tile; ++token) {
-      tile.sums(token, tile.lane / 2).at[tile.lane % 2] = sums[token];
+      tile.accum(token, tile.lane / 2).at[tile.lane % 2] = accum[token];
     }
   }
 };
 
 template <class Config>
 void grains(const LinearArguments& arguments) {
+  static_assert(GatherWeights<typename Config::Weights>);
   run_sliced<GrainsMainloop<Config>>(arguments);
 }
 

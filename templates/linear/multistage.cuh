@@ -1,15 +1,15 @@
 // Larger batches on the tensor cores, from sm_80 on.
 //
 // A block owns `row_tile` rows by `token_tile` tokens, and its warps divide both. All threads copy each step of k into
-// a ring of stages in shared memory, `stages - 1` steps ahead of the products.
+// the stages of a pipeline in shared memory, `stages - 1` steps ahead of the products.
 //
 //   stage   | atom of strip 0 | atom of strip 1 | ... | the same columns of each token |
 #pragma once
 
 #include "layouts/atoms.cuh"
+#include "linear/epilogue.cuh"
 #include "linear/mma_step.cuh"
-#include "linear/strip_sums.cuh"
-#include "linear/tile_order.cuh"
+#include "linear/rasterisation.cuh"
 #include "ptx/thread.cuh"
 
 namespace kernels {
@@ -17,7 +17,7 @@ namespace kernels {
 template <class Config>
 class MultistageBlock {
   using Weights = typename Config::Weights;
-  using Order = TileOrder<Config::n, Config::row_tile, Config::token_tile>;
+  using Order = Rasterisation<Config::n, Config::row_tile, Config::token_tile>;
   static constexpr int block_strips = Config::row_tile / AtomLayout::rows;
   static constexpr int warp_strips = block_strips / Config::row_warps;
   static constexpr int warp_tokens = Config::token_tile / Config::token_warps;
@@ -59,7 +59,7 @@ class MultistageBlock {
         x_.copy(stage(step + lead).x, step + lead);
       }
       ptx::commit_copies();
-      multiply_step<Weights>(sums_, &stage(step).atoms[warp_strip_], stage(step).x, warp_token_, lane_,
+      multiply_step<Weights>(accum_, &stage(step).atoms[warp_strip_], stage(step).x, warp_token_, lane_,
                              {arguments_.weights, corner_.row + warp_strip_ * AtomLayout::rows, step});
     }
     store();
@@ -71,7 +71,7 @@ class MultistageBlock {
   void copy_weights(int step) const {
     const int first_strip = corner_.row / AtomLayout::rows;
     const u8* from = arguments_.weights + Weights::atom_offset(first_strip, step);
-    // Strips past the last are left as they were: their sums are never stored.
+    // Strips past the last are left as they were: their accumulators are never stored.
     const int strips = Config::n % Config::row_tile == 0
                            ? block_strips
                            : smaller(block_strips, ceil_div(Config::n, AtomLayout::rows) - first_strip);
@@ -86,7 +86,7 @@ class MultistageBlock {
 #pragma unroll
     for (int i = 0; i < warp_strips; ++i) {
       const Epilogue<Config> epilogue(arguments_, corner_.row + (warp_strip_ + i) * AtomLayout::rows + lane_row(lane_));
-      epilogue.store(corner_.token + warp_token_ + lane_token(lane_), StripSums<warp_tokens>(sums_[i]));
+      epilogue.store(corner_.token + warp_token_ + lane_token(lane_), StripAccum<warp_tokens>(accum_[i]));
     }
   }
 
@@ -98,11 +98,12 @@ class MultistageBlock {
   const typename Order::Corner corner_ = Order(arguments_.m)[ptx::block_index()];
   const int tokens_ = static_cast<int>(smaller<i64>(Config::token_tile, arguments_.m - corner_.token));
   Copier x_{arguments_, {corner_.row, corner_.token, tokens_, 0, 1, ptx::thread_index()}};
-  typename Weights::Sum sums_[warp_strips][warp_tokens / 2] = {};
+  typename Weights::Accumulator accum_[warp_strips][warp_tokens / 2] = {};
 };
 
 template <class Config>
 void multistage(const LinearArguments& arguments) {
+  static_assert(TensorWeights<typename Config::Weights>);
   MultistageBlock<Config>(arguments).run();
 }
 

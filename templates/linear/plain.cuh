@@ -10,7 +10,7 @@ namespace kernels {
 
 template <class Config>
 struct PlainMainloop {
-  using Sum = typename Config::Weights::Sum;
+  using Accumulator = typename Config::Weights::Accumulator;
   using Tile = SlicedTile<Config>;
   static constexpr int columns = 16;
   static constexpr int steps = ceil_div(Config::k, columns);
@@ -19,7 +19,7 @@ struct PlainMainloop {
   const LinearArguments& arguments;
   const Tile& tile;
   int first_column;
-  Sum sums[Config::token_tile];
+  Accumulator accum[Config::token_tile];
 
   void load_weights(int, int ahead) { first_column = (tile.first_step + ahead) * columns; }
   void load_x(int, int) {}
@@ -31,25 +31,26 @@ struct PlainMainloop {
         static_cast<const typename Config::Weights::Operand*>(arguments.x) + tile.first_token * arguments.x_stride;
 #pragma unroll 2
     for (int column = first_column; column < smaller(first_column + columns, Config::k); ++column) {
-      const auto weight = static_cast<Sum>(Config::Weights::weight(arguments.weights, row, column));
+      const auto weight = static_cast<Accumulator>(Config::Weights::weight(arguments.weights, row, column));
 #pragma unroll
       for (int token = 0; token < Config::token_tile; ++token) {
         if (token < tile.tokens)
-          sums[token] += weight * static_cast<Sum>(ptx::to_float(x[token * arguments.x_stride + column]));
+          accum[token] += weight * static_cast<Accumulator>(ptx::to_float(x[token * arguments.x_stride + column]));
       }
     }
   }
 
-  void leave_sums() {
+  void leave_accum() {
 #pragma unroll
     for (int token = 0; token < Config::token_tile; ++token) {
-      tile.sums(token, tile.lane / 2).at[tile.lane % 2] = sums[token];
+      tile.accum(token, tile.lane / 2).at[tile.lane % 2] = accum[token];
     }
   }
 };
 
 template <class Config>
 void plain(const LinearArguments& arguments) {
+  static_assert(ScalarWeights<typename Config::Weights>);
   run_sliced<PlainMainloop<Config>>(arguments);
 }
 

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "layouts/scales.cuh"
+#include "linear/decoders.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/numbers.cuh"
 
 namespace kernels {
@@ -16,7 +18,7 @@ struct Scaling {
 
   static constexpr bool has_row_scales = Layout.has_row_scales;
   static constexpr bool has_group_scales = Layout.group_scale_bytes > 0;
-  static constexpr bool has_two_levels = is_same<Code, int4_code> && sizeof(Operand) == 1;
+  static constexpr bool has_two_levels = !is_same<Code, Operand> && sizeof(Operand) == 1;
 
   static constexpr ScaleLayout layout() { return Layout; }
 
@@ -57,5 +59,16 @@ struct Scaling {
 
 template <class T>
 using Unscaled = Scaling<T, T, float, ScaleLayout{.rows = 2, .k = 1, .group_columns = 1}>;
+
+/// The column of x that the layout's `column` meets. They differ if the weight is permuted, or is in atoms with group
+/// ids.
+template <class Config>
+int source_column(const u8* weights, int column) {
+  if constexpr (Config::permutes) {
+    return ptx::read_index(reinterpret_cast<const int*>(weights + Config::columns_offset) + column);
+  } else {
+    return column;
+  }
+}
 
 }  // namespace kernels

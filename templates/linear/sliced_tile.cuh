@@ -1,8 +1,8 @@
 // The frame of the kernels for small batches, which have too few outputs to fill a GPU without dividing k.
 //
 // A cluster of `split` blocks owns `row_tile` rows by `token_tile` tokens. Each of its warps is a slice: it takes every
-// `slices`-th step of k, with `depth` steps in flight. The slices' sums are added in a fixed order, first through each
-// block's shared memory and then across the cluster.
+// `slices`-th step of k, with `depth` steps in flight. The slices' accumulators are added in a fixed order, first
+// through each block's shared memory and then across the cluster.
 #pragma once
 
 #include "linear/epilogue.cuh"
@@ -11,10 +11,10 @@
 
 namespace kernels {
 
-/// `Scratch` is shared memory that a warp may use until it writes its sums.
+/// `Scratch` is shared memory that a warp may use until it writes its accumulators.
 template <class Config, class Scratch = u8>
 class SlicedTile {
-  using Pair = Vector<typename Config::Weights::Sum, 2>;
+  using Pair = Vector<typename Config::Weights::Accumulator, 2>;
   static constexpr bool has_scratch = !is_same<Scratch, u8>;
   static constexpr int row_tiles = ceil_div(Config::n, Config::row_tile);
   static constexpr int pairs = Config::row_tile / 2;
@@ -24,7 +24,7 @@ class SlicedTile {
 
   union WarpMemory {
     Scratch scratch;
-    Pair sums[Config::token_tile][pairs];
+    Pair accum[Config::token_tile][pairs];
   };
   struct Shared {
     WarpMemory warps[Config::warps];
@@ -51,8 +51,8 @@ class SlicedTile {
 
   Scratch& scratch() const { return shared().warps[warp].scratch; }
 
-  /// Where the warp leaves its sums for rows `2 · pair` and `2 · pair + 1` of the tile.
-  Pair& sums(int token, int pair) const { return shared().warps[warp].sums[token][pair]; }
+  /// Where the warp leaves its accumulators for rows `2 · pair` and `2 · pair + 1` of the tile.
+  Pair& accum(int token, int pair) const { return shared().warps[warp].accum[token][pair]; }
 
   /// Runs `mainloop` over this warp's share of the steps, and stores the tile.
   template <class Mainloop>
@@ -103,7 +103,7 @@ class SlicedTile {
       if (exists(turn)) mainloop.multiply(turn % depth);
       exists(turn + depth) ? reload(turn, turn % depth) : mainloop.skip();
     }
-    mainloop.leave_sums();
+    mainloop.leave_accum();
     add_slices(epilogue);
   }
 
@@ -137,12 +137,12 @@ class SlicedTile {
       for (int token = ptx::thread_index() / pairs; token < tokens; token += tokens_at_once) visit(token);
     };
     const auto block_sum = [&](int token) {
-      return add<Config::warps>([&](int i) { return shared().warps[i].sums[token][pair]; });
+      return add<Config::warps>([&](int i) { return shared().warps[i].accum[token][pair]; });
     };
 
     ptx::sync_block();
     if constexpr (Config::split == 1) {
-      for_each_token([&](int token) { epilogue.store(first_token + token, TokenSums{as_floats(block_sum(token))}); });
+      for_each_token([&](int token) { epilogue.store(first_token + token, TokenAccum{as_floats(block_sum(token))}); });
     } else {
       const int owner = pair / owned_pairs;
       const auto inbox = [&](int sender, int token) { return &shared().inbox[sender][token][pair % owned_pairs]; };
@@ -156,7 +156,7 @@ class SlicedTile {
       ptx::wait(&shared().inbox_full, 0);
       for_each_token([&](int token) {
         epilogue.store(first_token + token,
-                       TokenSums{as_floats(add<Config::split>([&](int sender) { return *inbox(sender, token); }))});
+                       TokenAccum{as_floats(add<Config::split>([&](int sender) { return *inbox(sender, token); }))});
       });
     }
   }
@@ -165,7 +165,7 @@ class SlicedTile {
 };
 
 /// A mainloop is an aggregate that begins with the arguments and its `Tile`. It has `steps`, `load_weights(slot,
-/// ahead)`, `load_x(slot, ahead)`, `multiply(slot)`, `skip()` for a turn that loads nothing, and `leave_sums()`. Steps
+/// ahead)`, `load_x(slot, ahead)`, `multiply(slot)`, `skip()` for a turn that loads nothing, and `leave_accum()`. Steps
 /// are counted `ahead` of the tile's `first_step`, so that it works out its addresses once and then adds constants.
 template <class Mainloop>
 void run_sliced(const LinearArguments& arguments) {

@@ -14,7 +14,7 @@ template <class ScalingType, class OperandType, bool Sparse, int Columns>
 struct TileProducts {
   using Scaling = ScalingType;
   using Operand = OperandType;
-  using Sum = SumOf<Operand>;
+  using Accumulator = AccumulatorOf<Operand>;
 
   static constexpr int columns = Columns;
   static constexpr int x_tiles = Columns * sizeof(Operand) / AtomLayout::x_tile_bytes;
@@ -27,10 +27,10 @@ struct TileProducts {
   /// In a descriptor of x, from one fragment to the next.
   static constexpr int x_step = AtomLayout::x_tile_bytes / 16 / tile_fragments;
 
-  /// A lane's weights for one k-block. With 16 bits, two fragments share a word of positions.
+  /// A lane's weights for one k-block. With 16 bits, two fragments share a word of metadata.
   struct Fragments {
     Words4 values[tile_fragments];
-    u32 positions[2];
+    u32 metadata[2];
   };
   static constexpr int second_selector = sizeof(Operand) == 2 ? 1 : 0;
 
@@ -45,14 +45,14 @@ struct TileProducts {
   static void prefetch_tables(const u8* /*weights*/, int /*block_threads*/) {}
 
   /// Adds the product of a k-block with one of its halves of x, for 8 tokens, as `load_matrices` gives them.
-  static void multiply(Sum* sums, const Fragments& weights, int half, const Words4& x) {
+  static void multiply(Accumulator* accum, const Fragments& weights, int half, const Words4& x) {
     if constexpr (!Sparse) {
-      ptx::mma<Operand>(sums, weights.values[2 * half], x.at[0], x.at[1]);
-      ptx::mma<Operand>(sums, weights.values[2 * half + 1], x.at[2], x.at[3]);
+      ptx::mma<Operand>(accum, weights.values[2 * half], x.at[0], x.at[1]);
+      ptx::mma<Operand>(accum, weights.values[2 * half + 1], x.at[2], x.at[3]);
     } else if (half == 0) {
-      ptx::mma_sparse<Operand, 0>(sums, weights.values[0], x, weights.positions[0]);
+      ptx::mma_sparse<Operand, 0>(accum, weights.values[0], x, weights.metadata[0]);
     } else {
-      ptx::mma_sparse<Operand, second_selector>(sums, weights.values[1], x, weights.positions[1]);
+      ptx::mma_sparse<Operand, second_selector>(accum, weights.values[1], x, weights.metadata[1]);
     }
   }
 
@@ -64,19 +64,19 @@ struct TileProducts {
 
   /// Starts a warpgroup's products of a k-block. `weights` must stay as they are until those have ended.
   template <bool Fresh, int Count, class Fetched>
-  static void start_products(Sum (&sums)[Count], const void* /*slab*/, const Fetched& /*fetched*/, Fragments& weights,
-                             const void* step_x, int k_block) {
+  static void start_products(Accumulator (&accum)[Count], const void* /*slab*/, const Fetched& /*fetched*/,
+                             Fragments& weights, const void* step_x, int k_block) {
     const u64 x = describe_tile<Count>(step_x, k_block);
 #pragma unroll
     for (int i = 0; i < tile_fragments; ++i) ptx::pin(weights.values[i]);
     ptx::begin_products();
     if constexpr (Sparse) {
-      ptx::wgmma_sparse<Operand, 0, Fresh>(sums, weights.values[0], x, weights.positions[0]);
-      ptx::wgmma_sparse<Operand, second_selector>(sums, weights.values[1], x + x_step, weights.positions[1]);
+      ptx::wgmma_sparse<Operand, 0, Fresh>(accum, weights.values[0], x, weights.metadata[0]);
+      ptx::wgmma_sparse<Operand, second_selector>(accum, weights.values[1], x + x_step, weights.metadata[1]);
     } else {
-      ptx::wgmma<Operand, Fresh>(sums, weights.values[0], x);
+      ptx::wgmma<Operand, Fresh>(accum, weights.values[0], x);
 #pragma unroll
-      for (int i = 1; i < tile_fragments; ++i) ptx::wgmma<Operand>(sums, weights.values[i], x + i * x_step);
+      for (int i = 1; i < tile_fragments; ++i) ptx::wgmma<Operand>(accum, weights.values[i], x + i * x_step);
     }
   }
 

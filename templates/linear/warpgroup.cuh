@@ -1,8 +1,9 @@
 // Any batch on Hopper's tensor cores.
 //
-// A block owns tiles of `row_tile` rows by `token_tile` tokens, one after another (warpgroup/schedule.cuh), and a
-// consumer warp 16 rows of each of its warpgroup's slabs. A producer copies operands into a ring of stages
-// (warpgroup/ring.cuh), and runs on into the next tile while the consumers multiply (warpgroup/mainloop.cuh) and store.
+// It is persistent and warp-specialised. A block owns tiles of `row_tile` rows by `token_tile` tokens, one after
+// another (warpgroup/scheduler.cuh), and a consumer warp 16 rows of each of its warpgroup's slabs. A producer fills the
+// stages of a pipeline (warpgroup/pipeline.cuh), and runs on into the next tile while the consumers multiply
+// (warpgroup/mainloop.cuh) and store.
 //
 //                                 tokens
 //   warpgroup 0   slab 0   | warp 0: 16 rows |
@@ -12,33 +13,32 @@
 //   warpgroup 1   ...
 #pragma once
 
-#include "linear/warpgroup/box_writer.cuh"
-#include "linear/warpgroup/producer.cuh"
+#include "linear/warpgroup/pipeline.cuh"
 #include "linear/warpgroup/promoting.cuh"
 #include "linear/warpgroup/skipping.cuh"
-#include "linear/warpgroup/split_sum.cuh"
-#include "linear/warpgroup/turn_sum.cuh"
+#include "linear/warpgroup/split_k.cuh"
+#include "linear/warpgroup/tma_store.cuh"
 
 namespace kernels {
 
 template <class Config>
 class WarpgroupBlock {
-  using Schedule = TileSchedule<Config>;
+  using Scheduler = TileScheduler<Config>;
   using Loader = typename Conditional<Config::skips, SkippingProducer<Config>, Producer<Config>>::Type;
   using EveryStep =
       typename Conditional<(Config::run_blocks > 0), PromotingMainloop<Config>, WarpgroupMainloop<Config>>::Type;
   using Mainloop = typename Conditional<Config::skips, SkippingMainloop<Config>, EveryStep>::Type;
-  using Split = SplitSum<Config>;
-  using Turns = TurnSum<Config>;
-  static constexpr int consumer_threads = Config::turns * Schedule::turn_threads;
+  using Split = SplitK<Config>;
+  using Turns = SlicedK<Config>;
+  static constexpr int consumer_threads = Config::turns * Scheduler::turn_threads;
 
   /// The boxes for y come first, and the rest after them: swizzled tiles start at multiples of 1024 bytes.
   struct Shared {
     Stages<Config> stages;
     StageBarriers<Config> barriers;
-    ptx::Barrier sums_arrived;
+    ptx::Barrier accum_arrived;
   };
-  static_assert(BoxWriter<Config>::bytes + sizeof(Shared) <= Config::shared_bytes);
+  static_assert(TmaStore<Config>::bytes + sizeof(Shared) <= Config::shared_bytes);
   static_assert(Config::split == 1 || sizeof(typename Split::Inbox) <= sizeof(Stages<Config>));
   static_assert(Config::turns == 1 ||
                 (sizeof(typename Turns::Scratch) <= sizeof(Stages<Config>) && Config::slabs == 1));
@@ -60,7 +60,7 @@ class WarpgroupBlock {
 
  private:
   static u8* boxes() { return &ptx::shared_memory<u8>(); }
-  static Shared& shared() { return *reinterpret_cast<Shared*>(boxes() + BoxWriter<Config>::bytes); }
+  static Shared& shared() { return *reinterpret_cast<Shared*>(boxes() + TmaStore<Config>::bytes); }
 
   void set_up() const {
     const int thread = ptx::thread_index();
@@ -69,11 +69,11 @@ class WarpgroupBlock {
     Config::Weights::prefetch_tables(arguments_.call.weights, Config::threads);
     if (thread < Config::stages) {
       shared().barriers.initialize(thread);
-      if (Config::split > 1 && thread == 0) ptx::initialize(&shared().sums_arrived, 1);
+      if (Config::split > 1 && thread == 0) ptx::initialize(&shared().accum_arrived, 1);
       ptx::publish_barriers();
     }
     ptx::sync_block();
-    if constexpr (Schedule::partners > 1) {
+    if constexpr (Scheduler::partners > 1) {
       ptx::arrive_at_cluster();
       ptx::wait_for_cluster();
     }
@@ -81,44 +81,44 @@ class WarpgroupBlock {
 
   void consume() const {
     const int lane = ptx::thread_index() % warp_size;
-    const BoxWriter<Config> writer(arguments_, boxes());
-    const Schedule schedule;
+    const TmaStore<Config> writer(arguments_, boxes());
+    const Scheduler scheduler;
     Mainloop mainloop(shared().stages, shared().barriers);
     ptx::wait_for_previous_kernel();
 
-    schedule.for_each_tile(arguments_.call.m, [&](int row, int token) {
+    scheduler.for_each_tile(arguments_.call.m, [&](int row, int token) {
       const auto epilogue_of = [&](int slab) {
-        return Epilogue<Config>(arguments_.call, row + Schedule::strip(slab) * AtomLayout::rows + lane_row(lane));
+        return Epilogue<Config>(arguments_.call, row + Scheduler::strip(slab) * AtomLayout::rows + lane_row(lane));
       };
       const Epilogue<Config> epilogues[] = {epilogue_of(0), epilogue_of(Config::slabs - 1)};
       epilogues[0].prefetch_x_scales(token, lane);
-      typename Mainloop::Sums sums = {};
-      mainloop.run(sums, arguments_.call.weights, row);
+      typename Mainloop::Accum accum = {};
+      mainloop.run(accum, arguments_.call.weights, row);
 
       if constexpr (Config::turns > 1) {
-        if (!Turns::add(sums[0], reinterpret_cast<typename Turns::Scratch&>(shared().stages))) return;
+        if (!Turns::add(accum[0], reinterpret_cast<typename Turns::Scratch&>(shared().stages))) return;
       }
       if constexpr (Config::split > 1) {
-        typename Split::OwnSums own;
-        Split::add(sums, reinterpret_cast<typename Split::Inbox&>(shared().stages), &shared().sums_arrived, own);
-        store(own, epilogues, writer, row, token + schedule.slice * Split::own_tokens);
+        typename Split::OwnAccum own;
+        Split::add(accum, reinterpret_cast<typename Split::Inbox&>(shared().stages), &shared().accum_arrived, own);
+        store(own, epilogues, writer, row, token + scheduler.slice * Split::own_tokens);
       } else {
-        store(sums, epilogues, writer, row, token);
+        store(accum, epilogues, writer, row, token);
       }
     });
     if constexpr (Config::boxes > 0) writer.drain();
   }
 
-  template <class Sum, int Count>
-  void store(const Sum (&sums)[Config::slabs][Count], const Epilogue<Config>* epilogues,
-             const BoxWriter<Config>& writer, int row, int token) const {
+  template <class Accumulator, int Count>
+  void store(const Accumulator (&accum)[Config::slabs][Count], const Epilogue<Config>* epilogues,
+             const TmaStore<Config>& writer, int row, int token) const {
     const int own_token = token + lane_token(ptx::thread_index() % warp_size);
 #pragma unroll
     for (int slab = 0; slab < Config::slabs; ++slab) {
-      StripSums<2 * Count> strip(sums[slab]);
+      StripAccum<2 * Count> strip(accum[slab]);
       epilogues[slab].finish(own_token, strip);
       if constexpr (Config::boxes > 0) {
-        writer.write(slab, row + Schedule::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
+        writer.write(slab, row + Scheduler::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
       } else {
         epilogues[slab].write(own_token, strip);
       }
@@ -130,6 +130,7 @@ class WarpgroupBlock {
 
 template <class Config>
 void warpgroup(const WarpgroupArguments& arguments) {
+  static_assert(TensorWeights<typename Config::Weights>);
   WarpgroupBlock<Config>(arguments).run();
 }
 

@@ -26,7 +26,7 @@ struct XTile {
 struct XShare {
   int first_row;  ///< Of the weights that it meets.
   i64 first_token;
-  int tokens;  ///< Only these are copied. The others keep what was there, and their sums are never stored.
+  int tokens;  ///< Only these are copied. The others keep what was there, and are never stored.
   int first_step;
   int step_stride;
   int thread;

@@ -1,9 +1,21 @@
-// Barriers in shared memory that count arrivals and copied bytes, from sm_90 on.
+// Barriers from sm_90 on: that of a cluster, whose blocks run together and reach each other's shared memory, and
+// mbarriers in shared memory, which count arrivals and copied bytes.
 #pragma once
 
-#include "ptx/cluster.cuh"
+#include "ptx/memory.cuh"
 
 namespace kernels::ptx {
+
+/// Every thread of the cluster that has not ended arrives, and then waits. This publishes no writes, which would cost a
+/// fence across the whole GPU: data goes between blocks with `send_to_peer`.
+inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+inline u32 peer_address(const void* own, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  return address;
+}
 
 /// A phase ends when its arrivals are in, and so are the bytes that they announced.
 struct Barrier {

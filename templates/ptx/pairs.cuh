@@ -5,9 +5,8 @@
 
 namespace kernels::ptx {
 
-// Each result is rounded once, and subnormals are kept. Naming the rounding keeps the assembler from fusing a product
-// with a difference. Before sm_90, bf16 has only fma.
-
+/// Each result is rounded once, and subnormals are kept. Naming the rounding keeps the assembler from fusing a product
+/// with a difference. Before sm_90, bf16 has only fma.
 template <class T>
 u32 subtract_pairs(u32 a, u32 b) {
   u32 difference;

@@ -1,6 +1,6 @@
 // Hopper's asynchronous tensor-core products. A warpgroup, four warps from a multiple of four, adds to a tile of 64
-// rows by some tokens, with x in shared memory. Each warp keeps the sums of its 16 rows as `mma` would: four in a lane
-// for every eight tokens.
+// rows by some tokens, with x in shared memory. Each warp keeps the accumulators of its 16 rows as `mma` would: four in
+// a lane for every eight tokens.
 #pragma once
 
 #include "ptx/memory.cuh"
@@ -10,7 +10,7 @@ namespace kernels::ptx {
 
 constexpr int warpgroup_size = 4 * warp_size;
 
-/// Names x as the copy engine leaves it: 128 bytes a token, swizzled, from a multiple of 1024 bytes. Adding 1 to the
+/// Names x as TMA leaves it: 128 bytes a token, swizzled, from a multiple of 1024 bytes. Adding 1 to the
 /// result moves it 16 bytes along k.
 inline u64 describe_x(const void* tile) {
   constexpr u64 bytes_between_eights = 1024;
@@ -37,17 +37,17 @@ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from moving a use of the sums across the neighbouring wait or fence.
+/// Keeps the compiler from moving a use of the accumulators across the neighbouring wait or fence.
 template <int Count>
-void pin(float (&sums)[Count]) {
+void pin(float (&accum)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(accum[i])::"memory");
 }
 
 template <int Count>
-void pin(int (&sums)[Count]) {
+void pin(int (&accum)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(accum[i])::"memory");
 }
 
 /// Keeps the making of a fragment above `begin_products`. No product in flight may read that variable: the assembler
@@ -67,32 +67,32 @@ void raise_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-NMGEN_WGMMA_FROM_SHARED(fp16, "k16", "k32", ".f32.f16.f16", ", 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
-NMGEN_WGMMA_FROM_SHARED(bf16, "k16", "k32", ".f32.bf16.bf16", ", 1, 1, 0, 0", NMGEN_FLOAT_SUMS)
+NMGEN_WGMMA_FROM_SHARED(fp16, "k16", "k32", ".f32.f16.f16", ", 1, 1, 0, 0", NMGEN_FLOAT_ACCUM)
+NMGEN_WGMMA_FROM_SHARED(bf16, "k16", "k32", ".f32.bf16.bf16", ", 1, 1, 0, 0", NMGEN_FLOAT_ACCUM)
 
-/// Starts 32 bytes of k, for 2 · Count tokens: a multiple of 16. A `Fresh` product replaces the sums. A kernel with
-/// 8-bit T includes wgmma_8bit.cuh.
+/// Starts 32 bytes of k, for 2 · Count tokens: a multiple of 16. A `Fresh` product replaces the accumulators. A kernel
+/// with 8-bit T includes wgmma_8bit.cuh.
 template <class T, bool Fresh = false, int Count>
-void wgmma(SumOf<T> (&sums)[Count], u64 weights, u64 x) {
-  WgmmaForm<T, false, u64>::template start<0, Fresh>(sums, weights, x, 0);
+void wgmma(AccumulatorOf<T> (&accum)[Count], u64 weights, u64 x) {
+  WgmmaForm<T, false, u64>::template start<0, Fresh>(accum, weights, x, 0);
 }
 
 /// Starts 64 bytes of k, with weights at 2:4 and `metadata` as for `mma_sparse`.
 template <class T, int Selector, bool Fresh = false, int Count>
-void wgmma_sparse(SumOf<T> (&sums)[Count], u64 weights, u64 x, u32 metadata) {
-  WgmmaForm<T, true, u64>::template start<Selector, Fresh>(sums, weights, x, metadata);
+void wgmma_sparse(AccumulatorOf<T> (&accum)[Count], u64 weights, u64 x, u32 metadata) {
+  WgmmaForm<T, true, u64>::template start<Selector, Fresh>(accum, weights, x, metadata);
 }
 
 /// The same two, with each warp's 16 rows in registers, as for `mma`. They and the metadata are written before
 /// `begin_products`, and stay as they are until the wait. A kernel that uses these includes wgmma_registers.cuh.
 template <class T, bool Fresh = false, int Count>
-void wgmma(SumOf<T> (&sums)[Count], const Words4& weights, u64 x) {
-  WgmmaForm<T, false, Words4>::template start<0, Fresh>(sums, weights, x, 0);
+void wgmma(AccumulatorOf<T> (&accum)[Count], const Words4& weights, u64 x) {
+  WgmmaForm<T, false, Words4>::template start<0, Fresh>(accum, weights, x, 0);
 }
 
 template <class T, int Selector, bool Fresh = false, int Count>
-void wgmma_sparse(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, u32 metadata) {
-  WgmmaForm<T, true, Words4>::template start<Selector, Fresh>(sums, weights, x, metadata);
+void wgmma_sparse(AccumulatorOf<T> (&accum)[Count], const Words4& weights, u64 x, u32 metadata) {
+  WgmmaForm<T, true, Words4>::template start<Selector, Fresh>(accum, weights, x, metadata);
 }
 
 }  // namespace kernels::ptx

@@ -1,4 +1,4 @@
-// What the copy engine moves.
+// What TMA moves.
 #pragma once
 
 #include <cstddef>

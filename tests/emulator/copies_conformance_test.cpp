@@ -1,4 +1,4 @@
-// ptx/memory.cuh and ptx/tensor_copy.cuh.
+// ptx/memory.cuh and ptx/tma.cuh.
 #include "tests/emulator/conformance.hpp"
 
 namespace nmgen::emulator {
@@ -101,9 +101,9 @@ TEST_CASE("a loaded box is swizzled by its address, with zeros past the matrix",
   CAPTURE(swizzle, first_word);
   const int columns = swizzle == 0 ? 12 : swizzle / 4;
   const TinyKernel tiny{.body = fmt::format("constexpr int words = {}, first = {};", 16 * columns, first_word) + R"(
-    if (t == 0) initialize(barriers, 1), publish_barriers(), publish_to_copy_engine(), prefetch(in_map);
+    if (t == 0) initialize(barriers, 1), publish_barriers(), publish_to_tma(), prefetch(in_map);
     sync_block();
-    if (t == 0) arrive_expecting(barriers, 4 * words), load_box(shared + first, in_map, 40, 8, barriers);
+    if (t == 0) arrive_expecting(barriers, 4 * words), tma_load(shared + first, in_map, 40, 8, barriers);
     wait(barriers, 0);
     for (int i = t; i < words; i += 32) out[i] = shared[first + i];)",
                         .input = random_words(960),
@@ -118,12 +118,12 @@ TEST_CASE("a loaded box is swizzled by its address, with zeros past the matrix",
 
 TEST_CASE("a multicast box reaches each block that it names", "[gpu]") {
   const TinyKernel tiny{.body = R"(
-    if (t == 0) initialize(barriers, 1), publish_barriers(), publish_to_copy_engine();
+    if (t == 0) initialize(barriers, 1), publish_barriers(), publish_to_tma();
     arrive_at_cluster();
     wait_for_cluster();
     if (t == 0) {
       arrive_expecting(barriers, 1024);
-      multicast_box(shared + block * 128, in_map, block * 8, 0, barriers, 0b11);
+      tma_multicast(shared + block * 128, in_map, block * 8, 0, barriers, 0b11);
     }
     wait(barriers, 0);
     for (int i = t; i < 256; i += 32) out[block * 256 + i] = shared[i];
@@ -141,9 +141,9 @@ TEST_CASE("a stored box is unswizzled, and dropped past the matrix", "[gpu]") {
   CAPTURE(swizzle);
   const TinyKernel tiny{.body = R"(
     for (int i = t; i < 512; i += 32) shared[i] = in[i];
-    publish_to_copy_engine();
+    publish_to_tma();
     sync_block();
-    if (t == 0) store_box(out_map, 16, 8, shared), commit_stores(), wait_for_stores_to_read<0>();)",
+    if (t == 0) tma_store(out_map, 16, 8, shared), commit_stores(), wait_for_stores_to_read<0>();)",
                         .input = random_words(512),
                         .out_matrix = matrix_of_words(32, swizzle)};
   check_conformance(tiny, Needs::sm90, tabulate(24 * 48, [&](int i) {

@@ -100,7 +100,7 @@ TEST_CASE("a tensor map keeps to the driver's rules") {
   CHECK_THROWS_WITH(encode_with(&TiledMatrix::box_rows, 257), contains("1 to 256"));
   CHECK_THROWS_WITH(encode_with(&TiledMatrix::box_columns, 60), contains("multiple of 16"));
   CHECK_THROWS_WITH(encode_with(&TiledMatrix::swizzle_bytes, 64), contains("swizzle's span"));
-  CHECK_THROWS_WITH(EmulatedDevice(Target::named("A100")).encode(good), contains("no copy engine"));
+  CHECK_THROWS_WITH(EmulatedDevice(Target::named("A100")).encode(good), contains("no TMA"));
 }
 
 TEST_CASE("a recording runs when it is timed, unless its time is scripted") {

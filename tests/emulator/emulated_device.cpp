@@ -76,7 +76,7 @@ std::unique_ptr<Function> EmulatedDevice::load(const Kernel& kernel, std::span<c
 }
 
 EncodedTensorMap EmulatedDevice::encode(const TiledMatrix& matrix) const {
-  if (!target_.has_clusters()) fail("cannot encode a tensor map: {} has no copy engine", target_.arch_name());
+  if (!target_.has_clusters()) fail("cannot encode a tensor map: {} has no TMA", target_.arch_name());
   return encode_tensor_map(matrix);
 }
 

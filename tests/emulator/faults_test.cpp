@@ -29,7 +29,7 @@ TinyKernel with_boxes(const std::string& body) {
   const TiledMatrix matrix{
       .element_bytes = 4, .rows = 16, .columns = 16, .row_bytes = 64, .box_rows = 8, .box_columns = 16};
   return {.body =
-              "const auto load = [&](u32* to, int row) { load_box(to, in_map, 0, row, barriers); };"
+              "const auto load = [&](u32* to, int row) { tma_load(to, in_map, 0, row, barriers); };"
               "initialize(barriers, 1);" +
               body,
           .threads = 1,
@@ -92,15 +92,15 @@ TEST_CASE("undefined arithmetic and indices fault, with their line") {
   CHECK_THAT(fault_of({"out[t] = 100 / t;"}), contains("lane 0: a division by zero"));
 }
 
-TEST_CASE("the copy engine checks both ends of a box") {
+TEST_CASE("TMA checks both ends of a box") {
   CHECK_THAT(fault_of(with_boxes("load(shared + 16, 0);")), contains("misaligned"));
   CHECK_THAT(fault_of(with_boxes("load(shared + 928, 0);")), contains("out of bounds"));
-  CHECK_THAT(fault_of(with_boxes("store_box(out_map, 1, 0, shared);")), contains("misaligned"));
-  CHECK_THAT(fault_of({"store_box(out_map, 0, 0, shared);"}), contains("not encoded"));
+  CHECK_THAT(fault_of(with_boxes("tma_store(out_map, 1, 0, shared);")), contains("misaligned"));
+  CHECK_THAT(fault_of({"tma_store(out_map, 0, 0, shared);"}), contains("not encoded"));
 
   TinyKernel past_the_allocation = with_boxes("load(shared, 9);");
   past_the_allocation.in_matrix->rows = 17;
-  CHECK_THAT(fault_of(past_the_allocation), contains("in load_box") && contains("out of bounds"));
+  CHECK_THAT(fault_of(past_the_allocation), contains("in tma_load") && contains("out of bounds"));
 }
 
 TEST_CASE("an asynchronous copy is poison until the wait that covers it") {
@@ -146,8 +146,8 @@ TEST_CASE("a barrier's counts must match what happens") {
 TEST_CASE("a stored box is read when it is waited for") {
   const Words out = run(with_boxes(R"(
     shared[0] = 1;
-    publish_to_copy_engine();
-    store_box(out_map, 0, 0, shared);
+    publish_to_tma();
+    tma_store(out_map, 0, 0, shared);
     commit_stores();
     wait_for_stores_to_read<1>();
     shared[0] = 2;
@@ -156,15 +156,15 @@ TEST_CASE("a stored box is read when it is waited for") {
 }
 
 TEST_CASE("a box may be stored only after its writes are published") {
-  CHECK_THAT(fault_of(with_boxes("publish_to_copy_engine(); shared[127] = 1; store_box(out_map, 0, 0, shared);")),
-             contains("no publish_to_copy_engine"));
+  CHECK_THAT(fault_of(with_boxes("publish_to_tma(); shared[127] = 1; tma_store(out_map, 0, 0, shared);")),
+             contains("no publish_to_tma"));
 }
 
 TEST_CASE("a block may not end with work in flight") {
   CHECK_THAT(fault_of({"copy_async(shared4 + t, in4, 16); commit_copies();"}), contains("copy_async in flight"));
   CHECK_THAT(fault_of(with_boxes("arrive_expecting(barriers, 512); load(shared, 0);")), contains("load in flight"));
-  CHECK_THAT(fault_of(with_boxes("store_box(out_map, 0, 0, shared); commit_stores();")),
-             contains("before its store_box has read"));
+  CHECK_THAT(fault_of(with_boxes("tma_store(out_map, 0, 0, shared); commit_stores();")),
+             contains("before its tma_store has read"));
   CHECK_THAT(fault_of(with_ones("begin_products(); multiply(); commit_products();")), contains("wgmma in flight"));
 }
 
@@ -324,7 +324,7 @@ TEST_CASE("a kernel that overlaps reads only weights until it has waited") {
   CHECK(overlapping("stream_weights(in); copy_async(shared4 + t, in, 16); commit_copies(); wait_for_copies<0>();" +
                     wait) == "no fault");
 
-  TinyKernel early_store = with_boxes("store_box(out_map, 0, 0, shared);");
+  TinyKernel early_store = with_boxes("tma_store(out_map, 0, 0, shared);");
   early_store.overlap = true;
   CHECK_THAT(fault_of(early_store), contains("a store in global memory comes before"));
 }

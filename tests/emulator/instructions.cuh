@@ -108,10 +108,10 @@ void send_to_peer(void* own, int rank, const void* value, int bytes, void* barri
 void wait(void* barrier, u32 parity, Site site);
 
 void prefetch(const void* map, Site site);
-void load_box(void* to, const void* map, int column, int row, void* barrier, Site site);
-void multicast_box(void* to, const void* map, int column, int row, void* barrier, u16 ranks, Site site);
-void publish_to_copy_engine(Site site);
-void store_box(const void* map, int column, int row, const void* from, Site site);
+void tma_load(void* to, const void* map, int column, int row, void* barrier, Site site);
+void tma_multicast(void* to, const void* map, int column, int row, void* barrier, u16 ranks, Site site);
+void publish_to_tma(Site site);
+void tma_store(const void* map, int column, int row, const void* from, Site site);
 void commit_stores(Site site);
 void wait_for_stores_to_read(int pending, Site site);
 

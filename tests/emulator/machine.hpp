@@ -89,7 +89,7 @@ struct Warp;
 struct Block;
 struct Cluster;
 
-/// A store to shared memory. The copy engine sees it once its thread has published again.
+/// A store to shared memory. TMA sees it once its thread has published again.
 struct SharedStore {
   const Thread* thread = nullptr;
   int publications = 0;

@@ -127,7 +127,7 @@ void append_fragments(Words& input, const Product& product, const Operands& oper
   }
 }
 
-/// As the copy engine would leave it.
+/// As TMA would leave it.
 void append_x_tile(Words& input, const Product& product, const Operands& operands) {
   for (int token = 0; token < product.tokens; ++token) {
     for (int byte = 0; byte < tile_bytes; byte += 4)
@@ -165,7 +165,7 @@ std::string body_of(const Product& product) {
     // Eight rows lie 576 bytes from the next, as in a 2:4 atom, and start 256 bytes in, as its second fragment does.
     for (int i = 0; i < 4; ++i) shared[tile_words + 64 + (t / 32 * 2 + i % 2) * 144 + i / 2 * 32 + t % 32] = a.at[i];
     const u64 weights = describe_weights(shared + tile_words, 576) + 16;
-    publish_to_copy_engine();
+    publish_to_tma();
     sync_block();
     const u64 x = describe_x(shared) + first_byte / 16;
     pin(a);
@@ -182,9 +182,9 @@ std::string body_of(const Product& product) {
     const u32* own = in + t * (12 + count);
     Words4 a = reinterpret_cast<const Words4*>(own)[0], b = reinterpret_cast<const Words4*>(own)[1];
     const u32 metadata = own[8];
-    SumOf<T> sums[count];
+    AccumulatorOf<T> sums[count];
     #pragma unroll
-    for (int i = 0; i < count; ++i) sums[i] = __builtin_bit_cast(SumOf<T>, own[12 + i]);
+    for (int i = 0; i < count; ++i) sums[i] = __builtin_bit_cast(AccumulatorOf<T>, own[12 + i]);
     {};
     #pragma unroll
     for (int i = 0; i < count; ++i) out[(block * threads + t) * count + i] = __builtin_bit_cast(u32, sums[i]);)",
@@ -321,7 +321,7 @@ TEST_CASE("terms are cut 25 bits below the largest, and the total is cut toward 
 TEST_CASE("a fresh wgmma replaces the sums", "[gpu]") {
   const TinyKernel tiny{.body = R"(
     for (int i = t; i < 512; i += 128) shared[i] = 0x38383838;
-    publish_to_copy_engine();
+    publish_to_tma();
     sync_block();
     Words4 ones = {0x38383838, 0x38383838, 0x38383838, 0x38383838};
     float sums[8];
@@ -343,7 +343,7 @@ TEST_CASE("32 fp8 terms are cut at once, 13 bits below the largest, and so is th
   const auto bits = Fp32::from_float;
   const TinyKernel tiny{.body = R"(
     for (int i = t; i < 512; i += 128) shared[i] = in[2 * block] * 0x01010101;
-    publish_to_copy_engine();
+    publish_to_tma();
     sync_block();
     Words4 weights = {0x08080808, 0x08080808, 0x08080808, 0x08080808};
     float sums[8];

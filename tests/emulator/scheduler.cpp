@@ -58,7 +58,7 @@ void end_block(const Block& block) {
 
 void end_thread(Thread& thread) {
   if (!thread.copies.idle()) fault("the thread ends with a copy_async in flight");
-  if (!thread.stores.idle()) fault("the thread ends before its store_box has read shared memory");
+  if (!thread.stores.idle()) fault("the thread ends before its tma_store has read shared memory");
   if (!thread.warp.products.idle()) fault("the thread ends with a wgmma in flight");
   thread.exited = true;
 

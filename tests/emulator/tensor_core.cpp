@@ -63,7 +63,7 @@ struct Step {
 };
 
 /// The four bits that place stored weights `2 * pair` and `2 * pair + 1` of a row.
-u32 positions_of(const WeightFragment* four_lanes, int value_bytes, int row, int pair) {
+u32 metadata_of(const WeightFragment* four_lanes, int value_bytes, int row, int pair) {
   if (value_bytes == 1) return four_lanes[pair / 8 * 2 + row / 8].metadata >> pair % 8 * 4 & 15;
   return four_lanes[2 * four_lanes->selector + pair / 4].metadata >> (row / 8 * 16 + pair % 4 * 4) & 15;
 }
@@ -85,7 +85,7 @@ void WeightTile::gather(const PerLane<WeightFragment>& fragments) {
       float value = value_at<Type>(&four_lanes[word % 4].values.at[word / 4 * 2 + row / 8], i % per_word);
       int step = i;
       if (sparse_) {
-        const u32 positions = positions_of(four_lanes, size_of(Type), row, i / 2);
+        const u32 positions = metadata_of(four_lanes, size_of(Type), row, i / 2);
         step = i / 2 * 4 + (positions >> 2 * (i % 2) & 3);
         if ((positions & 3) >= positions >> 2) value = gpu_nan;  // The manual leaves the result undefined.
       }

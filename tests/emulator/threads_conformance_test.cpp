@@ -1,4 +1,4 @@
-// ptx/thread.cuh, ptx/cluster.cuh and ptx/mbarrier.cuh.
+// ptx/thread.cuh and ptx/mbarrier.cuh.
 #include "tests/emulator/conformance.hpp"
 
 namespace nmgen::emulator {

@@ -41,11 +41,11 @@ struct TinyKernel {
 
   Kernel kernel() const {
     const std::string source = R"(
-#include "linear/activations.cuh"
+#include "linear/epilogue.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/numbers.cuh"
 #include "ptx/pairs.cuh"
-#include "ptx/tensor_copy.cuh"
+#include "ptx/tma.cuh"
 #include "ptx/thread.cuh"
 #include "ptx/wgmma_8bit.cuh"
 #include "ptx/wgmma_registers.cuh"

@@ -39,7 +39,7 @@ KernelCase decode_case() {
 
 TEST_CASE("one wrong metadata bit fails") {
   const Plant plant{"linear/atoms/atom_weights.cuh", "return atom;",
-                    "if (lane == 5) atom.positions[0] ^= 1; return atom;"};
+                    "if (lane == 5) atom.metadata[0] ^= 1; return atom;"};
   CHECK_THAT(fault_with(plant, decode_case()), contains("wanted"));
 }
 

@@ -1,4 +1,4 @@
-// Any batch, on Hopper's wgmma and copy engine.
+// Any batch, on Hopper's wgmma and TMA.
 #include <algorithm>
 
 #include "generator/linear/family.hpp"

@@ -1,7 +1,6 @@
 // What an edge brings to its row: the source's key and value, with whatever the edge adds to them.
 #pragma once
 
-#include "attention/csr/edge_walk.cuh"
 #include "attention/csr/team.cuh"
 
 namespace kernels {

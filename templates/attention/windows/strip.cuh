@@ -2,7 +2,7 @@
 // columns or features, 2t and 2t + 1.
 #pragma once
 
-#include "attention/windows/ring.cuh"
+#include "attention/windows/pipeline.cuh"
 #include "ptx/mma.cuh"
 
 namespace kernels {
@@ -97,8 +97,8 @@ void add_weighted(FeatureSums<Config>& sums, const Scores<Config>& weights, cons
   }
 }
 
-/// Adds a step's values that are not finite to the sums of the rows that have an edge to them, and leaves zeros in their
-/// place. The whole block calls it.
+/// Adds a step's values that are not finite to the sums of the rows that have an edge to them, and leaves zeros in
+/// their place. The whole block calls it.
 template <class Config>
 void isolate_non_finite(FeatureSums<Config>& sums, SharedRow<Config>* values, const u32 (*edges)[window_rows]) {
   using T = typename Config::Value;

@@ -1,7 +1,7 @@
-// Reads atoms of codes, which each lane expands to operands in its registers, for mma and wgmma alike.
+// Reads atoms of codes, which each lane dequantises to operands in its registers, for mma and wgmma alike.
 #pragma once
 
-#include "linear/atoms/atom_products.cuh"
+#include "linear/atoms/atom_weights.cuh"
 #include "linear/atoms/codes.cuh"
 #include "ptx/wgmma_registers.cuh"
 
@@ -22,7 +22,7 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   /// One lane's share.
   struct Atom {
     Words4 codes[vectors];
-    typename Base::Positions positions;
+    typename Base::Metadata metadata;
     u32 scales[groups];
     u32 zero_points[groups];
   };
@@ -30,7 +30,7 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   static Atom read(const void* shared, int lane) {
     const u8* bytes = static_cast<const u8*>(shared);
     const auto word_at = [&](int offset) { return *reinterpret_cast<const u32*>(bytes + offset); };
-    Atom atom{.positions = Base::read_positions(shared, lane)};
+    Atom atom{.metadata = Base::read_metadata(shared, lane)};
 #pragma unroll
     for (int i = 0; i < vectors; ++i)
       atom.codes[i] = *reinterpret_cast<const Words4*>(bytes + layout().stored_word_offset(lane, 4 * i));
@@ -49,14 +49,14 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
     constexpr int parts = Layout.operand_bits / Layout.value_bits;
     constexpr int group_words = 4 * Layout.fragments() / groups;
 
-    Fragments fragments{.positions = {atom.positions.at[Base::positions_word(tile, 0)],
-                                      atom.positions.at[Base::positions_word(tile, 1)]}};
+    Fragments fragments{
+        .metadata = {atom.metadata.at[Base::metadata_word(tile, 0)], atom.metadata.at[Base::metadata_word(tile, 1)]}};
 #pragma unroll
     for (int i = 0; i < 4 * tile_fragments; ++i) {
       const int word = 4 * tile_fragments * tile + i;
       const Group group(atom.scales[word / group_words], atom.zero_points[word / group_words]);  // Computed only once.
       fragments.values[i / 4].at[i % 4] =
-          group.expand(atom.codes[word / parts / 4].at[word / parts % 4], word % parts, i % 2);
+          group.dequantise(atom.codes[word / parts / 4].at[word / parts % 4], word % parts, i % 2);
     }
     return fragments;
   }

@@ -1,7 +1,7 @@
-// From words of codes to words of operands, with no conversion instruction, which would be several times slower.
+// Dequantises words of codes to words of operands, with no conversion instruction, which would be several times slower.
 //
-// Each class holds what a lane needs of one group, for its two rows. `expand(word, part, row)` gives one of the two or
-// four words of operands that a stored word holds.
+// Each class holds what a lane needs of one group, for its two rows. `dequantise(word, part, row)` gives one of the two
+// or four words of operands that a stored word holds.
 #pragma once
 
 #include "ptx/numbers.cuh"
@@ -26,7 +26,7 @@ class WidenedCodes {
       zero_points_ = ptx::subtract_pairs<T>(zero_points, zero_code | 0x8000 * both);
   }
 
-  u32 expand(u32 word, int part, int row) const {
+  u32 dequantise(u32 word, int part, int row) const {
     u32 pair;
     if constexpr (is_same<Code, fp8>) {
       // With its exponent in the low bits of T's, the number is too small by a power of two.
@@ -63,7 +63,7 @@ class Int8Levels {
     }
   }
 
-  u32 expand(u32 word, int part, int row) const {
+  u32 dequantise(u32 word, int part, int row) const {
     return ((word >> 4 * part & 0x0f0f0f0f) * scales_[row] + offsets_[row]) ^ 0x80808080;
   }
 
@@ -86,7 +86,7 @@ class Fp8Levels {
     }
   }
 
-  u32 expand(u32 word, int part, int row) const {
+  u32 dequantise(u32 word, int part, int row) const {
     const u32 indices = ptx::and_xor(word, 0x77777777, 0);  // Once for both parts, which a plain `&` is not.
     const u32 magnitudes = ptx::permute_bytes(tables_[row][0], tables_[row][1], indices >> 16 * part);
     return ptx::and_xor(word << 4 * part, 0x80808080, magnitudes);

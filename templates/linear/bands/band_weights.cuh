@@ -38,19 +38,19 @@ struct BandWeights : Atoms {
 
   /// As the atoms', but where an entry is one column, x is transposed.
   template <bool Fresh, int Count>
-  static void start_products(typename Atoms::Sum (&sums)[Count], const void* slab,
+  static void start_products(typename Atoms::Accumulator (&accum)[Count], const void* slab,
                              const typename Atoms::Fetched& fetched, typename Atoms::Fragments& expanded,
                              const void* x_tile, int k_block) {
-    static_assert(!Fresh, "sums of 16 bits and of integers are never promoted");
+    static_assert(!Fresh, "accum of 16 bits and of integers are never promoted");
     if constexpr (entry_columns > 1) {
-      Atoms::template start_products<Fresh>(sums, slab, fetched, expanded, x_tile, k_block);
+      Atoms::template start_products<Fresh>(accum, slab, fetched, expanded, x_tile, k_block);
     } else {
       constexpr int fragment_x_bytes = 16 * 128;
       const u64 weights = ptx::describe_weights(slab, Atoms::layout().half_bytes());
       ptx::begin_products();
 #pragma unroll
       for (int i = 0; i < Atoms::tile_fragments; ++i) {
-        ptx::wgmma_transposed<typename Atoms::Operand>(sums, weights + i * Atoms::weights_step,
+        ptx::wgmma_transposed<typename Atoms::Operand>(accum, weights + i * Atoms::weights_step,
                                                        static_cast<const u8*>(x_tile) + i * fragment_x_bytes);
       }
     }

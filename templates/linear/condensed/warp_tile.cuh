@@ -1,4 +1,4 @@
-// A warp's sums: the products of a stage, and the way to y.
+// A warp's accumulators: the products of a stage, and the way to y.
 //
 // Its lanes are 4 along rows by 8 along tokens. A lane has `thread_rows` adjacent rows, and four adjacent tokens of
 // every 32. Shared memory serves loads of 16 bytes eight lanes at a time, and those read 128 adjacent bytes of one
@@ -7,6 +7,7 @@
 
 #include "linear/condensed/stage.cuh"
 #include "linear/epilogue.cuh"
+#include "ptx/mbarrier.cuh"
 #include "ptx/thread.cuh"
 
 namespace kernels {
@@ -22,12 +23,12 @@ class WarpTile {
  public:
   static constexpr int rows = 4 * thread_rows;
 
-  /// The sums of 32 tokens on their way from lanes along tokens to lanes along rows, which y needs.
+  /// The accumulators of 32 tokens on their way from lanes along tokens to lanes along rows, which y needs.
   struct Transit {
-    alignas(16) float sums[4][8][rows + 4];
+    alignas(16) float accum[4][8][rows + 4];
   };
 
-  float sums[thread_tokens][thread_rows] = {};
+  float accum[thread_tokens][thread_rows] = {};
 
   /// Rounding errors grow with the terms of one fp32 sum, so a long one is set aside now and then, in local memory.
   using Totals = Four[thread_tokens * thread_rows / 4];
@@ -35,18 +36,18 @@ class WarpTile {
   void add_to(Four* totals) {
 #pragma unroll
     for (int i = 0; i < thread_tokens * thread_rows; i += 4) {
-      float* own = &sums[i / thread_rows][i % thread_rows];
+      float* own = &accum[i / thread_rows][i % thread_rows];
       const Four old = totals[i / 4];
       totals[i / 4] = {old.at[0] + own[0], old.at[1] + own[1], old.at[2] + own[2], old.at[3] + own[3]};
       own[0] = own[1] = own[2] = own[3] = 0;
-      if (i % 16 == 12) ptx::sync_warp();  // Or all the loads would come first, and take as many registers as the sums.
+      if (i % 16 == 12) ptx::sync_warp();  // Or all the loads would come first, and double the registers.
     }
   }
 
   void add(const Four* totals) {
 #pragma unroll
     for (int i = 0; i < thread_tokens * thread_rows; ++i) {
-      sums[i / thread_rows][i % thread_rows] += totals[i / 4].at[i % 4];
+      accum[i / thread_rows][i % thread_rows] += totals[i / 4].at[i % 4];
       if (i % 16 == 15) ptx::sync_warp();
     }
   }
@@ -81,8 +82,8 @@ class WarpTile {
     for (int first = 0; first < thread_tokens; first += 4) {
 #pragma unroll
       for (int i = 0; i < 4 * thread_rows; i += 4) {
-        const float* own = &sums[first + i / thread_rows][i % thread_rows];
-        *reinterpret_cast<Four*>(&transit.sums[i / thread_rows][token_lane_][lane_row_ + i % thread_rows]) = {
+        const float* own = &accum[first + i / thread_rows][i % thread_rows];
+        *reinterpret_cast<Four*>(&transit.accum[i / thread_rows][token_lane_][lane_row_ + i % thread_rows]) = {
             own[0], own[1], own[2], own[3]};
       }
       ptx::sync_warp();
@@ -90,7 +91,7 @@ class WarpTile {
       for (int four = lane_ / pairs; four < 8; four += warp_size / pairs) {
         FourTokens tokens;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) tokens.pairs[i] = *reinterpret_cast<const SumPair*>(&transit.sums[i][four][row]);
+        for (int i = 0; i < 4; ++i) tokens.pairs[i] = *reinterpret_cast<const AccumPair*>(&transit.accum[i][four][row]);
         epilogue.store(block_token + 8 * first + 4 * four, tokens);
       }
       ptx::sync_warp();
@@ -102,7 +103,7 @@ class WarpTile {
     static constexpr int count = 4;
     static constexpr int token_offset(int i) { return i; }
 
-    SumPair pairs[count];
+    AccumPair pairs[count];
   };
 
   template <class T, int Count>
@@ -123,7 +124,7 @@ class WarpTile {
 #pragma unroll
       for (int i = 0; i < 4 * Config::band_rows; ++i) {
         const int row = Stage::row_of(band, i % Config::band_rows);
-        sums[first + i / Config::band_rows][row] += values[row] * x.at[i / Config::band_rows];
+        accum[first + i / Config::band_rows][row] += values[row] * x.at[i / Config::band_rows];
       }
     }
   }
@@ -137,6 +138,61 @@ class WarpTile {
   const int token_lane_ = (pairs_share_x ? lane_ / 2 : lane_) % 8;
   const int lane_row_ =
       pairs_share_x ? lane_ % 2 * 16 + lane_ / 16 * (thread_rows == 8 ? 8 : 32) : lane_ / 8 * thread_rows;
+};
+
+/// Adds the accumulators of the blocks of a cluster that divide k. The totals of warp w end in block `w % split`.
+template <class Config>
+struct SplitK {
+  using Four = Vector<float, 4>;
+  static constexpr int split = Config::split;
+  static constexpr int owned_warps = Config::threads / warp_size / split;
+  static constexpr int rows = Config::thread_rows;
+  static constexpr int tokens = Config::token_tile / 8;
+
+  /// It takes the place of the stages, once no block of the cluster uses them. Senders are counted on from the owner.
+  struct Inbox {
+    Four from[split > 1 ? split - 1 : 1][owned_warps][tokens * rows / 4][warp_size];
+  };
+
+  /// Before a barrier of the block.
+  static void open(ptx::Barrier* arrived) {
+    if (ptx::thread_index() != 0) return;
+    ptx::initialize(arrived, 1);
+    ptx::publish_barriers();
+  }
+
+  /// Returns whether this warp has the totals. The order of the additions is fixed.
+  static bool add(float (&accum)[tokens][rows], Inbox& inbox, ptx::Barrier* arrived) {
+    const int lane = ptx::thread_index() % warp_size;
+    const int warp = ptx::thread_index() / warp_size;
+    const int rank = ptx::block_index() % split;
+    const int owner = warp % split;
+    const auto for_each_four = [&](int sender, auto visit) {
+#pragma unroll
+      for (int i = 0; i < tokens * rows; i += 4) {
+        visit(&accum[i / rows][i % rows], inbox.from[sender][warp / split][i / 4][lane]);
+      }
+    };
+
+    if (ptx::thread_index() == 0) ptx::arrive_expecting(arrived, sizeof(Inbox));
+    ptx::arrive_at_cluster();
+    ptx::wait_for_cluster();
+    if (owner != rank) {
+      for_each_four((rank + split - 1 - owner) % split, [&](const float* own, Four& slot) {
+        ptx::send_to_peer(&slot, owner, Four{own[0], own[1], own[2], own[3]}, arrived);
+      });
+      return false;
+    }
+    ptx::wait(arrived, 0);
+#pragma unroll 1
+    for (int sender = 0; sender < split - 1; ++sender) {
+      for_each_four(sender, [](float* own, const Four sent) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) own[i] += sent.at[i];
+      });
+    }
+    return true;
+  }
 };
 
 }  // namespace kernels

@@ -116,9 +116,9 @@ struct StoredPositions {
       const u32* own = words + (index - first_word);
       return static_cast<u32>((u64{own[1]} << 32 | own[0]) >> first * group_bits % 32);
     };
-    const u32 low = Weights::layout().position_field(word, i * group_bits, smaller(group_bits, 32));
+    const u32 low = Weights::layout().metadata_field(word, i * group_bits, smaller(group_bits, 32));
     if constexpr (group_bits > 32) {
-      return {u64{Weights::layout().position_field(word, i * group_bits + 32, group_bits - 32)} << 32 | low};
+      return {u64{Weights::layout().metadata_field(word, i * group_bits + 32, group_bits - 32)} << 32 | low};
     } else {
       return {low};
     }

@@ -3,7 +3,7 @@
 
 #include "layouts/records.cuh"
 #include "linear/scaling.cuh"
-#include "numbers.cuh"
+#include "numbers/floats.cuh"
 #include "ptx/memory.cuh"
 
 namespace kernels {
@@ -13,7 +13,7 @@ struct RecordWeights {
   using Scaling = ScalingType;
   using Code = typename Scaling::Code;
   using Operand = typename Scaling::Operand;
-  using Sum = SumOf<Operand>;
+  using Accumulator = AccumulatorOf<Operand>;
 
   static constexpr RecordLayout layout() { return Layout; }
 
@@ -49,16 +49,8 @@ struct RecordWeights {
   /// A stored value. `word(i)` is the record's word i.
   template <class Word>
   static float code(const Word& word, int index) {
-    constexpr int bits = Layout.value_bits;
-    const u32 own = word(index / (32 / bits));
-    const int place = index % (32 / bits);
-    if constexpr (bits >= 16) {
-      return value_in_word<Code>(own, place);
-    } else if constexpr (is_same<Code, fp8>) {
-      return ptx::to_float(fp8{static_cast<u8>(own >> 8 * place)});
-    } else {
-      return static_cast<float>(static_cast<int>(own << (32 - bits * (place + 1))) >> (32 - bits));
-    }
+    constexpr int per_word = 32 / Layout.value_bits;
+    return Number<Code>::in_word(word(index / per_word), index % per_word);
   }
 
   /// What a code stands for at that place. The column may be past k.
@@ -78,9 +70,9 @@ struct RecordWeights {
     constexpr int count = Layout.window_groups() * Layout.keep;
     const int first = window * count;
     if constexpr (Layout.masked) {
-      u32 low = layout().position_field(word, window * window_grains, smaller(window_grains, 32));
+      u32 low = layout().metadata_field(word, window * window_grains, smaller(window_grains, 32));
       u32 high =
-          window_grains > 32 ? layout().position_field(word, window * window_grains + 32, window_grains - 32) : 0;
+          window_grains > 32 ? layout().metadata_field(word, window * window_grains + 32, window_grains - 32) : 0;
 #pragma unroll
       for (int i = count - 1; i >= 0; --i) {
         const bool in_high = high != 0;
@@ -93,7 +85,7 @@ struct RecordWeights {
       constexpr int bits = Layout.index_bits();
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        visit(first + i, i / Layout.keep * Layout.group + layout().position_field(word, (first + i) * bits, bits));
+        visit(first + i, i / Layout.keep * Layout.group + layout().metadata_field(word, (first + i) * bits, bits));
       }
     }
   }
@@ -116,13 +108,13 @@ struct RecordWeights {
   template <class Word>
   static int find_in_group(const Word& word, int first_bit, u32 position) {
     if constexpr (Layout.masked) {
-      u64 mask = layout().position_field(word, first_bit, smaller(Layout.group, 32));
-      if (Layout.group > 32) mask |= u64{layout().position_field(word, first_bit + 32, Layout.group - 32)} << 32;
+      u64 mask = layout().metadata_field(word, first_bit, smaller(Layout.group, 32));
+      if (Layout.group > 32) mask |= u64{layout().metadata_field(word, first_bit + 32, Layout.group - 32)} << 32;
       return mask >> position & 1 ? ptx::count_bits(mask & ((u64{1} << position) - 1)) : -1;
     } else {
       constexpr int bits = Layout.index_bits();
       for (int i = 0; i < Layout.keep; ++i) {
-        if (layout().position_field(word, first_bit + i * bits, bits) == position) return i;
+        if (layout().metadata_field(word, first_bit + i * bits, bits) == position) return i;
       }
       return -1;
     }

@@ -4,15 +4,13 @@
 // value until they are rounded. Only a row too long for that is taken in rounds, and read twice.
 #pragma once
 
-#include "linear/staging/arguments.cuh"
-#include "linear/staging/block_reduction.cuh"
+#include "linear/arguments.cuh"
 #include "linear/staging/x_row.cuh"
+#include "numbers/fp8.cuh"
+#include "numbers/int8.cuh"
 #include "ptx/memory.cuh"
 
 namespace kernels {
-
-template <class Code>
-constexpr float largest_code = is_same<Code, fp8> ? 448 : 127;
 
 /// Two codes in the low 16 bits, each rounded to nearest even, and saturated.
 template <class Config>
@@ -22,7 +20,7 @@ u32 round_to_code_pair(float low, float high) {
   } else {
     const auto code = [](float value) {
       // Only a static scale can be too small, and the clamp is a third of the arithmetic.
-      if (Config::has_x_scale) value = smaller(ptx::larger(value, -largest_code<int8>), largest_code<int8>);
+      if (Config::has_x_scale) value = smaller(ptx::larger(value, -Number<int8>::largest), Number<int8>::largest);
       return static_cast<u32>(ptx::round_to_int(value)) & 0xff;
     };
     return code(low) | code(high) << 8;
@@ -121,7 +119,8 @@ void quantise_x(const StagingArguments& arguments) {
 
   ptx::wait_for_previous_kernel();
   float scale = 0;
-  if constexpr (Config::has_x_scale) scale = *reinterpret_cast<const float*>(arguments.weights + Config::x_scale_offset);
+  if constexpr (Config::has_x_scale)
+    scale = *reinterpret_cast<const float*>(arguments.weights + Config::x_scale_offset);
 
   HeldPieces<Config> held;
   u32 largest = 0;
@@ -132,7 +131,7 @@ void quantise_x(const StagingArguments& arguments) {
   }
   largest = block_maximum<Config::threads>(largest, &ptx::shared_memory<u32>());
   if constexpr (!Config::has_x_scale) {
-    scale = ptx::exact_divide(ptx::as_float(largest), largest_code<typename Config::Code>);
+    scale = ptx::exact_divide(ptx::as_float(largest), Number<typename Config::Code>::largest);
   }
 
   // The inverse is kept finite, so that a zero stays one whatever the scale.

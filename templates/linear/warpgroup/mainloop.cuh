@@ -3,10 +3,10 @@
 //
 // The next product is queued before the last has ended, so the tensor cores never wait for this warp, not even while it
 // expands codes. Products take nearly all of shared memory's bandwidth, which makes the warp's own reads slow: it
-// fetches one atom ahead, unless that would hold a stage that the ring cannot spare.
+// fetches one atom ahead, unless that would hold a stage that the pipeline cannot spare.
 #pragma once
 
-#include "linear/warpgroup/ring.cuh"
+#include "linear/warpgroup/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace kernels {
@@ -14,53 +14,53 @@ namespace kernels {
 template <class Config>
 class WarpgroupMainloop {
   using Weights = typename Config::Weights;
-  using Schedule = TileSchedule<Config>;
-  using Cursor = RingCursor<Config::stages, Config::turns>;
+  using Scheduler = TileScheduler<Config>;
+  using Cursor = PipelineState<Config::stages, Config::turns>;
   static constexpr int slabs = Config::slabs;
-  static constexpr int steps = Schedule::steps / Config::turns;
+  static constexpr int steps = Scheduler::steps / Config::turns;
 
   static constexpr int lead = Weights::fetches_ahead && (slabs == 2 || Config::stages >= 6 * Config::turns) ? 1 : 0;
 
-  /// A product in flight still reads the positions that were fetched for it, and any codes that were expanded. The loop
+  /// A product in flight still reads the metadata that was fetched for it, and any codes that were expanded. The loop
   /// must come round to the same registers, since a move between them would serialise the products.
   static constexpr int buffers = Weights::x_tiles == 1 && Weights::products_read_fetched ? lead + 2 : 2;
   static constexpr int period = buffers % slabs == 0 ? buffers : buffers * slabs;
   static_assert(slabs == 1 || slabs == 2);
 
  public:
-  using Sums = typename Weights::Sum[slabs][Config::token_tile / 2];
+  using Accum = typename Weights::Accumulator[slabs][Config::token_tile / 2];
 
   WarpgroupMainloop(const Stages<Config>& stages, StageBarriers<Config>& barriers)
       : stages_(stages), barriers_(barriers) {}
 
-  void run(Sums& sums, const u8* /*weights*/, int /*row*/) {
+  void run(Accum& accum, const u8* /*weights*/, int /*row*/) {
     constexpr int atoms = steps * slabs;
     constexpr int looped = atoms > lead ? (atoms - lead) / period * period : 0;
-    for (auto& slab : sums) ptx::pin(slab);
+    for (auto& slab : accum) ptx::pin(slab);
 #pragma unroll
     for (int i = 0; i < smaller(lead, atoms); ++i) fetch(i);
 #pragma unroll 1
     for (int first = 0; first < looped; first += period) {
 #pragma unroll
-      for (int i = 0; i < period; ++i) multiply_atom(sums, i, first + i > 0, true);
+      for (int i = 0; i < period; ++i) multiply_atom(accum, i, first + i > 0, true);
     }
 #pragma unroll
-    for (int i = looped; i < atoms; ++i) multiply_atom(sums, i, i > 0, i + lead < atoms);
+    for (int i = looped; i < atoms; ++i) multiply_atom(accum, i, i > 0, i + lead < atoms);
     ptx::wait_for_products<0>();
-    for (auto& slab : sums) ptx::pin(slab);
+    for (auto& slab : accum) ptx::pin(slab);
     releaser_.release();
   }
 
  private:
   /// `atom` need be right only modulo `period`, and is a constant once the loops are unrolled.
-  void multiply_atom(Sums& sums, int atom, bool follows_another, bool fetches) {
+  void multiply_atom(Accum& accum, int atom, bool follows_another, bool fetches) {
     const int slab = atom % slabs;
     if (lead == 0) fetch(atom);
 #pragma unroll
     for (int tile = 0; tile < Weights::x_tiles; ++tile) {
       auto& expanded = expanded_[(atom * Weights::x_tiles + tile) % buffers];
       Weights::expand(fetched_[atom % buffers], tile, expanded);
-      Weights::template start_products<false>(sums[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
+      Weights::template start_products<false>(accum[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
                                               fetched_[atom % buffers], expanded, stages_.x[multiplying_.stage], tile);
       ptx::commit_products();
       if (tile == Weights::x_tiles - 1) {
@@ -75,8 +75,8 @@ class WarpgroupMainloop {
   void fetch(int atom) {
     const int slab = atom % slabs;
     if (slab == 0) ptx::wait(&barriers_.full[fetching_.stage], fetching_.parity);
-    if (slab == 0 && Weights::gathers_x) ptx::publish_to_copy_engine();  // Products read as the copy engine does.
-    fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][Schedule::strip(slab)], lane_);
+    if (slab == 0 && Weights::gathers_x) ptx::publish_to_tma();  // Products read as TMA does.
+    fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][Scheduler::strip(slab)], lane_);
     if (slab == slabs - 1) fetching_.advance();
   }
 
@@ -84,9 +84,9 @@ class WarpgroupMainloop {
   StageBarriers<Config>& barriers_;
   const int lane_ = ptx::thread_index() % warp_size;
   /// The shuffle shows the compiler that lanes agree.
-  const int first_strip_ = ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;
+  const int first_strip_ = ptx::shuffle(Scheduler::strip(0), 0) / 4 * 4;
   StageReleaser<Config> releaser_{barriers_};
-  Cursor fetching_{Schedule::turn()};
+  Cursor fetching_{Scheduler::turn()};
   Cursor multiplying_ = fetching_;
   typename Weights::Fetched fetched_[buffers];
   typename Weights::Fragments expanded_[buffers];

@@ -2,8 +2,8 @@
 // and knows no scales of blocks.
 //
 // A run of `run_blocks` k-blocks of one slab goes into a partial accumulator, which is then promoted: added to the
-// slab's sums on the CUDA cores. The slabs share that accumulator, so two slabs need the registers of three, not four.
-// The warpgroups play ping-pong, so that one has the tensor cores while another promotes.
+// slab's totals on the CUDA cores. The slabs share that accumulator, so two slabs need the registers of three, not
+// four. The warpgroups play ping-pong, so that one has the tensor cores while another promotes.
 //
 //   warpgroup 0   | slab 0 |+       | slab 1 |+       | slab 0 |+
 //   warpgroup 1            | slab 0 |+       | slab 1 |+
@@ -12,8 +12,8 @@
 // run's weights before that, and releases stages after it.
 #pragma once
 
-#include "linear/strip_sums.cuh"
-#include "linear/warpgroup/ring.cuh"
+#include "linear/epilogue.cuh"
+#include "linear/warpgroup/pipeline.cuh"
 
 namespace kernels {
 
@@ -46,12 +46,12 @@ class PingPong {
 template <class Config>
 class PromotingMainloop {
   using Weights = typename Config::Weights;
-  using Schedule = TileSchedule<Config>;
-  using Cursor = RingCursor<Config::stages, Config::turns>;
+  using Scheduler = TileScheduler<Config>;
+  using Cursor = PipelineState<Config::stages, Config::turns>;
   static constexpr int slabs = Config::slabs;
   static constexpr int run_blocks = Config::run_blocks;
   static constexpr int step_blocks = Weights::k_blocks;
-  static constexpr int k_blocks = Schedule::steps / Config::turns * step_blocks;
+  static constexpr int k_blocks = Scheduler::steps / Config::turns * step_blocks;
 
   /// Whole steps, and an even number of runs, since those take turns at two buffers.
   static constexpr int period = larger(2 / slabs * run_blocks, step_blocks);
@@ -59,14 +59,14 @@ class PromotingMainloop {
   static_assert(Config::stages / Config::turns >= 2 * ceil_div(run_blocks, step_blocks), "two runs hold their stages");
 
  public:
-  using Sums = float[slabs][Config::token_tile / 2];
+  using Accum = float[slabs][Config::token_tile / 2];
 
   PromotingMainloop(const Stages<Config>& stages, StageBarriers<Config>& barriers)
       : stages_(stages), barriers_(barriers) {}
 
-  /// Adds the products of the tile that starts at `row` to `sums`.
-  void run(Sums& sums, const u8* weights, int row) {
-    Tile tile{sums, weights, row + lane_row(lane_)};
+  /// Adds the products of the tile that starts at `row` to `accum`.
+  void run(Accum& accum, const u8* weights, int row) {
+    Tile tile{accum, weights, row + lane_row(lane_)};
     tile.next_scales = scales_of(tile, 0, 0);
     ptx::pin(tile.part);
 #pragma unroll 1
@@ -80,7 +80,7 @@ class PromotingMainloop {
  private:
   /// A run is promoted just before the next one starts, so the first promotes zeros.
   struct Tile {
-    Sums& sums;
+    Accum& accum;
     const u8* weights;
     int own_row;
     float part[Config::token_tile / 2] = {};
@@ -120,14 +120,14 @@ class PromotingMainloop {
     auto& expanded = expanded_[Config::expands_early ? run.buffer : 0];
     const auto expand = [&](int i) { Weights::expand(fetched[i], run.k_block(i), expanded[i]); };
     int stages[run_blocks];
-    Cursor cursor = cursor_;
+    Cursor cursor = state_;
     run.for_each([&](int i) {
       if (run.slab == 0 && run.k_block(i) == 0) ptx::wait(&barriers_.full[cursor.stage], cursor.parity);
       stages[i] = cursor.stage;
-      fetched[i] = Weights::fetch(stages_.atoms[cursor.stage][Schedule::strip(run.slab)], lane_);
+      fetched[i] = Weights::fetch(stages_.atoms[cursor.stage][Scheduler::strip(run.slab)], lane_);
       if (run.k_block(i) == step_blocks - 1) cursor.advance();
     });
-    if (run.slab == slabs - 1) cursor_ = cursor;
+    if (run.slab == slabs - 1) state_ = cursor;
 
     if constexpr (Config::expands_early) run.for_each(expand);
     ptx::wait_for_products<0>();
@@ -152,14 +152,14 @@ class PromotingMainloop {
 
   /// The k-block may be past the last.
   Vector<float, 2> scales_of(const Tile& tile, int slab, int k_block) const {
-    return Weights::block_scales(tile.weights, tile.own_row + Schedule::strip(slab) * AtomLayout::rows,
+    return Weights::block_scales(tile.weights, tile.own_row + Scheduler::strip(slab) * AtomLayout::rows,
                                  first_step_ + smaller(k_block, k_blocks - 1) / step_blocks);
   }
 
   static void promote(Tile& tile, int slab) {
     ptx::pin(tile.part);
-    add_scaled(tile.sums[slab], tile.part, tile.scales);
-    ptx::pin(tile.sums[slab]);
+    add_scaled(tile.accum[slab], tile.part, tile.scales);
+    ptx::pin(tile.accum[slab]);
   }
 
   /// The stages of a run that has ended a step.
@@ -173,11 +173,11 @@ class PromotingMainloop {
   StageBarriers<Config>& barriers_;
   const int lane_ = ptx::thread_index() % warp_size;
   /// The shuffle shows the compiler that lanes agree.
-  const int first_strip_ = ptx::shuffle(Schedule::strip(0), 0) / 4 * 4;
-  const int first_step_ = Schedule().step_of_k(0);
+  const int first_strip_ = ptx::shuffle(Scheduler::strip(0), 0) / 4 * 4;
+  const int first_step_ = Scheduler().step_of_k(0);
   const PingPong<Config> order_{first_strip_ / (4 * slabs)};
   StageReleaser<Config> releaser_{barriers_};
-  Cursor cursor_{Schedule::turn()};
+  Cursor state_{Scheduler::turn()};
   typename Weights::Fetched fetched_[2][run_blocks];
   typename Weights::Fragments expanded_[2][run_blocks];
 };

@@ -1,4 +1,4 @@
-// The instructions of ptx/cluster.cuh.
+// The cluster's barrier, of ptx/mbarrier.cuh.
 #include "tests/emulator/instructions/common.hpp"
 
 namespace nmgen::emulator::instructions {

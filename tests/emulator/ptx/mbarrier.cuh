@@ -1,9 +1,12 @@
 // Stands in for templates/ptx/mbarrier.cuh.
 #pragma once
 
-#include "ptx/cluster.cuh"
+#include "ptx/memory.cuh"
 
 namespace kernels::ptx {
+
+inline void arrive_at_cluster(Site site = {}) { host::arrive_at_cluster(site); }
+inline void wait_for_cluster(Site site = {}) { host::wait_for_cluster(site); }
 
 struct Barrier {
   u64 state;

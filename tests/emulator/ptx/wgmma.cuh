@@ -45,35 +45,35 @@ template <class T, class Weights>
 constexpr bool has_wgmma_form = sizeof(T) == 2 && is_same<Weights, u64>;
 
 template <class T, bool Sparse, int Selector, bool Fresh, int Count, class Weights>
-void start_wgmma(SumOf<T> (&sums)[Count], const Weights& weights, u64 x, u32 metadata, Site site) {
+void start_wgmma(AccumulatorOf<T> (&accum)[Count], const Weights& weights, u64 x, u32 metadata, Site site) {
   static_assert(has_wgmma_form<T, Weights>, "include ptx/wgmma_8bit.cuh or ptx/wgmma_registers.cuh");
   static_assert(Count % 8 == 0 && Count <= 128 && Selector < sizeof(T));
   const nmgen::emulator::WeightFragment a{{}, metadata, Selector, Sparse, factor_of<T>, Fresh};
   if constexpr (is_same<Weights, u64>) {
-    host::wgmma(sums, 2 * Count, a, nullptr, weights, {x}, site);
+    host::wgmma(accum, 2 * Count, a, nullptr, weights, {x}, site);
   } else {
-    host::wgmma(sums, 2 * Count, a, &weights, 0, {x}, site);
+    host::wgmma(accum, 2 * Count, a, &weights, 0, {x}, site);
   }
 }
 
 template <class T, bool Fresh = false, int Count>
-void wgmma(SumOf<T> (&sums)[Count], u64 weights, u64 x, Site site = {}) {
-  start_wgmma<T, false, 0, Fresh>(sums, weights, x, 0, site);
+void wgmma(AccumulatorOf<T> (&accum)[Count], u64 weights, u64 x, Site site = {}) {
+  start_wgmma<T, false, 0, Fresh>(accum, weights, x, 0, site);
 }
 
 template <class T, int Selector, bool Fresh = false, int Count>
-void wgmma_sparse(SumOf<T> (&sums)[Count], u64 weights, u64 x, u32 metadata, Site site = {}) {
-  start_wgmma<T, true, Selector, Fresh>(sums, weights, x, metadata, site);
+void wgmma_sparse(AccumulatorOf<T> (&accum)[Count], u64 weights, u64 x, u32 metadata, Site site = {}) {
+  start_wgmma<T, true, Selector, Fresh>(accum, weights, x, metadata, site);
 }
 
 template <class T, bool Fresh = false, int Count>
-void wgmma(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, Site site = {}) {
-  start_wgmma<T, false, 0, Fresh>(sums, weights, x, 0, site);
+void wgmma(AccumulatorOf<T> (&accum)[Count], const Words4& weights, u64 x, Site site = {}) {
+  start_wgmma<T, false, 0, Fresh>(accum, weights, x, 0, site);
 }
 
 template <class T, int Selector, bool Fresh = false, int Count>
-void wgmma_sparse(SumOf<T> (&sums)[Count], const Words4& weights, u64 x, u32 metadata, Site site = {}) {
-  start_wgmma<T, true, Selector, Fresh>(sums, weights, x, metadata, site);
+void wgmma_sparse(AccumulatorOf<T> (&accum)[Count], const Words4& weights, u64 x, u32 metadata, Site site = {}) {
+  start_wgmma<T, true, Selector, Fresh>(accum, weights, x, metadata, site);
 }
 
 }  // namespace kernels::ptx

@@ -6,9 +6,9 @@
 namespace kernels::ptx {
 
 template <class T, int Count>
-void wgmma_transposed(float (&sums)[Count], u64 weights, const void* x, Site site = {}) {
+void wgmma_transposed(float (&accum)[Count], u64 weights, const void* x, Site site = {}) {
   static_assert(sizeof(T) == 2 && Count % 8 == 0 && Count <= 128);
-  host::wgmma(sums, 2 * Count, {{}, 0, 0, false, factor_of<T>}, nullptr, weights, {describe_x(x), true}, site);
+  host::wgmma(accum, 2 * Count, {{}, 0, 0, false, factor_of<T>}, nullptr, weights, {describe_x(x), true}, site);
 }
 
 }  // namespace kernels::ptx

@@ -1,0 +1,130 @@
+// The pipeline between the warpgroup kernel's producer and its consumers. It moves atoms, whatever is in them.
+//
+// A stage is one step of k: an atom from each of the tile's strips, and the same columns of each token. It is `full`
+// when all its bytes have arrived, and `empty` when every consumer warp of every partner has read its own.
+#pragma once
+
+#include "layouts/atoms.cuh"
+#include "linear/warpgroup/loaders.cuh"
+
+namespace kernels {
+
+template <class Config>
+struct Stages {
+  static constexpr int strips = Config::row_tile / AtomLayout::rows;
+
+  StageX<Config> x[Config::stages];
+  u8 atoms[Config::stages][strips][atom_room(Config::Weights::atom_bytes)];
+};
+
+template <class Config>
+struct StageBarriers {
+  ptx::Barrier full[Config::stages];
+  ptx::Barrier empty[Config::stages];
+  u32 users[Config::skips ? Config::stages : 1];  ///< See warpgroup/skipping.cuh.
+
+  void initialize(int stage) {
+    ptx::initialize(&full[stage], 1 + XLoader<Config>::arrivals);
+    ptx::initialize(&empty[stage], 4 * Config::warpgroups * TileScheduler<Config>::partners);
+  }
+};
+
+/// A place in the pipeline, for one who takes one of every `Turns` stages.
+template <int Count, int Turns = 1>
+struct PipelineState {
+  int stage = 0;
+  u32 parity = 0;
+
+  void advance() {
+    stage += Turns;
+    if (Turns == 1 ? stage == Count : stage >= Count) {
+      stage = Turns == 1 ? 0 : stage - Count;
+      parity ^= 1;
+    }
+  }
+};
+
+/// Hands a consumer warp's stages back to the producers, in order.
+template <class Config>
+class StageReleaser {
+  using Scheduler = TileScheduler<Config>;
+
+ public:
+  explicit StageReleaser(StageBarriers<Config>& barriers) : barriers_(barriers) {}
+
+  void release() {
+    const int stage = state_.stage;
+    state_.advance();
+    if constexpr (Scheduler::partners == 1) {
+      if (lane_ == 0) ptx::arrive(&barriers_.empty[stage]);
+    } else if (lane_ < Scheduler::partners) {
+      ptx::arrive_at_peer(&barriers_.empty[stage], partner_);
+    }
+  }
+
+ private:
+  StageBarriers<Config>& barriers_;
+  const int lane_ = ptx::thread_index() % warp_size;
+  const int partner_ = Scheduler().rank_of_partner(lane_);
+  PipelineState<Config::stages, Config::turns> state_{Scheduler::turn()};
+};
+
+/// Keeps the pipeline full, tile after tile. The producer's first thread loads the weights.
+template <class Config>
+class Producer {
+  using Weights = typename Config::Weights;
+  using Scheduler = TileScheduler<Config>;
+  using WeightShare = AtomShare<Weights, Stages<Config>::strips, Scheduler::token_peers>;
+
+ public:
+  Producer(const WarpgroupArguments& arguments, Stages<Config>& stages, StageBarriers<Config>& barriers)
+      : arguments_(arguments), stages_(stages), barriers_(barriers) {}
+
+  void run() {
+    // The first of constant weights are on their way while the previous kernel ends.
+    int head_start = arguments_.call.constant_weights ? smaller(Config::stages, Scheduler::steps) : 0;
+    if (head_start == 0) ptx::wait_for_previous_kernel();
+    scheduler_.for_each_tile(arguments_.call.m, [&](int row, int token) {
+      const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
+                                scheduler_.token_peer);
+      XLoader<Config> x(arguments_, scheduler_, row, token);
+      const int bytes = weights.arriving_rows * Weights::atom_bytes + x.counted_bytes();
+#pragma unroll 1
+      for (int step = 0; step < head_start; ++step) open_stage(step, bytes, weights, step);
+      if (head_start > 0) ptx::wait_for_previous_kernel();
+#pragma unroll 1
+      for (int step = 0; step < Scheduler::steps; ++step, state_.advance()) {
+        if (step >= head_start) {
+          wait_until_empty();
+          open_stage(state_.stage, bytes, weights, step);
+        }
+        x.load(stages_.x[state_.stage], step, &barriers_.full[state_.stage]);
+      }
+      head_start = 0;
+    });
+    if constexpr (Scheduler::partners > 1) {
+      // The block must outlast its partners' arrivals at its barriers.
+#pragma unroll 1
+      for (int i = 0; i < Config::stages; ++i, state_.advance()) wait_until_empty();
+    }
+  }
+
+ private:
+  void wait_until_empty() const { ptx::wait(&barriers_.empty[state_.stage], state_.parity ^ 1); }
+
+  /// Announces the stage's bytes, and loads its weights.
+  void open_stage(int stage, int bytes, const WeightShare& share, int step) const {
+    if (ptx::thread_index() % XLoader<Config>::threads != 0) return;
+    ptx::arrive_expecting(&barriers_.full[stage], bytes);
+    share.load_step(stages_.atoms[stage][share.first], scheduler_.step_of_k(step), &barriers_.full[stage],
+                    [&](int peer) { return scheduler_.rank_of_token_peer(peer); });
+  }
+
+  const WarpgroupArguments& arguments_;
+  Stages<Config>& stages_;
+  StageBarriers<Config>& barriers_;
+  const Scheduler scheduler_;
+  PipelineState<Config::stages> state_;
+};
+
+}  // namespace kernels
