@@ -1,29 +1,39 @@
 """Makes pruned PyTorch models run faster than dense ones, with GPU kernels written for each layer."""
 
+import sys
 from typing import TYPE_CHECKING
 
-from . import _graph_cache  # noqa: F401  A saved program may call its operator.
-from ._attention import sparse_attention
+from . import _attention, _linear, _models
+from ._attention import graph_cache as _graph_cache  # noqa: F401  A saved program may call its operator.
+from ._attention.call import sparse_attention
+from ._attention.graph import Graph
 from ._core import Error, __version__
-from ._fusion import call_together
-from ._graph import Graph
-from ._linear import Plan, SparseLinear
-from ._loading import load
-from ._pruning import mask
-from ._report import ConvertedLayer, Pruning, Report
-from ._saving import save
-from ._sparsify import sparsify_
-from ._tuning import tune, warm_up
+from ._linear.fusion import call_together
+from ._linear.layer import Plan, SparseLinear
+from ._linear.pruning import mask
+from ._models.loading import load
+from ._models.report import ConvertedLayer, Pruning, Report
+from ._models.saving import save
+from ._models.sparsify import sparsify_
+from ._models.tuning import tune, warm_up
+
+# The modules that pickles of 0.1.0 name. A pickle names a class's file, so moving one needs an entry here.
+_MOVED = {
+    _linear: ("_kind", "_fusion"),
+    _attention: ("_graph", "_transformer_conv"),
+    _models: ("_epilogues", "_report"),
+}
+sys.modules.update({f"nmgen.{old}": new for new, names in _MOVED.items() for old in names})
 
 if TYPE_CHECKING:
-    from ._transformer_conv import TransformerConv
+    from ._attention.transformer_conv import TransformerConv
 else:
 
     def __getattr__(name: str) -> type:
         """TransformerConv imports PyTorch Geometric, which takes seconds, so only its users wait for that."""
         if name != "TransformerConv":
             raise AttributeError(f"module 'nmgen' has no attribute {name!r}")
-        from ._transformer_conv import TransformerConv
+        from ._attention.transformer_conv import TransformerConv
 
         globals()[name] = TransformerConv
         return TransformerConv

@@ -63,7 +63,7 @@ def _is_harmless(module: nn.Module | None) -> bool:
     if module is None or _is_hooked(module):
         return False
     kind = type(module)
-    if kind.__module__ == "nmgen._fusion":  # Its child is never called.
+    if kind.__module__ == "nmgen._linear.fusion":  # Its child is never called.
         return True
     home = kind.forward.__module__
     is_norm = home.startswith("transformers.models.") and kind.__name__.endswith("Norm")

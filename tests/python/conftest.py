@@ -34,12 +34,12 @@ def _seeded():
 def kinds(monkeypatch):
     """Those of the products that run, in order."""
     found = []
-    linear = nmgen._compute.linear
+    linear = nmgen._linear.compute.linear
 
     def recorded(x, packed, bias, kind, x_scales=None):
         found.append(kind)
         return linear(x, packed, bias, kind, x_scales)
 
-    monkeypatch.setattr(nmgen._compute, "linear", recorded)
+    monkeypatch.setattr(nmgen._linear.compute, "linear", recorded)
     torch.compiler.reset()
     return found

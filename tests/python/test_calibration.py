@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import nmgen
-from nmgen._calibration import input_sizes
+from nmgen._models.calibration import input_sizes
 from support import K, tiny_model
 
 LENGTHS = [7, 3, 5]
@@ -26,7 +26,7 @@ def padded(rows, side="right", prefix=""):
 
 def assert_same_sizes(model, batch, unpadded, inside=""):
     modules = model.named_modules()
-    layers = {name: layer for name, layer in modules if inside in name and nmgen._dense_layers.is_linear(layer)}
+    layers = {name: layer for name, layer in modules if inside in name and nmgen._linear.dense_layers.is_linear(layer)}
     torch.testing.assert_close(*(input_sizes(model, layers, own) for own in ([batch], unpadded)), rtol=1e-4, atol=1e-5)
 
 

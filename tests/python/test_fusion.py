@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import nmgen
-from nmgen._tuning import kinds_by_device, tune_arguments
+from nmgen._models.tuning import kinds_by_device, tune_arguments
 from support import K, N, assert_near, logits, model_pair, run_command, tiny_model
 
 BLOCKS = {"hidden_size": K, "intermediate_size": N, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 100}
@@ -151,7 +151,7 @@ def test_the_operator_for_a_bias_in_parts(device):
     _, sparse = model_pair(Projections().to(device), fuse=True)
     fusion = sparse.wq._fusion
     biases = [bias.detach() for bias in fusion.biases()]
-    assert nmgen._compute.joined(biases).data_ptr() == sparse.wq.bias.data_ptr()
+    assert nmgen._linear.compute.joined(biases).data_ptr() == sparse.wq.bias.data_ptr()
     arguments = (torch.randn(4, K, device=device), fusion._packed, biases, fusion._kind.key, None)
     assert set(torch.library.opcheck(torch.ops.nmgen.fused_linear.default, arguments).values()) == {"SUCCESS"}
 

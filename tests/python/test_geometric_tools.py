@@ -12,7 +12,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import nmgen
 from attention_support import HEADS, D, random_edges
-from nmgen import _transformer_conv
+from nmgen._attention import transformer_conv
 
 NODES, EDGES, WIDTH = 50, 400, HEADS * D
 EDGE_TYPES = [("a", "cites", "b"), ("b", "reads", "a"), ("a", "knows", "a")]
@@ -56,8 +56,8 @@ def typed_graph(device):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, attend = [], _transformer_conv.attend
-    monkeypatch.setattr(_transformer_conv, "attend", lambda *arguments: calls.append(None) or attend(*arguments))
+    calls, attend = [], transformer_conv.attend
+    monkeypatch.setattr(transformer_conv, "attend", lambda *arguments: calls.append(None) or attend(*arguments))
     return calls
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nmgen
-from nmgen._tuning import tune_arguments
+from nmgen._models.tuning import tune_arguments
 from support import K, N, assert_near, exact, logits, prune_, run_command, tiny_model
 
 RULES = {"*.mlp.*": "8:32/32x1", "*.down_proj": "6:8", "*.0.self_attn.o_proj": "dense", "*.1.*.q_proj": "2:4/4x4"}

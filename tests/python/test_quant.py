@@ -11,7 +11,7 @@ from torch import nn
 
 import nmgen
 from nmgen import SparseLinear
-from nmgen._tuning import tune_arguments
+from nmgen._models.tuning import tune_arguments
 from support import N, assert_near, logits, pruned_linear, run_command, sparse_names, tiny_model
 
 K = 320  # Two groups of scales and a short one.

@@ -13,7 +13,7 @@ from torch import nn
 
 import nmgen
 from attention_support import HEADS, D, random_edges
-from nmgen import _edges
+from nmgen._attention import edges as _edges
 from support import assert_near
 
 FEATURES, NODES = 12, 50

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nmgen
-from nmgen._tuning import tune_arguments
+from nmgen._models.tuning import tune_arguments
 from support import K, N, assert_near, exact, layer_pair, model_pair, run_command, tiny_model
 
 

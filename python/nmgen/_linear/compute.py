@@ -1,0 +1,154 @@
+"""The two computations on a packed buffer, each checked, on a GPU or a CPU.
+
+`linear` is on the path of every eager call, so it reads few attributes and allocates once.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .._core import Error, PackedWeight
+from .kind import ACTIVATIONS, Kind
+from .packing import host_bytes, unpack
+
+ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
+
+
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
+    """activation(x Wᵀ + bias), where x holds codes if it has scales. It records no gradient."""
+    check_operands(x, packed, bias, kind, x_scales)
+    if not packed.is_cuda:
+        return _linear_on_host(x, packed, bias, kind, x_scales)
+
+    x = x.contiguous()
+    if bias is not None:
+        bias = bias.contiguous()
+    *leading, k = x.shape
+    m = x.numel() // k
+    if x_scales is None:
+        y = x.new_empty(*leading, kind.outputs)  # PyTorch parses separate sizes faster than a tuple.
+    else:
+        x_scales = x_scales.contiguous()
+        y = x.new_empty(*leading, kind.outputs, dtype=kind.dtype)
+    x_address = x.data_ptr()
+    kernels = kind.kernels
+    workspace = None
+    if kind.always_stages_x or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
+        workspace = packed.new_empty(kernels.workspace_bytes(m))
+    gpu = packed.get_device()
+    kernels.run(
+        gpu,
+        torch._C._cuda_getCurrentRawStream(gpu),
+        packed.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        x_address,
+        y.data_ptr(),
+        m,
+        0 if workspace is None else workspace.data_ptr(),
+        0 if x_scales is None else x_scales.data_ptr(),
+    )
+    return y
+
+
+def expand(packed: Tensor, kind: Kind) -> Tensor:
+    """The dense [n, k] weight, with its rows in the layout's order, as a new tensor."""
+    _check_buffer(packed, kind)
+    if packed.is_cpu:
+        return unpack(PackedWeight.of_layout(packed, kind.info))
+    dense = packed.new_empty((kind.n, kind.k), dtype=kind.dtype)
+    if packed.is_cuda:
+        gpu = packed.get_device()
+        kind.kernels.expand(gpu, torch._C._cuda_getCurrentRawStream(gpu), packed.data_ptr(), dense.data_ptr())
+    elif not packed.is_meta:
+        raise Error(f"a sparse layer runs on an NVIDIA GPU or a CPU, and this one is on {packed.device}")
+    return dense
+
+
+def epilogue(y: Tensor, kind: Kind) -> Tensor:
+    """What the kind's kernel would make of the bare product."""
+    activation = ACTIVATIONS[kind.activation]
+    return activation(y[..., 0::2]) * y[..., 1::2] if kind.gated else activation(y)
+
+
+def in_layout_order(bias: Tensor, kind: Kind) -> Tensor:
+    return bias.view(2, -1).t().flatten() if kind.gated else bias
+
+
+def joined(biases: Sequence[Tensor]) -> Tensor:
+    if are_adjacent(biases):
+        return biases[0].as_strided([sum(map(Tensor.numel, biases))], [1])
+    return torch.cat(list(biases))
+
+
+def are_adjacent(biases: Sequence[Tensor]) -> bool:
+    return (
+        all(map(Tensor.is_contiguous, biases))
+        and all(first.data_ptr() + first.nbytes == second.data_ptr() for first, second in pairwise(biases))
+        and biases[0].untyped_storage().data_ptr() == biases[-1].untyped_storage().data_ptr()
+    )
+
+
+def dequantised(codes: Tensor, scales: Tensor) -> Tensor:
+    """In float32. There is a scale for each row, or one for all."""
+    return (codes.float().reshape(-1, codes.shape[-1]) * scales.reshape(-1, 1)).view(codes.shape)
+
+
+def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> None:
+    _check_buffer(packed, kind)
+    check_input(x, packed, kind, x_scales, kind.dtype)
+    if bias is not None and (bias.dtype is not kind.dtype or bias.device != packed.device or bias.shape != (kind.n,)):
+        raise _mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {packed.device}")
+
+
+def check_input(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None, plain_dtype: torch.dtype) -> None:
+    device = packed.device
+    shape = x.shape
+    dtype = plain_dtype if x_scales is None else _code_dtype(kind)
+    if x.dtype is not dtype or x.device != device or not shape or shape[-1] != kind.k:
+        raise _mismatch("input", x, f"[..., {kind.k}] {dtype} on {device}")
+    if x_scales is not None:
+        count = 1 if kind.is_static else x.numel() // kind.k
+        if x_scales.dtype is not torch.float32 or x_scales.device != device or x_scales.numel() != count:
+            raise _mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
+
+
+def _code_dtype(kind: Kind) -> torch.dtype:
+    if kind.code_dtype is None:
+        raise Error(f"the input has scales, but a layer whose quant is {kind.quant} takes plain {kind.dtype}")
+    if kind.has_outliers:
+        raise Error(f"the input has scales, but a layer with outliers must quantise it itself; pass {kind.dtype}")
+    return kind.code_dtype
+
+
+def _check_buffer(packed: Tensor, kind: Kind) -> None:
+    if packed.dtype is not torch.uint8 or packed.numel() != kind.layout_bytes or not packed.is_contiguous():
+        raise _mismatch("packed buffer", packed, f"{kind.layout_bytes} contiguous bytes")
+
+
+def _mismatch(name: str, found: Tensor, wanted: str) -> Error:
+    return Error(f"the {name} is {list(found.shape)} {found.dtype} on {found.device}, but the layer takes {wanted}")
+
+
+def _linear_on_host(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> Tensor:
+    """Like the kernels, it works in float32 and rounds once."""
+    with torch.autocast("cpu", enabled=False):
+        x, weight = _host_operands(x.contiguous().float(), packed, kind, x_scales)
+        y = torch.nn.functional.linear(x, weight, None if bias is None else in_layout_order(bias.float(), kind))
+        return epilogue(y, kind).to(kind.dtype, copy=True)  # Autograd lets nobody write to a view from an operator.
+
+
+def _host_operands(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The numbers that the kernels would multiply."""
+    if kind.quant == "none" or not packed.is_cpu:
+        return x, expand(packed, kind).float()
+    weight = PackedWeight.of_layout(packed, kind.info)
+    if x_scales is not None:
+        x = dequantised(x, x_scales)
+    elif kind.code_dtype is not None and x.numel() > 0:
+        # A NaN or an infinity has no code. It spoils its own row, and has no say in which columns are outliers.
+        finite = x.isfinite()
+        x = weight.rounded_input(host_bytes(x.where(finite, 0))).view(torch.float32).view(x.shape)
+        x = x.where(finite.all(-1, keepdim=True), torch.nan)
+    return x, weight.decoded().view(torch.float32).view(kind.n, kind.k)

@@ -1,0 +1,91 @@
+"""What layers that run the same kernels have in common."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import _nmgen_command
+
+from .._core import Error, Kernels, WeightInfo, add_library_folder
+from .packing import CODE_DTYPES, DTYPES
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda y: y,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda y: functional.gelu(y, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+for folder in _nmgen_command.nvidia_library_folders():
+    add_library_folder(folder)
+
+
+class Kind:
+    """All of a layer but its values and its device. There is one object for each kind, which `of` gives.
+
+    Its fields are plain Python values, which are the quickest to read, and which torch.compile can follow.
+    """
+
+    def __init__(self, key: str) -> None:
+        n, k, dtype, pattern, quant, activation, *flags = key.split()
+        self.key = key
+        self.permuted = "permuted" in flags
+        self.exact_fp32 = "exact_fp32" in flags
+        self.gated = "gated" in flags  # The layout interleaves the rows of a gate with those of its up projection.
+        self.info = WeightInfo(int(n), int(k), dtype, pattern, quant, self.permuted)
+        self._may_split = dtype == "fp32" and quant == "none" and not self.exact_fp32
+        self._kernels = [Kernels(self.info, activation, self.gated, self.exact_fp32, fast) for fast in (False, True)]
+        self.n = self.info.n
+        self.k = self.info.k
+        self.outputs = self.n // 2 if self.gated else self.n
+        self.dtype = DTYPES[dtype]
+        self.pattern = pattern
+        self.quant = quant
+        self.code_dtype = CODE_DTYPES.get(self.info.activations)  # None unless x is quantised.
+        self.is_static = self.info.is_static
+        self.has_outliers = self.info.outliers > 0
+        self.always_stages_x = self.info.always_stages_x
+        self.activation = activation
+        self.layout_bytes = self.info.layout_bytes
+        self.x_row_bytes = self.k * self.dtype.itemsize
+        # The same product with no activation or gate. It has a column for each row of the layout.
+        self.bare: Kind = self if activation == "none" else Kind.of(self.info, "none", self.exact_fp32)
+
+    @property
+    def is_fast_fp32(self) -> bool:
+        """Whether PyTorch's setting, as it now stands, allows three bfloat16 products in place of six."""
+        return self._may_split and _allows_tf32()
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._kernels[self.is_fast_fp32]
+
+    @staticmethod
+    def of(info: WeightInfo, activation: str, exact_fp32: bool, gated: bool = False) -> "Kind":
+        if activation not in ACTIVATIONS:
+            raise Error(f"the activation {activation!r} is not one of {', '.join(ACTIVATIONS)}")
+        flags = " permuted" * info.permuted + " exact_fp32" * exact_fp32 + " gated" * gated
+        return kind_named(f"{info.n} {info.k} {info.dtype} {info.pattern} {info.quant} {activation}{flags}")
+
+    def holding(self, info: WeightInfo) -> "Kind":
+        """The kind of the same layer with another weight."""
+        return Kind.of(info, self.activation, self.exact_fp32, self.gated)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return kind_named, (self.key,)
+
+
+def _allows_tf32() -> bool:
+    """`fp32_precision` came with PyTorch 2.9. Once it has been set, the older settings refuse to be read."""
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
+@functools.cache
+def kind_named(key: str) -> Kind:
+    return Kind(key)

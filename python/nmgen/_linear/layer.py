@@ -1,0 +1,291 @@
+"""The sparse layer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._core import Error, PackedWeight, WeightInfo
+from . import compute as _compute
+from . import dense_layers as _dense_layers
+from . import operators as _operators
+from . import state as _state
+from .kind import Kind
+from .packed_module import PackedModule
+from .packing import dtype_name, pack
+from .pruning import find_permutations
+from .weight_view import READ_ONLY, WeightView
+
+
+class Plan(NamedTuple):
+    """What runs for a problem. `source` is "user_database", "shipped_database" or "cost_model"."""
+
+    family: str
+    tiling: str
+    source: str
+
+
+class SparseLinear(PackedModule, nn.Linear):
+    """An nn.Linear whose weight is sparse and fixed: y = activation(x Wᵀ + bias).
+
+    Make one with `from_linear`. The constructor gives a layer of zeros, for `load_state_dict` to fill. Gradients reach
+    the input and the bias.
+    """
+
+    _was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
+    _has_changed = False  # It was pruned or quantised in memory, so the model's own checkpoint is another model.
+    _is_hf_initialized = True  # Or a transformers model that is built around this layer would try to randomise it.
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        pattern: str = "2:4",
+        quant: str = "none",
+        activation: str | None = None,
+        exact_fp32: bool = False,
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would make a dense weight.
+        like = torch.empty(0, device=device, dtype=dtype)
+        self.in_features = in_features
+        self.out_features = out_features
+        info = WeightInfo(out_features, in_features, dtype_name(like.dtype), pattern, quant)
+        self._reserve(Kind.of(info, activation or "none", exact_fp32), like.device)
+        self.register_parameter("bias", nn.Parameter(like.new_zeros(out_features)) if bias else None)
+        if not like.is_meta:
+            self._store_zeros()
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Module,
+        pattern: str | None = None,
+        prune: str | None = None,
+        quant: str = "none",
+        activation: str | None = None,
+        *,
+        input_scale: float | None = None,
+        permute: bool = False,
+        exact_fp32: bool = False,
+    ) -> "SparseLinear":
+        """The sparse form of an nn.Linear or a GPT-2 Conv1D, on the same device and sharing its bias.
+
+        Args:
+            linear: It is left as it is. A mask from torch.nn.utils.prune is applied. A SparseLinear passes on its
+                permutation, activation and exactness.
+            pattern: Stores the weight under this pattern, such as "2:4" or "8:32/32x1", and refuses one that breaks it.
+                By default the pattern is read from the values.
+            prune: First removes the smallest weights to reach this pattern. Nothing else removes a weight.
+            quant: Rounds the weight, after pruning, to a preset with any options, such as "w4a16,group=64".
+            activation: "relu", "gelu", "gelu_tanh" or "silu", applied in the same kernel.
+            input_scale: For a static quant: the largest magnitude of the input, ÷ 127 for int8 or 448 for fp8.
+            permute: Looks for an order of the inputs in which `prune` keeps more. Callers see no difference.
+            exact_fp32: A float32 layer multiplies in true float32, and never on the tensor cores.
+        """
+        if not _dense_layers.is_linear(linear):
+            raise Error(f"from_linear takes an nn.Linear or a Conv1D, not {type(linear).__name__}")
+        if not isinstance(linear, SparseLinear) and (obstacle := _dense_layers.obstacle(linear)):
+            raise Error(f"cannot convert the layer: {obstacle}")
+        matrix = _dense_layers.matrix_of(linear)
+        permutation = []
+        if isinstance(linear, SparseLinear):
+            permutation = linear._permutation()
+            activation = activation or linear.activation
+            exact_fp32 = exact_fp32 or linear.exact_fp32
+        if permute:
+            if prune is None:
+                raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
+            (found,) = find_permutations({"the weight": prune}, lambda _: matrix).values()
+            permutation = found.columns
+        weight = pack(matrix, "the weight", pattern, prune, quant, permutation)
+        weight, _ = weight.quantised(quant, "the weight", input_scale)
+        layer = cls._replacing(linear, weight, matrix.device, activation, exact_fp32)
+        layer._has_changed = prune is not None or quant != "none" or getattr(linear, "_has_changed", False)
+        return layer
+
+    @property
+    def pattern(self) -> str:
+        """As in "2:4"."""
+        return self._kind.pattern
+
+    @property
+    def quant(self) -> str:
+        """As in "w4a16,zero-points", or "none"."""
+        return self._kind.quant
+
+    @property
+    def activation(self) -> str | None:
+        return None if self._kind.activation == "none" else self._kind.activation
+
+    @property
+    def permuted(self) -> bool:
+        """Whether the pattern holds for another order of the inputs than the one in which `weight` has them."""
+        return self._kind.permuted
+
+    @property
+    def exact_fp32(self) -> bool:
+        return self._kind.exact_fp32
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Read-only. Its shape, dtype and device cost no memory, and reading its values makes a temporary copy."""
+        packed, kind, rows = self._packed, self._holder._kind.bare, self._rows
+        if torch.compiler.is_compiling():  # The compiler drops this unless the values are used.
+            return _operators.expand(packed, kind.key)[rows].contiguous()  # type: ignore[no-any-return]
+        outline = torch.empty(self.out_features, kind.k, dtype=kind.dtype, device="meta")
+        return WeightView(outline, packed.device, lambda: _compute.expand(packed, kind)[rows].contiguous())
+
+    def forward(self, input: Tensor, scales: Tensor | None = None) -> Tensor:
+        """With `scales`, the input is already quantised: it is int8 or float8_e4m3fn, and stands for code · scale.
+
+        The scales are float32, one for each row, or with a static quant just one. Neither gets a gradient.
+        """
+        bias = self._bias()
+        return self._product(input, scales, () if bias is None else (bias,), self._kind)
+
+    def slice_outputs(self, start: int, stop: int) -> "SparseLinear":
+        """The layer that gives `y[..., start:stop]`. `start` is a multiple of the rows in the pattern's grain."""
+        weight = self._portable().sliced((start, stop), (0, self.in_features))
+        return self._part(weight, None if self.bias is None else self.bias[start:stop])
+
+    def slice_inputs(self, start: int, stop: int) -> "SparseLinear":
+        """The layer that takes `x[..., start:stop]`. `start` is a multiple of the columns in the pattern's group.
+
+        The slices' results sum to the whole, as only the one that starts at 0 has the bias.
+        """
+        if self.activation is not None:
+            raise Error(f"slices of the inputs would not sum to the whole, as the layer applies {self.activation}")
+        weight = self._portable().sliced((0, self.out_features), (start, stop))
+        return self._part(weight, self.bias if start == 0 else None)
+
+    def plan(self, batch: int) -> Plan:
+        """What runs on the layer's GPU for an input of `batch` rows. It compiles that if it must."""
+        if not self._packed.is_cuda:
+            raise Error(f"only a layer on a GPU has plans, and this one is on {self._packed.device}")
+        return Plan(*self._holder._kind.kernels.plan(self._packed.get_device(), batch))
+
+    def reset_parameters(self) -> None:
+        raise Error(READ_ONLY)
+
+    def extra_repr(self) -> str:
+        activation = "" if self.activation is None else f", activation={self.activation}"
+        quant = "" if self.quant == "none" else f", quant={self.quant}"
+        flags = "".join(f", {flag}=True" for flag in ("permuted", "exact_fp32") if getattr(self, flag))
+        return f"{super().extra_repr()}, pattern={self.pattern}{quant}{activation}{flags}"
+
+    @property
+    def _holder(self) -> PackedModule:
+        """The module whose weight includes this layer's, in the rows `_rows` of its layout."""
+        return self
+
+    @property
+    def _rows(self) -> slice:
+        return slice(None)
+
+    def _bias(self) -> Tensor | None:
+        """nn.Module's own look-up is slow. Only a parametrised bias is not in its table."""
+        if "bias" in self._parameters:
+            return self._parameters["bias"]
+        return self.bias
+
+    def _reserve(self, kind: Kind, device: torch.device) -> None:
+        self._kind = kind
+        self._hold(torch.empty(kind.layout_bytes, dtype=torch.uint8, device=device))
+
+    @classmethod
+    def _holding(
+        cls,
+        weight: PackedWeight,
+        bias: nn.Parameter | None,
+        device: torch.device,
+        activation: str | None,
+        exact_fp32: bool,
+    ) -> "SparseLinear":
+        layer = cls(
+            weight.info.k, weight.info.n, bias=False, device="meta", activation=activation, exact_fp32=exact_fp32
+        )
+        layer.register_parameter("bias", bias)
+        layer._store(weight, device)
+        return layer
+
+    @classmethod
+    def _replacing(
+        cls,
+        dense: nn.Module,
+        weight: PackedWeight,
+        device: torch.device,
+        activation: str | None = None,
+        exact_fp32: bool = False,
+    ) -> "SparseLinear":
+        return cls._holding(weight, _dense_layers.bias_of(dense), device, activation, exact_fp32)._in_place_of(dense)
+
+    def _in_place_of(self, dense: nn.Module) -> "SparseLinear":
+        self._was_transposed = _dense_layers.is_conv1d(dense) or getattr(dense, "_was_transposed", False)
+        return self.train(dense.training)
+
+    def _part(self, weight: PackedWeight, bias: Tensor | None) -> "SparseLinear":
+        own_bias = None if bias is None else nn.Parameter(bias.detach().clone(), self.bias.requires_grad)
+        part = SparseLinear._holding(weight, own_bias, self._packed.device, self.activation, self.exact_fp32)
+        return part.train(self.training)
+
+    def _permutation(self) -> list[int]:
+        return self._portable().permutation if self.permuted and not self._packed.is_meta else []
+
+    def _load_weight(self, entries: dict[str, Tensor], name: str, assigns: bool, bias: Tensor | None) -> None:
+        is_dense = _state.is_dense(entries, name)
+        values = entries[name if is_dense else f"{name}.values"]
+        if values.is_meta and self._packed.is_meta:
+            return
+        if is_dense:
+            matrix = _dense_layers.values_of(values)
+            entries = {name: matrix.t() if self._was_transposed else matrix}
+        weight = _state.read_weight(entries, self._kind, name, self._permutation() if is_dense else ())
+        if not assigns:
+            self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
+        elif bias is not None:  # The portable form is on the CPU, so the bias says better where the layer belongs.
+            self._store(weight, bias.device)
+        else:
+            self._store(weight, (values if self._packed.is_meta else self._packed).device)
+
+    # What follows overrides nn.Module.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise Error(READ_ONLY)
+        super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self._weight_entries(prefix + "weight", self._was_transposed))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix + "bias" in destination:  # Those of fused layers lie side by side.
+            destination[prefix + "bias"] = _state.with_own_storage(destination[prefix + "bias"])
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        name = prefix + "weight"
+        keys = _state.keys_of_weight(state_dict, name)
+        entries = {key: value for key, value in state_dict.items() if key == name or key.startswith(f"{name}.")}
+        if missing := [key for key in keys if key not in state_dict]:
+            missing_keys.extend(missing)
+            # Trainer and accelerate load one shard at a time, and a shard may end among a weight's entries.
+            entries = vars(self).pop("_early_entries", {}) | entries
+        if all(key in entries for key in _state.keys_of_weight(entries, name)):
+            vars(self).pop("_early_entries", None)
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            self._load_weight(entries, name, assigns, state_dict.get(prefix + "bias"))
+        elif entries:
+            self._early_entries = entries
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

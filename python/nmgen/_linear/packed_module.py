@@ -1,0 +1,142 @@
+"""What holds a sparse weight on a device, and multiplies by it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from .._core import Error, PackedWeight, WeightInfo
+from . import state as _state
+from .fixed_bytes import fixed, plain
+from .kind import Kind
+from .packing import dtype_name, host_bytes, pack
+from .product import product
+
+# Called whenever a weight is stored, as by converting or unpickling. Any model may then come to hold it.
+STORE_HOOKS: list[Callable[[], None]] = []
+
+
+class PackedModule(nn.Module):
+    """The weight follows the module through `to`, copies and pickles. It is no part of the state dict."""
+
+    _kind: Kind
+
+    @property
+    def _packed(self) -> Tensor:
+        """The only copy of the weight: bytes in the kernels' layout, on whichever device."""
+        if "_packed" not in self._buffers:
+            raise AttributeError("_packed")
+        return plain(self._buffers["_packed"])  # type: ignore[arg-type]
+
+    def _product(self, input: Tensor, scales: Tensor | None, biases: Sequence[Tensor], kind: Kind) -> Tensor:
+        """`biases` are the consecutive parts of the bias, and `kind` is the module's own or its bare one."""
+        return product(input, scales, self._packed, biases, kind)
+
+    def _hold(self, packed: Tensor) -> None:
+        self.register_buffer("_packed", fixed(packed), persistent=False)
+
+    def _portable(self) -> PackedWeight:
+        return PackedWeight.of_layout(host_bytes(self._packed), self._kind.info, self._kind.gated)
+
+    def _weight_entries(self, name: str, transposed: bool = False) -> dict[str, Tensor]:
+        weight = None if self._packed.is_meta else self._portable()
+        return _state.weight_entries(weight, self._kind.info, name, transposed)
+
+    def _store(self, weight: PackedWeight, device: torch.device) -> None:
+        kind = self._kind.holding(weight.info)
+        layout = weight.layout(kind.gated)
+        if kind is self._kind and device == self._packed.device and not self._packed.is_inference():
+            self._packed.copy_(layout)  # A CUDA graph may hold its address.
+        else:
+            self._hold(layout.to(device))
+            self._kind = kind
+        self._finish_writing()
+        for notify in STORE_HOOKS:
+            notify()
+
+    def _store_zeros(self) -> None:
+        """Even zeros need valid positions."""
+        kind = self._kind
+        zeros = torch.zeros(kind.n, kind.k, dtype=kind.dtype, device="cpu")
+        input_scale = 1.0 if kind.is_static else None
+        weight, _ = pack(zeros, "the weight", kind.pattern).quantised(kind.quant, "the weight", input_scale)
+        self._store(weight, self._packed.device)
+
+    def _finish_writing(self) -> None:
+        """A kernel may read the weight while earlier work on its stream still runs, so no write may be in flight."""
+        if self._packed.is_cuda:
+            torch.cuda.current_stream(self._packed.device).synchronize()
+
+    # What follows overrides nn.Module.
+
+    def __getstate__(self) -> Any:
+        """A pickle holds the portable form, since layouts change between versions. An empty buffer keeps the device."""
+        attributes = super().__getstate__() | {"_buffers": self._buffers | {"_packed": self._packed.new_empty(0)}}
+        return attributes, self._weight_entries("weight")
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, entries = state
+        super().__setstate__(attributes)
+        self._hold(self._packed.new_empty(self._kind.layout_bytes))
+        if not self._packed.is_meta:
+            self._store(_state.read_weight(entries, self._kind, "weight"), self._packed.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # A change of dtype passes over a buffer of bytes, so see what it would do to a float.
+        kind = self._kind
+        target = fn(self._packed.new_empty(0, dtype=kind.dtype))
+        if target.dtype != kind.dtype:
+            dtype = dtype_name(target.dtype)
+            if self._packed.is_meta:
+                self._kind = kind.holding(WeightInfo(kind.n, kind.k, dtype, kind.pattern, kind.quant, kind.permuted))
+                self._hold(self._packed.new_empty(self._kind.layout_bytes))
+            else:
+                self._store(self._portable().converted(dtype, "the weight"), target.device)
+        if not self._packed.is_meta:
+            self._hold(self._packed.to(target.device))
+        before = self._packed
+        self._buffers["_packed"] = before
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._hold(self._packed if self._packed.dtype is torch.uint8 else before)  # `type` casts bytes too.
+        # After to_empty the positions must still be valid, since a fusion is loaded one member at a time.
+        if self._packed is not before and not self._packed.is_meta:
+            if before.is_meta:
+                self._store_zeros()
+            else:
+                self._packed.copy_(before)
+        self._finish_writing()
+        return self
+
+
+def _synchronise_once(parent: nn.Module, name: str, model: nn.Module | None) -> None:
+    """DistributedDataParallel sends parameters to every rank at the start, but buffers at each step as well."""
+    if not isinstance(parent, nn.parallel.DistributedDataParallel) or name != "module" or model is None:
+        return
+    holders = {
+        key: module
+        for path, module in model.named_modules()
+        if isinstance(module, PackedModule)
+        and "_packed" in module._buffers
+        and (key := f"{path}._packed".lstrip(".")) not in parent.parameters_to_ignore
+    }
+    if not holders:
+        return
+    parent.parameters_to_ignore.update(holders)
+
+    digest = zlib.crc32(" ".join(holder._kind.key for holder in holders.values()).encode())
+    extremes = torch.tensor([digest, -digest], device=next(iter(holders.values()))._packed.device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, parent.process_group)
+    if extremes.sum() != 0:
+        raise Error("the ranks' sparse layers differ in shape, dtype, pattern or quant; convert them alike")
+    for holder in holders.values():
+        dist.broadcast(holder._packed, group=parent.process_group, group_src=0)
+        holder._finish_writing()
+
+
+register_module_module_registration_hook(_synchronise_once)

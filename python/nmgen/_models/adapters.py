@@ -1,0 +1,100 @@
+"""Models that PEFT wraps. Its classes are known by their package, which spares us importing it."""
+
+import fnmatch
+import glob
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import nn
+
+from .._core import Error
+from .._linear.layer import SparseLinear
+from .saving import guard_adapter_saving
+
+WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
+
+
+class Adapters:
+    """Tells a model's own modules from PEFT's, and gives them the names that they had before it wrapped them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._plain_names = dict(_own_modules(model, "", ""))
+
+    def hold(self, name: str) -> bool:
+        """Whether the module of that name is PEFT's."""
+        return name not in self._plain_names
+
+    def plain_name(self, name: str) -> str:
+        return self._plain_names.get(name, name)
+
+    def globs_for(self, pattern: str, layers: Collection[str]) -> list[str]:
+        """Globs that match the layers which `pattern` matches by either of their names."""
+
+        def matches(name: str) -> bool:
+            return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f"{name}.weight", pattern)
+
+        renamed = [glob.escape(name) for name in layers if matches(self.plain_name(name)) and not matches(name)]
+        return renamed + [pattern] * (not renamed or any(map(matches, layers)))
+
+
+def _own_modules(module: nn.Module, name: str, plain_name: str) -> Iterator[tuple[str, str]]:
+    is_wrapper = _is_pefts(module)
+    if not is_wrapper:
+        yield name, plain_name
+    for key, child in module._modules.items():
+        if child is not None and (key in WRAPPED or not is_wrapper):
+            plain = plain_name if is_wrapper else f"{plain_name}.{key}".lstrip(".")
+            yield from _own_modules(child, f"{name}.{key}".lstrip("."), plain)
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
+def layers_read_by_adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """Those whose weight `target_parameters` replaces for the time of each call."""
+    for module in model.modules():
+        if type(module).__name__ == "ParamWrapper" and _is_pefts(module):
+            yield from module.base_layer.modules()  # type: ignore[union-attr]
+
+
+def adapt_to_sparse_layers(model: nn.Module) -> None:
+    """An adapter transposes a Conv1D's weight to read it, but the SparseLinear in its place has it as [n, k]."""
+    for wrapper in filter(_is_pefts, model.modules()):
+        guard_adapter_saving()
+        if hasattr(wrapper, "base_layer") and isinstance(wrapper.get_base_layer(), SparseLinear):  # type: ignore[operator]
+            for part in wrapper.modules():
+                if vars(part).get("fan_in_fan_out"):
+                    part.fan_in_fan_out = False  # type: ignore[assignment]
+
+
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
+    if name == "base_model" and _is_pefts(parent) and any(isinstance(part, SparseLinear) for part in child.modules()):
+        guard_adapter_saving()
+    # `modules_to_save` trains a copy of a module, and would silently leave out a sparse weight, which is fixed.
+    if name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper":
+        return _with_dense_layers(child)
+    return None
+
+
+def _with_dense_layers(module: nn.Module) -> nn.Module:
+    if not isinstance(module, SparseLinear):
+        for name, child in module.named_children():
+            module.register_module(name, _with_dense_layers(child))
+        return module
+    if module.activation is not None:
+        raise Error(f"modules_to_save needs a dense layer to train, and none applies {module.activation} as this does")
+    weight = module.weight.clone()
+    with torch.device("meta"):
+        if module._was_transposed:
+            from transformers.pytorch_utils import Conv1D
+
+            dense, weight = Conv1D(*weight.shape), weight.t().contiguous()
+        else:
+            dense = nn.Linear(module.in_features, module.out_features)
+    dense.weight, dense.bias = nn.Parameter(weight, requires_grad=False), module.bias
+    return dense.train(module.training)  # type: ignore[no-any-return]
+
+
+# PEFT tells the module nothing, so this is the only notice that we get.
+nn.modules.module.register_module_module_registration_hook(_on_wrapping)  # type: ignore[arg-type]

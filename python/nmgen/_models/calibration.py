@@ -1,0 +1,116 @@
+"""Measures layers' inputs: for static scales, and to prune by weight × input norm as Wanda does (Sun et al., 2023)."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._core import OUTLIER_THRESHOLD, Error, WeightInfo
+from .._linear.packing import pack, unpack
+from .padding import Batch, KeyPadding, inner_batches
+
+SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
+LARGEST_CODES = {"int8": 127, "fp8": 448}
+
+
+class InputSizes(NamedTuple):
+    """The sum of squares and the largest magnitude of each input feature."""
+
+    squares: Tensor
+    maxima: Tensor
+
+    @property
+    def norms(self) -> Tensor:
+        return self.squares.sqrt()
+
+
+def input_sizes(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Any]) -> dict[str, InputSizes]:
+    """Padding is left out."""
+    sizes: dict[str, InputSizes] = {}
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            for batch in batches:
+                _add(sizes, _measure_tokens(layers, Batch(model, batch)))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+    for name in layers:
+        if name not in sizes:
+            raise Error(f"no calibration input reached {name}; give inputs that do, or skip it")
+        if not sizes[name].squares.isfinite().all():
+            raise Error(f"calibration gave {name} an input that is not finite")
+    return sizes
+
+
+def static_scale(maxima: Tensor, info: WeightInfo, name: str) -> float:
+    """The smallest that clips nothing. An outlier's column is quantised too, in calls where it stays small."""
+    largest = maxima.sort(descending=True).values
+    largest[: info.outliers].clamp_(max=OUTLIER_THRESHOLD)
+    if largest.max() == 0:
+        raise Error(
+            f"calibration gave {name} only zeros, which say nothing of its scale; give other inputs, or skip it"
+        )
+    return largest.max().item() / LARGEST_CODES[info.activations]
+
+
+def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:
+    """On the CPU. A score's magnitude says how much its weight matters."""
+    return matrix.cpu().float() * norms.cpu().clamp_min(SMALLEST_NORM)
+
+
+def prune_by_scores(matrix: Tensor, scores: Tensor, pattern: str, permutation: Sequence[int], name: str) -> Tensor:
+    """The matrix on the CPU, with zeros in place of the weights that matter least."""
+    return matrix.cpu().masked_fill(unpack(pack(scores, name, prune=pattern, permutation=permutation)) == 0, 0)
+
+
+def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:
+    """A layer may see its tokens flattened, reordered or routed, so the sure way is to run them with no padding."""
+    if batch.is_padded and (sequences := batch.sequences()) is not None:
+        with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # Some models take only one length.
+            return _measure(layers, batch, sequences, _all_rows)
+    with inner_batches(batch) as inner:
+        sizes = _measure(layers, batch, [batch.arguments], batch.tokens_of if batch.is_padded else _all_rows)
+    of_parts: dict[str, InputSizes] = {}
+    for own in inner:
+        inside = set(own.model.modules())
+        _add(of_parts, _measure_tokens({name: layer for name, layer in layers.items() if layer in inside}, own))
+    return sizes | of_parts
+
+
+def _measure(
+    layers: Mapping[str, nn.Module],
+    batch: Batch,
+    calls: Iterable[dict[str, Any]],
+    rows_of: Callable[[Tensor, str], Tensor],
+) -> dict[str, InputSizes]:
+    sizes: dict[str, InputSizes] = {}
+
+    def observe(name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        (x,) = (*args, *kwargs.values())
+        rows = rows_of(key_padding.without(layer, x), name).float().abs()
+        maxima = rows.amax(0) if len(rows) > 0 else rows.new_zeros(rows.shape[1])
+        _add(sizes, {name: InputSizes(rows.square().sum(0), maxima)})
+
+    with contextlib.ExitStack() as hooks:
+        key_padding = KeyPadding(batch.model, hooks)
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(observe, name), with_kwargs=True))
+        for arguments in calls:
+            batch.run(arguments)
+    return sizes
+
+
+def _all_rows(x: Tensor, layer: str) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _add(sizes: dict[str, InputSizes], more: Mapping[str, InputSizes]) -> None:
+    for name, new in more.items():
+        old = sizes.get(name)
+        sizes[name] = new if old is None else InputSizes(old.squares + new.squares, old.maxima.maximum(new.maxima))

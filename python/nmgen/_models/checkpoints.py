@@ -1,0 +1,219 @@
+"""A model's folder as its sparse or quantised layers and its other tensors, whichever form it is stored in."""
+
+import json
+import pickle
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._core import Error, LayerRecord, PackedWeight, SourceReader, is_packed, read_records
+from .._linear import state as _state
+from .._linear.packing import DTYPES, SAFETENSORS_DTYPES, join_parts, parts_of
+
+ADAPTER_CONFIG = "adapter_config.json"
+COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+# What a saved state's config names as its file of weights. `from_pretrained` fails and quotes it, even with
+# `ignore_mismatched_sizes`, which would get past the layers' labels.
+NO_DENSE_WEIGHTS = "dense weights (its layers are sparse, so open it with nmgen.load)"
+
+
+class Checkpoint(ABC):
+    records: list[LayerRecord]
+
+    @abstractmethod
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        """In the record's dtype, unless the checkpoint has more bits for `wanted`."""
+
+    @abstractmethod
+    def ordinary_tensors(self) -> dict[str, Tensor]: ...
+
+
+class PackedCheckpoint(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        self._shards = read_records(folder)
+        self._shard_of = {record.tensor: shard for shard, records in self._shards.items() for record in records}
+        self.records = [record for records in self._shards.values() for record in records]
+
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        from safetensors import safe_open
+
+        shard = self._shard_of[record.tensor]
+        # Closing the file each time lets go of the pages that were read.
+        with safe_open(shard, "pt") as file:
+            parts = [file.get_tensor(name) for name in _tensor_names(record)]
+            return join_parts(parts, record.info, f"{shard}: {record.tensor}")
+
+    def ordinary_tensors(self) -> dict[str, Tensor]:
+        from safetensors import safe_open
+
+        tensors: dict[str, Tensor] = {}
+        for shard, records in self._shards.items():
+            packed = {name for record in records for name in _tensor_names(record)}
+            with safe_open(shard, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in file.offset_keys() if name not in packed}
+        return tensors
+
+
+class SourceCheckpoint(Checkpoint):
+    """It has the layers that `nmgen pack` would write."""
+
+    def __init__(self, folder: Path, dtype: str | None) -> None:
+        self._folder, self._rounds = folder, dtype is not None
+        self._reader = SourceReader(folder, dtype)
+        self.records = self._reader.records()
+
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        is_rounded = self._rounds and record.info.quant == "none" and DTYPES[record.info.dtype] != wanted
+        return (self._exact_reader if is_rounded else self._reader).pack(record.tensor)
+
+    @cached_property
+    def _exact_reader(self) -> SourceReader:
+        return SourceReader(self._folder, None)
+
+    def ordinary_tensors(self) -> dict[str, Tensor]:
+        from safetensors import safe_open
+
+        tensors: dict[str, Tensor] = {}
+        for shard, names in self._reader.stored_tensors().items():
+            with safe_open(shard, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in names}
+        for name, dtype, shape in self._reader.encoded_tensors():
+            tensors[name] = torch.empty(shape, dtype=SAFETENSORS_DTYPES[dtype], device="cpu")
+            if tensors[name].numel():
+                self._reader.decode(name, tensors[name].view(-1).view(torch.uint8))
+        return tensors
+
+
+class SavedState(Checkpoint):
+    """A converted model's state dict, as `save_pretrained`, Trainer and accelerate store it."""
+
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
+        self.state = {unwrapped(key): tensor for key, tensor in state.items()}
+        self.records = []
+        self._entries: set[str] = set()
+        for name, label in _state.labels_in(self.state).items():
+            self._entries.update(keys := _state.keys_of_weight(self.state, name))
+            if missing := [key for key in keys if key not in self.state]:
+                raise Error(f"the state dict lacks {missing[0]}")
+            info = _state.stored_info(self.state, name, label.n, label.k)
+            self.records.append(LayerRecord(name, info, "", label.transposed))
+
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        return _state.read_entries(self.state, record.tensor, record.info)
+
+    def ordinary_tensors(self) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in self.state.items() if key not in self._entries}
+
+    def outlines(self) -> dict[str, Tensor]:
+        """The dense model's state dict, on the meta device."""
+        ordinary = {key: torch.empty(tensor.shape, device="meta") for key, tensor in self.ordinary_tensors().items()}
+        return {record.tensor: outline_of(record) for record in self.records} | ordinary
+
+
+def outline_of(record: LayerRecord) -> Tensor:
+    """The dense tensor, on the meta device."""
+    info = record.info
+    return torch.empty((info.k, info.n) if record.transposed else (info.n, info.k), device="meta")
+
+
+def unwrapped(name: str) -> str:
+    return name.replace(f"{COMPILED_CHILD}.", "")
+
+
+def transformers_weights(folder: Path) -> list[Path]:
+    """The files that `from_pretrained` would read."""
+    if (file := folder / "model.safetensors").is_file():
+        return [file]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    return []
+
+
+@contextmanager
+def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
+    """It has at least one layer. Those that are not packed yet take `dtype`, if one is given."""
+    with _as_safetensors(folder) as path:
+        config = path / "config.json"
+        is_saved = config.is_file() and NO_DENSE_WEIGHTS.encode() in config.read_bytes()
+        checkpoint: Checkpoint
+        if not is_saved and is_packed(path):
+            checkpoint = PackedCheckpoint(path)
+        else:
+            checkpoint = _saved_state(path) or SourceCheckpoint(path, dtype)
+        if not checkpoint.records:
+            raise Error(
+                f"{folder} has no sparse or quantised layer; `nmgen inspect` says why, and `nmgen pack --prune 2:4` "
+                "prunes it"
+            )
+        yield checkpoint
+
+
+def _saved_state(folder: Path) -> SavedState | None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        files = [safe_open(path, "pt") for path in transformers_weights(folder) or _weight_files(folder, "safetensors")]
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
+        raise Error(f"the weights in {folder} are damaged or incomplete: {error}") from error
+    if not any(name.endswith(".weight.pattern") for file in files for name in file.offset_keys()):
+        return None
+    saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})
+    return saved if saved.records else None
+
+
+def _tensor_names(record: LayerRecord) -> list[str]:
+    return [f"{record.tensor}.{part.name}" for part in parts_of(record.info)]
+
+
+@contextmanager
+def _as_safetensors(folder: Path) -> Iterator[Path]:
+    """The folder itself, or a temporary copy if its weights are pickles."""
+    from safetensors.torch import save_file
+
+    pickles = [] if _weight_files(folder, "safetensors") else _pickled_weights(folder)
+    if not pickles:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="nmgen-") as copy:
+        for config in folder.glob("*config.json"):
+            shutil.copyfile(config, Path(copy, config.name))
+        tensors = {name: tensor for file in pickles for name, tensor in _read_pickle(file).items()}
+        save_file(tensors, Path(copy, "model.safetensors"))
+        del tensors
+        yield Path(copy)
+
+
+def _weight_files(folder: Path, *suffixes: str) -> list[Path]:
+    files = (file for suffix in suffixes for file in folder.glob(f"[!.]*.{suffix}"))
+    return sorted(file for file in files if file.stem != "adapter_model")
+
+
+def _pickled_weights(folder: Path) -> list[Path]:
+    """transformers' own names come first, as in a folder that also holds an optimiser's state."""
+    if usual := sorted(folder.glob("pytorch_model.bin")) or sorted(folder.glob("pytorch_model-*-of-*.bin")):
+        expected = usual[0].stem.partition("-of-")[2]
+        if expected.isdigit() and int(expected) != len(usual):
+            raise Error(f"{folder} has {len(usual)} of its {int(expected)} shards; download it again")
+        return usual
+    others = _weight_files(folder, "bin", "pt", "pth")
+    if len(others) > 1:
+        raise Error(f"{folder} has both {others[0].name} and {others[1].name}; name the weights pytorch_model.bin")
+    return others
+
+
+def _read_pickle(file: Path) -> dict[str, Tensor]:
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise Error(f"{file} is damaged, or holds more than tensors; save the model's state_dict() alone") from error
+    if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+        raise Error(f"{file} is not a mapping of names to tensors; save the model's state_dict() alone")
+    # safetensors refuses tensors that share memory, as tied ones do.
+    return {name: state.pop(name).detach().clone(memory_format=torch.contiguous_format) for name in list(state)}

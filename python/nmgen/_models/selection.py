@@ -1,0 +1,85 @@
+"""Which of a model's layers to convert. The rules on names are the command's own."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from .._core import reasons_to_skip
+from .._linear import dense_layers as _dense_layers
+from .._linear.layer import SparseLinear
+from .adapters import Adapters, layers_read_by_adapters
+from .architectures import layers_touched_by_parents
+
+
+def select_layers(
+    model: nn.Module, adapters: Adapters, only: Sequence[str], skip: Sequence[str]
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """By name: the selected layers, and why each other matrix is skipped."""
+    matrices = list(_matrices(model))
+    ties = _ties(model)
+    has_config = bool(getattr(getattr(model, "config", None), "model_type", None))
+    # What a matrix is for follows from the name that it had before PEFT wrapped it.
+    plain = {_joined(path, key): _joined(adapters.plain_name(path), key) for path, key, _ in matrices}
+    usual = reasons_to_skip({plain[tensor]: ties.get(tensor, "") for tensor in plain}, has_config, [], [])
+    usual |= dict.fromkeys(_sentence_heads(model), "outside the model's blocks")
+    paths = [path for path, _, _ in matrices]
+    only, skip = ([glob for given in globs for glob in adapters.globs_for(given, paths)] for globs in (only, skip))
+    reasons = reasons_to_skip({tensor: usual[plain[tensor]] for tensor in plain}, has_config, only, skip)
+    touched_by_parents = layers_touched_by_parents(model)
+    read_by_adapter = set(layers_read_by_adapters(model))
+
+    selected, skipped = {}, {}
+    for path, key, owner in matrices:
+        tensor = _joined(path, key)
+        name = tensor.removesuffix(".weight")
+        if adapters.hold(path):
+            skipped[name] = "part of a PEFT adapter"
+        elif owner in read_by_adapter:
+            skipped[name] = "PEFT's target_parameters replaces its weight at each call"
+        elif reason := reasons[tensor] or _obstacle(owner) or touched_by_parents.get(owner):
+            skipped[name] = reason
+        else:
+            selected[name] = owner
+    return selected, skipped
+
+
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _matrices(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """For each matrix: its module's name, its own name there, and the module."""
+    inside_layers: set[nn.Module] = set()  # Such as the parametrisations that mask a weight.
+    for path, owner in model.named_modules():
+        if _dense_layers.is_linear(owner):
+            inside_layers.update(getattr(owner, "parametrizations", nn.Module()).modules())
+            yield path, "weight", owner
+        elif owner not in inside_layers:
+            for key, parameter in owner.named_parameters(recurse=False):
+                if parameter.dim() == 2:
+                    yield path, key, owner
+
+
+def _ties(model: nn.Module) -> dict[str, str]:
+    """A reason for each parameter that several modules hold."""
+    names = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for key, parameter in module.named_parameters(recurse=False):
+            names[id(parameter)].append(_joined(prefix, key))
+    return {name: f"tied to {other}" for tied in names.values() for name in tied for other in tied if other != name}
+
+
+def _sentence_heads(model: nn.Module) -> Iterator[str]:
+    """sentence-transformers numbers its modules as if they were blocks, and saves a head where `load` does not look."""
+    for path, module in model.named_modules():
+        if type(module).__module__.startswith("sentence_transformers."):
+            yield from (_joined(path, f"{name}.weight") for name, _ in module.named_children())
+
+
+def _obstacle(owner: nn.Module) -> str:
+    if isinstance(owner, SparseLinear):
+        return "sparse already"
+    if not _dense_layers.is_linear(owner):
+        return "an embedding" if isinstance(owner, nn.Embedding) else "not a linear layer"
+    return _dense_layers.obstacle(owner)

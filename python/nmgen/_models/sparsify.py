@@ -1,0 +1,138 @@
+"""Converts a model in place."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._core import Error, PruneLoss, WeightInfo, prune_patterns
+from .._linear import dense_layers as _dense_layers
+from .._linear.layer import SparseLinear
+from .._linear.packing import pack, prune_loss
+from .._linear.pruning import FoundPermutation, find_permutations
+from .adapters import Adapters, adapt_to_sparse_layers
+from .calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
+from .conversion import Conversion, Replacement, by_parent
+from .report import ConvertedLayer, Pruning, Report, table
+from .selection import select_layers
+
+
+def sparsify_(
+    model: nn.Module,
+    pattern: str | None = None,
+    prune: str | Mapping[str, str] | None = None,
+    quant: str = "none",
+    *,
+    only: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    calibration: Iterable[Any] | None = None,
+    input_scale: float | None = None,
+    permute: bool = False,
+    exact_fp32: bool = False,
+    fuse: bool | None = None,
+) -> Report:
+    """Replaces the linear layers in a model's blocks with SparseLinear, each under its own pattern.
+
+    Converting nothing is an error. After any error the model is as it was.
+
+    Args:
+        model: Any module that holds nn.Linear or GPT-2 Conv1D layers. PEFT's adapters stay as they are.
+        pattern: Stores every layer under this pattern, and refuses a weight that breaks it.
+        prune: First removes the smallest weights to reach this pattern. Nothing else removes a weight. It may map
+            globs to patterns: the last glob that matches a layer decides, "*" serves the rest wherever it stands, and
+            "dense" removes nothing.
+        quant: Rounds the weights, dense ones too, to a preset with any options, such as "w4a16,group=64".
+        only: Globs on whole names, such as "*.mlp.*", that replace the usual selection.
+        skip: Globs of layers to leave as they are.
+        calibration: Batches for the model, each a tensor, a tuple of arguments or a mapping of keyword arguments.
+            With them, `prune` ranks a weight by its magnitude times the norm of its input, and a static quant gives
+            each layer the scale that covers its inputs. Tokens that an attention mask hides are left out.
+        input_scale: For a static quant, one scale for the inputs of all layers, in place of measured ones.
+        permute: Looks for an order of each pruned layer's inputs in which it keeps more. Callers see no difference.
+        exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
+        fuse: Whether layers that read the same input, such as q_proj, k_proj and v_proj, run as one kernel. By default
+            they do in the architectures that are known. True joins them in any other too, where the source of their
+            parent's `forward` shows that it calls them all on one unchanged input.
+    """
+    quant_info = WeightInfo(1, 1, "bf16", "dense", quant)  # Every quant suits this dtype.
+    measures_scales = quant_info.is_static and input_scale is None
+    if measures_scales and calibration is None:
+        raise Error("a static quant needs the scale of its inputs; give calibration batches, or an input_scale")
+    if _dense_layers.is_linear(model):
+        raise Error("a lone layer cannot be replaced in place; use SparseLinear.from_linear")
+    if not isinstance(prune, str | Mapping | None):
+        raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
+    if permute and not prune:
+        raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
+    if calibration is not None and not prune and not measures_scales:
+        raise Error("calibration only guides pruning and static scales; add a pattern to prune to, as in prune='2:4'")
+    if isinstance(calibration, Tensor | Mapping):
+        raise Error("calibration is a list of batches; for a single one, write calibration=[batch]")
+
+    adapters = Adapters(model)
+    layers, skipped = select_layers(model, adapters, _globs(only), _globs(skip))
+    rules = [("*", prune)] if isinstance(prune, str) else (prune or {}).items()
+    rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
+    patterns = prune_patterns(rules, list(layers))
+    sizes = {} if calibration is None else input_sizes(model, layers, calibration)
+
+    def scores_of(name: str) -> Tensor:
+        matrix = _dense_layers.matrix_of(layers[name])
+        return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
+
+    found = find_permutations(patterns, scores_of) if permute else {}
+    losses, prunings, whole_pruning = {}, {}, PruneLoss()
+
+    def replacement_of(name: str) -> Replacement:
+        matrix = original = _dense_layers.matrix_of(layers[name])
+        permutation = found[name].columns if name in found else []
+        if name in patterns and name in sizes:
+            matrix = prune_by_scores(matrix, scores_of(name), patterns[name], permutation, f"{name}.weight")
+        weight = pack(matrix, f"{name}.weight", pattern, patterns.get(name), quant, permutation)
+        if patterns.get(name, "dense") != "dense":
+            removed = prune_loss(original, weight)
+            whole_pruning.add(removed)
+            prunings[name] = Pruning.of(removed)
+        scale = static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale
+        weight, losses[name] = weight.quantised(quant, f"{name}.weight", scale)
+        return Replacement(layers[name], weight, original.device)
+
+    conversion = Conversion(model, fuse, exact_fp32)
+    for names in by_parent(layers):
+        siblings = {}
+        for name in names:
+            replacement = replacement_of(name)
+            if replacement.weight.info.pattern == "dense" and quant == "none":
+                skipped[name] = "dense, so it gains nothing"
+            else:
+                siblings[name] = replacement
+        conversion.add(siblings)
+
+    converted = {name: conversion.sparse[layer] for name, layer in layers.items() if name not in skipped}
+    if not converted:
+        advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
+        raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
+    conversion.commit()
+    for name, sparse in converted.items():
+        sparse._has_changed = losses[name] > 0 or (name in prunings and prunings[name].error > 0)
+    adapt_to_sparse_layers(model)
+    summaries = {
+        name: _summary(sparse, losses[name], prunings.get(name), found.get(name)) for name, sparse in converted.items()
+    }
+    return Report(summaries, skipped, Pruning.of(whole_pruning) if prunings else None)
+
+
+def _globs(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _summary(
+    layer: SparseLinear, loss: float, pruning: Pruning | None, found: FoundPermutation | None
+) -> ConvertedLayer:
+    kind, whole = layer._kind, layer._holder._kind
+    dense_bytes = kind.n * kind.x_row_bytes
+    packed_bytes = whole.layout_bytes * kind.n // whole.n
+    kept = None if found is None else (found.kept_unpermuted, found.kept_permuted)
+    return ConvertedLayer(
+        kind.n, kind.k, kind.dtype, kind.pattern, dense_bytes, packed_bytes, kind.quant, loss, kept, pruning
+    )

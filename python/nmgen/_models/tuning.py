@@ -1,0 +1,112 @@
+"""Work on a model's kernels ahead of serving."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+import _nmgen_command
+
+from .._core import LARGEST_BATCH_BUCKET, Error
+from .._linear.kind import Kind
+from .._linear.layer import SparseLinear
+
+MESSAGES_IN_ERROR = 5
+
+
+def tune(model: nn.Module, batch: int | Sequence[int] | None = None, *, trials: int | None = None) -> None:
+    """Runs `nmgen tune` for the model's sparse layers, on the GPUs that hold them. Later calls use the winners.
+
+    Each layer is tuned as it runs: with its own pattern, quant, permutation and `exact_fp32`, or in its fusion.
+    A float32 layer follows `torch.set_float32_matmul_precision` as it now stands.
+
+    Args:
+        model: A SparseLinear, or a module that holds some.
+        batch: The numbers of rows to tune for. By default, every batch bucket.
+        trials: The most candidates to time for each layer and bucket.
+    """
+    kinds_by_gpu = _kinds_by_gpu(model)
+    if not kinds_by_gpu:
+        raise Error("tuning times kernels on a GPU, and no sparse layer of the model is on one; call model.cuda()")
+    for gpu, kinds in kinds_by_gpu.items():
+        for arguments in tune_arguments(kinds, batch, trials):
+            _run_command(arguments, gpu)
+        for kind in kinds:
+            kind.kernels.forget_plans(gpu)
+            kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
+
+
+def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = False) -> None:
+    """Compiles and loads every kernel that the model's sparse layers can need. Layers on a CPU need none.
+
+    Args:
+        model: A SparseLinear, or a module that holds some.
+        max_batch: The most rows that a call will have. By default, any number.
+        backward: Also covers calls that record gradients, the gradients themselves, and reading `weight`.
+    """
+    rows = LARGEST_BATCH_BUCKET if max_batch is None else max_batch
+    if rows < 1:
+        raise Error(f"max_batch is {rows}, but must be at least 1")
+    for gpu, kinds in _kinds_by_gpu(model).items():
+        for kind in kinds:
+            kind.kernels.prepare(gpu, rows)
+            if backward:
+                kind.bare.kernels.prepare(gpu, rows)
+                kind.kernels.prepare_expand(gpu)
+
+
+def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, trials: int | None) -> list[list[str]]:
+    """One command line for the kinds that differ only in shape."""
+    options = [] if trials is None else [f"--trials={trials}"]
+    if batch is not None:
+        options.append("--batch=" + ",".join(map(str, [batch] if isinstance(batch, int) else batch)))
+    shapes = defaultdict(list)
+    for kind in kinds:
+        shared = (
+            f"--pattern={kind.pattern}",
+            f"--dtype={kind.info.dtype}",
+            f"--quant={kind.quant}",
+            f"--activation={kind.activation}",
+            *(["--gated"] if kind.gated else []),
+            *(["--permute"] if kind.permuted else []),
+            *(["--exact-fp32"] if kind.exact_fp32 and kind.dtype is torch.float32 else []),
+            *(["--fast-fp32"] if kind.is_fast_fp32 else []),
+        )
+        shapes[shared].append(f"--shape={kind.n}x{kind.k}")
+    return [["tune", *own, *shared, *options] for shared, own in shapes.items()]
+
+
+def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind]]:
+    """Those of the products that the model runs."""
+    holders = [module._holder for module in model.modules() if isinstance(module, SparseLinear)]
+    if not holders:
+        raise Error("the model has no SparseLinear; convert it with nmgen.sparsify_, or open it with nmgen.load")
+    kinds = defaultdict(list)
+    for device, kind in dict.fromkeys((holder._packed.device, holder._kind) for holder in holders):
+        kinds[device].append(kind)
+    return kinds
+
+
+def _kinds_by_gpu(model: nn.Module) -> dict[int, list[Kind]]:
+    return {device.index: kinds for device, kinds in kinds_by_device(model).items() if device.type == "cuda"}
+
+
+def _run_command(arguments: list[str], gpu: int) -> None:
+    """The command takes the first GPU that it sees, so it is shown only this one."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    environment = _nmgen_command.environment()
+    environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+    torch.cuda.synchronize(gpu)  # Our own work would disturb the timings.
+    torch.cuda.empty_cache()  # The command needs memory that PyTorch may hold and not use.
+    command = [str(_nmgen_command.PROGRAM), *arguments]
+    messages = []
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():  # Progress is shown as it comes, and an error comes last.
+            sys.stderr.write(line)
+            messages.append(line)
+    if process.returncode != 0:
+        raise Error(f"nmgen tune ended with status {process.returncode}:\n{''.join(messages[-MESSAGES_IN_ERROR:])}")
