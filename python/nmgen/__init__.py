@@ -4,12 +4,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from . import _attention, _linear, _models
-from ._attention import graph_cache as _graph_cache  # noqa: F401  A saved program may call its operator.
 from ._attention.call import sparse_attention
 from ._attention.graph import Graph
 from ._core import Error, __version__
+from ._library import Plan
 from ._linear.fusion import call_together
-from ._linear.layer import Plan, SparseLinear
+from ._linear.layer import SparseLinear
 from ._linear.pruning import mask
 from ._models.loading import load
 from ._models.report import ConvertedLayer, Pruning, Report
@@ -30,13 +30,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """TransformerConv imports PyTorch Geometric, which takes seconds, so only its users wait for that."""
         if name != "TransformerConv":
             raise AttributeError(f"module 'nmgen' has no attribute {name!r}")
-        from ._attention.transformer_conv import TransformerConv
-
-        globals()[name] = TransformerConv
-        return TransformerConv
+        globals()[name] = _attention.TransformerConv  # It is imported on its first use.
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -13,7 +13,7 @@ from torch import nn
 
 import nmgen
 from attention_support import HEADS, D, random_edges
-from nmgen._attention import edges as _edges
+from nmgen._attention import graph as graphs
 from support import assert_near
 
 FEATURES, NODES = 12, 50
@@ -55,13 +55,13 @@ def features(device, nodes=NODES, width=FEATURES):
 def preparations(monkeypatch):
     """Weak references to the graphs that are prepared."""
     made = []
-    prepare = _edges.from_edge_index
+    prepare = graphs._from_edge_index
 
     def recording(*arguments):
         made.append(weakref.ref(edges := prepare(*arguments)))
         return edges
 
-    monkeypatch.setattr(_edges, "from_edge_index", recording)
+    monkeypatch.setattr(graphs, "_from_edge_index", recording)
     return made
 
 

@@ -1,17 +1,16 @@
-"""Attention over the edges of a graph."""
+"""Attention over the edges of a graph, by the route that autocast, autograd and tracing each need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._calls import autocast_dtype, is_forward_mode, is_traced
 from .._core import Error
-from . import compute as _attention_compute
-from . import operators as _attention_operators
-from .edges import Edges
-from .graph import Graph
-from .operands import Operands, refuse_double_backward, refuse_tangents, wanted_gradients
+from .graph import OPERATOR_OPTIONS, Graph, edges_of
+from .operands import Edges, Operands, Wanted, check_operands
 
 SEEDS = 2**62
 
@@ -44,19 +43,12 @@ def sparse_attention(
     """
     if not isinstance(graph, Graph):
         raise Error(f"graph must be an nmgen.Graph, and is a {type(graph).__name__}; see Graph.from_edge_index")
-    for name, operand in (("q", q), ("k", k), ("v", v)):
-        _require_tensor(name, operand)
-    for name, optional in (("bias", bias), ("edge_key", edge_key), ("edge_value", edge_value)):
-        if optional is not None:
-            _require_tensor(name, optional)
+    for name, operand in zip(Operands._fields, (q, k, v, bias, edge_key, edge_value), strict=False):
+        if not isinstance(operand, Tensor) and (operand is not None or name in ("q", "k", "v")):
+            raise Error(f"{name} must be a tensor, and is a {type(operand).__name__}")
     if isinstance(scale, Tensor):
         raise Error("scale must be a number, and is a tensor; to learn it, multiply q by it and pass scale=1")
     return attend(q, k, v, graph._handle if is_traced(q) else graph._edges, bias, scale, edge_key, edge_value, dropout)
-
-
-def is_traced(q: Tensor) -> bool:
-    """Whether something must see the call as an operator. That costs more than the launch, so eager calls avoid it."""
-    return torch.compiler.is_compiling() or type(q) is not Tensor or bool(torch._C._get_tracing_state())
 
 
 def attend(
@@ -74,10 +66,10 @@ def attend(
     if not 0 <= dropout <= 1:
         raise Error(f"dropout is {dropout}, but must be from 0 to 1")
     tensors: list[Any] = [q, k, v, bias, edge_key, edge_value]
-    if forward_ad._current_level >= 0:
-        refuse_tangents(tensors)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := q.device.type):
-        dtype = torch.get_autocast_dtype(device)
+    # The kernels would drop a tangent, and what follows would take the result's for zero.
+    if is_forward_mode() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise Error("sparse_attention has no forward-mode derivative; use the backward pass")
+    if (dtype := autocast_dtype(q)) is not None:
         tensors = [_autocast(tensor, dtype) for tensor in (q, k, v)]
         # Only the differences within a row's bias count, and rounding would lose them.
         tensors.append(bias if bias is None or bias.dtype is dtype else _autocast(bias, torch.float32))
@@ -91,35 +83,10 @@ def attend(
     if isinstance(graph, Tensor):
         # What torch.jit.trace records must serve with and without gradients.
         for_backward = for_backward or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        return _attention_operators.attention(graph, *arguments, for_backward)[0]  # type: ignore[no-any-return]
+        return attention(graph, *arguments, for_backward)[0]  # type: ignore[no-any-return]
     if for_backward:
         return SparseAttention.apply(graph, *arguments)  # type: ignore[no-any-return]
-    return _attention_compute.forward(Operands._make(arguments), graph, for_backward=False)[0]
-
-
-class SparseAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, edges: Edges, *arguments: Any) -> Tensor:
-        operands = Operands._make(arguments)
-        out, statistics = _attention_compute.forward(operands, edges, for_backward=True)
-        ctx.save_for_backward(*arguments[:7], out, statistics)
-        ctx.settings = edges, operands.scale, operands.dropout, operands.edge_key is operands.edge_value
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        *tensors, out, statistics = ctx.saved_tensors
-        edges, scale, dropout, summed = ctx.settings
-        operands = Operands._make([*tensors, scale, dropout])
-        wanted = wanted_gradients(ctx.needs_input_grad[1:], summed)
-        gradients = _attention_compute.backward(operands, edges, out, statistics, out_gradient, wanted)
-        return None, *gradients, None, None, None
-
-
-def _require_tensor(name: str, operand: Tensor) -> None:
-    if not isinstance(operand, Tensor):
-        raise Error(f"{name} must be a tensor, and is a {type(operand).__name__}")
+    return _forward(Operands._make(arguments), graph, for_backward=False)[0]
 
 
 def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -127,3 +94,138 @@ def _autocast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
         return tensor
     return tensor.to(dtype)
+
+
+def _forward(operands: Operands, edges: Edges, for_backward: bool) -> tuple[Tensor, Tensor | None]:
+    """The result and, if asked for, the softmax's statistics."""
+    check_operands(operands, edges)
+    q = operands.q
+    statistics = _new_statistics(q) if for_backward else None
+    if edges.count == 0:
+        return q.new_zeros(q.shape), None if statistics is None else statistics.zero_()
+    return edges.forward(operands, statistics), statistics
+
+
+def _backward(
+    operands: Operands, edges: Edges, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
+) -> list[Tensor | None]:
+    if edges.count == 0:
+        return [None if like is None else like.new_zeros(like.shape) for like in _with_gradients(operands, wanted)]
+    return edges.backward(operands, out, statistics, out_gradient, wanted)
+
+
+def _new_statistics(q: Tensor) -> Tensor:
+    rows, heads, _ = q.shape
+    return q.new_empty(rows, heads, 2, dtype=torch.float32)
+
+
+def _with_gradients(operands: Operands, wanted: Wanted) -> list[Tensor | None]:
+    """The six tensors, with None for each that gets no gradient."""
+    optional = zip(operands[3:6], wanted[:3], strict=True)
+    return [*operands[:3], *(operand if is_wanted else None for operand, is_wanted in optional)]
+
+
+def _save(ctx: Any, handle: Tensor | None, operands: Operands, out: Tensor, statistics: Tensor | None) -> None:
+    ctx.save_for_backward(handle, out, statistics, *operands[:7])
+    ctx.settings = operands.scale, operands.dropout, operands.edge_key is operands.edge_value
+
+
+def _saved(ctx: Any) -> tuple[Tensor, Operands, Tensor, Tensor, Wanted]:
+    if torch.is_grad_enabled():
+        raise Error("sparse_attention has no second derivative, so its backward pass cannot have create_graph=True")
+    handle, out, statistics, *tensors = ctx.saved_tensors
+    scale, dropout, summed = ctx.settings
+    bias, edge_key, edge_value = ctx.needs_input_grad[4:7]
+    wanted = Wanted(bias, edge_key, edge_value and not summed, summed and edge_key)
+    return handle, Operands._make([*tensors, scale, dropout]), out, statistics, wanted
+
+
+class SparseAttention(torch.autograd.Function):
+    """For eager calls. It takes a fraction of an operator's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, edges: Edges, *arguments: Any) -> Tensor:
+        operands, ctx.edges = Operands._make(arguments), edges
+        out, statistics = _forward(operands, edges, for_backward=True)
+        _save(ctx, None, operands, out, statistics)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _, operands, out, statistics, wanted = _saved(ctx)
+        return None, *_backward(operands, ctx.edges, out, statistics, out_gradient, wanted), None, None, None
+
+
+# The operators, for traced calls. `graph` is a handle, and the next nine arguments are the Operands.
+
+
+@torch.library.custom_op("nmgen::attention", **OPERATOR_OPTIONS)
+def attention(
+    graph: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    edge_key: Tensor | None,
+    edge_value: Tensor | None,
+    seed: Tensor | None,
+    scale: float | None,
+    dropout: float,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor]:
+    operands = Operands(q, k, v, bias, edge_key, edge_value, seed, scale, dropout)
+    out, statistics = _forward(operands, edges_of(graph), for_backward)
+    return out, q.new_empty(0) if statistics is None else statistics
+
+
+@torch.library.custom_op("nmgen::attention_backward", **OPERATOR_OPTIONS)
+def attention_backward(
+    graph: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    edge_key: Tensor | None,
+    edge_value: Tensor | None,
+    seed: Tensor | None,
+    scale: float | None,
+    dropout: float,
+    out: Tensor,
+    statistics: Tensor,
+    out_gradient: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """An operator cannot return None, so the gradients that are not wanted are left out."""
+    operands = Operands(q, k, v, bias, edge_key, edge_value, seed, scale, dropout)
+    gradients = _backward(operands, edges_of(graph), out, statistics, out_gradient, Wanted(*wanted))
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@attention.register_fake
+def _attention_shapes(graph: Tensor, q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    for_backward = others[-1]
+    return q.new_empty(q.shape), _new_statistics(q) if for_backward else q.new_empty(0)
+
+
+@attention_backward.register_fake
+def _gradient_shapes(graph: Tensor, *arguments: Any) -> list[Tensor]:
+    operands = _with_gradients(Operands(*arguments[:9]), Wanted(*arguments[-1]))
+    return [like.new_empty(like.shape) for like in operands if like is not None]
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    graph, *operands, for_backward = inputs
+    if not for_backward:
+        raise Error("nmgen::attention keeps what a gradient needs only if for_backward is set")
+    _save(ctx, graph, Operands._make(operands), *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _traced_backward(ctx: Any, out_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    graph, operands, out, statistics, wanted = _saved(ctx)
+    formed = iter(attention_backward(graph, *operands, out, statistics, out_gradient, list(wanted)))
+    gradients = [None if like is None else next(formed) for like in _with_gradients(operands, wanted)]
+    return None, *gradients, None, None, None, None
+
+
+attention.register_autograd(_traced_backward, setup_context=_save_for_backward)

@@ -2,14 +2,14 @@
 
 import functools
 import math
+import weakref
 
 import torch
 from torch import Tensor
 
-from .._core import AttentionCall, AttentionKernels
-from .._linear.packing import dtype_name
-from .edges import GpuEdges
-from .operands import Operands, Wanted, has_fp32_bias
+from .._core import AttentionCall, AttentionKernels, DeviceGraph, Error
+from .._library import dtype_name
+from .operands import Edges, Operands, Wanted, has_fp32_bias
 
 # Both in bytes.
 WIDEST_LOAD = 16
@@ -23,32 +23,82 @@ def kernels_for(
     return AttentionKernels(heads, d, dtype_name(dtype), bias, edge_key, edge_value, dropout, fp32_bias)
 
 
-def forward(operands: Operands, edges: GpuEdges, statistics: Tensor | None) -> Tensor:
-    out = operands.q.new_empty(*operands.q.shape)
-    launch = Launch(operands, edges, out, statistics, is_backward=False)
-    launch.kernels.run(edges.graph, launch.call)
-    return out
+class GpuMemory:
+    """Gives one graph its memory, from PyTorch's allocator.
+
+    That allocator reuses a freed block at once on the stream that asked for it, unless it is told of the others.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.gpu = device.index
+        self._streams: dict[int, torch.Stream] = {}
+        self._blocks: list[weakref.ref[Tensor]] = []
+
+    def allocate(self, size: int) -> Tensor:
+        block = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._blocks.append(weakref.ref(block))
+        if len(self._streams) > 1:
+            self._record_streams()
+        return block
+
+    def use_current_stream(self) -> int:
+        stream = torch._C._cuda_getCurrentRawStream(self.gpu)
+        if stream not in self._streams:
+            self._streams[stream] = torch.cuda.current_stream(self.gpu)
+            self._record_streams()
+        return stream
+
+    def _record_streams(self) -> None:
+        for reference in self._blocks:
+            if (block := reference()) is not None:
+                for stream in list(self._streams.values()):  # Another thread may add one.
+                    block.record_stream(stream)
 
 
-def backward(
-    operands: Operands, edges: GpuEdges, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
-) -> list[Tensor | None]:
-    q, bias = operands.q, operands.bias
-    rows, heads, d = q.shape
-    gradients = [
-        q.new_empty(rows, heads, d),
-        q.new_empty(edges.columns, heads, d),
-        q.new_empty(edges.columns, heads, d),
-        bias.new_empty(edges.count, heads) if wanted.bias and bias is not None else None,
-        q.new_empty(edges.count, heads, d) if wanted.edge_key else None,
-        q.new_empty(edges.count, heads, d) if wanted.edge_value else None,
-    ]
-    addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
-    if wanted.summed:
-        addresses[5] = addresses[4]
-    launch = Launch(operands, edges, out, statistics, is_backward=True)
-    launch.kernels.backward(edges.graph, launch.call, launch.dense(out_gradient), addresses)
-    return gradients
+class GpuEdges(Edges):
+    def __init__(self, row_ids: Tensor, column_ids: Tensor, rows: int, columns: int, *, is_csr: bool) -> None:
+        """`row_ids` has each edge's row, or else a CSR's offsets."""
+        if torch.cuda.is_current_stream_capturing():
+            raise Error("making a Graph waits for the GPU, which a CUDA graph cannot capture; make it beforehand")
+        row_ids, column_ids = row_ids.contiguous(), column_ids.contiguous()
+        super().__init__(row_ids.device, rows, columns, column_ids.numel())
+        self.memory = GpuMemory(self.device)
+        self.graph = DeviceGraph(
+            self.memory.gpu,
+            self.memory.use_current_stream(),
+            self.memory.allocate,
+            (rows, columns, self.count),
+            (row_ids.data_ptr(), row_ids.dtype is torch.int64),
+            (column_ids.data_ptr(), column_ids.dtype is torch.int64),
+            is_csr,
+        )
+
+    def forward(self, operands: Operands, statistics: Tensor | None) -> Tensor:
+        out = operands.q.new_empty(*operands.q.shape)
+        launch = Launch(operands, self, out, statistics, is_backward=False)
+        launch.kernels.run(self.graph, launch.call)
+        return out
+
+    def backward(
+        self, operands: Operands, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
+    ) -> list[Tensor | None]:
+        q, bias = operands.q, operands.bias
+        rows, heads, d = q.shape
+        gradients = [
+            q.new_empty(rows, heads, d),
+            q.new_empty(self.columns, heads, d),
+            q.new_empty(self.columns, heads, d),
+            bias.new_empty(self.count, heads) if wanted.bias and bias is not None else None,
+            q.new_empty(self.count, heads, d) if wanted.edge_key else None,
+            q.new_empty(self.count, heads, d) if wanted.edge_value else None,
+        ]
+        addresses = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+        if wanted.summed:
+            addresses[5] = addresses[4]
+        launch = Launch(operands, self, out, statistics, is_backward=True)
+        launch.kernels.backward(self.graph, launch.call, launch.dense(out_gradient), addresses)
+        return gradients
 
 
 class Launch:

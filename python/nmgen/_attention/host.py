@@ -5,37 +5,49 @@ import math
 import torch
 from torch import Tensor
 
-from .edges import HostEdges
-from .operands import Operands, Wanted
+from .._core import Error
+from .operands import Edges, Operands, Wanted
 
 
-def forward(operands: Operands, edges: HostEdges) -> Tensor:
-    terms = EdgeTerms(operands, edges)
-    messages = terms.after_dropout(terms.weights).unsqueeze(-1) * terms.values
-    return sum_at(edges.targets, messages, edges.rows).to(operands.q.dtype)
+class HostEdges(Edges):
+    def __init__(self, edge_index: Tensor, rows: int, columns: int) -> None:
+        super().__init__(edge_index.device, rows, columns, edge_index.shape[1])
+        with torch.inference_mode(False):  # The graph may outlive that mode.
+            self.edge_index = edge_index.to(torch.int64, copy=True)
+        self.sources, self.targets = self.edge_index
+        _check_range(self.sources, "source", columns)
+        _check_range(self.targets, "target", rows)
 
+    def forward(self, operands: Operands, statistics: Tensor | None) -> Tensor:
+        if statistics is not None:  # Only the kernels have a use for them.
+            statistics.zero_()
+        terms = EdgeTerms(operands, self)
+        messages = terms.after_dropout(terms.weights).unsqueeze(-1) * terms.values
+        return sum_at(self.targets, messages, self.rows).to(operands.q.dtype)
 
-def backward(operands: Operands, edges: HostEdges, out_gradient: Tensor, wanted: Wanted) -> list[Tensor | None]:
-    terms = EdgeTerms(operands, edges)
-    of_messages = out_gradient.to(terms.values.dtype)[edges.targets]
-    of_values = terms.after_dropout(terms.weights).unsqueeze(-1) * of_messages
-    of_weights = terms.after_dropout((of_messages * terms.values).sum(-1))
-    row_means = sum_at(edges.targets, terms.weights * of_weights, edges.rows)
-    of_scores = terms.weights * (of_weights - row_means[edges.targets])
-    of_products = terms.scale * of_scores[..., None]
-    of_keys = of_products * terms.queries
-    gradients = [
-        sum_at(edges.targets, of_products * terms.keys, edges.rows),
-        sum_at(edges.sources, of_keys, edges.columns),
-        sum_at(edges.sources, of_values, edges.columns),
-        of_scores if wanted.bias else None,
-        (of_keys + of_values if wanted.summed else of_keys) if wanted.edge_key else None,
-        of_values if wanted.edge_value else None,
-    ]
-    return [
-        None if gradient is None or operand is None else gradient.to(operand.dtype).contiguous()
-        for gradient, operand in zip(gradients, operands[:6], strict=True)
-    ]
+    def backward(
+        self, operands: Operands, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
+    ) -> list[Tensor | None]:
+        terms = EdgeTerms(operands, self)
+        of_messages = out_gradient.to(terms.values.dtype)[self.targets]
+        of_values = terms.after_dropout(terms.weights).unsqueeze(-1) * of_messages
+        of_weights = terms.after_dropout((of_messages * terms.values).sum(-1))
+        row_means = sum_at(self.targets, terms.weights * of_weights, self.rows)
+        of_scores = terms.weights * (of_weights - row_means[self.targets])
+        of_products = terms.scale * of_scores[..., None]
+        of_keys = of_products * terms.queries
+        gradients = [
+            sum_at(self.targets, of_products * terms.keys, self.rows),
+            sum_at(self.sources, of_keys, self.columns),
+            sum_at(self.sources, of_values, self.columns),
+            of_scores if wanted.bias else None,
+            (of_keys + of_values if wanted.summed else of_keys) if wanted.edge_key else None,
+            of_values if wanted.edge_value else None,
+        ]
+        return [
+            None if gradient is None or operand is None else gradient.to(operand.dtype).contiguous()
+            for gradient, operand in zip(gradients, operands[:6], strict=True)
+        ]
 
 
 class EdgeTerms:
@@ -75,3 +87,9 @@ def sum_at(nodes: Tensor, terms: Tensor, count: int) -> Tensor:
 
 def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:
     return tensor if other is None else tensor + other
+
+
+def _check_range(ids: Tensor, role: str, nodes: int) -> None:
+    if len(outside := ((ids < 0) | (ids >= nodes)).nonzero()):
+        edge = int(outside[0])
+        raise Error(f"the {role} of edge {edge} is {ids[edge]}, but there are {nodes} such nodes, numbered from 0")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core import Error
-from .edges import HostEdges, plain_ids
-from .graph import Graph
+from .graph import Graph, plain_ids
+from .host import HostEdges
 
 # The aggregations that need no other package, and their names in PyTorch.
 REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "amax", "min": "amin", "mul": "prod"}

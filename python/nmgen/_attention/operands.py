@@ -1,14 +1,13 @@
-"""The arguments of one attention call, and their checks."""
+"""What one attention call is given, and the checks of it."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._core import Error
-from .._linear.packing import DTYPES
-from .edges import Edges
+from .._library import DTYPES
 
 LARGEST_HEAD_DIM = 256
 
@@ -34,9 +33,24 @@ class Wanted(NamedTuple):
     summed: bool  # edge_key is edge_value, and gets the sum of both gradients. `edge_value` is then False.
 
 
-def wanted_gradients(needed: tuple[bool, ...], summed: bool) -> Wanted:
-    """`needed` follows the order of Operands."""
-    return Wanted(needed[3], needed[4], needed[5] and not summed, summed and needed[4])
+class Edges(ABC):
+    """A graph's edges, checked and copied, in the form that their device computes with. No pass records a gradient."""
+
+    def __init__(self, device: torch.device, rows: int, columns: int, count: int) -> None:
+        self.device = device
+        self.rows = rows
+        self.columns = columns
+        self.count = count
+
+    @abstractmethod
+    def forward(self, operands: Operands, statistics: Tensor | None) -> Tensor:
+        """The result. It also writes the softmax's statistics, if it is given a tensor for them."""
+
+    @abstractmethod
+    def backward(
+        self, operands: Operands, out: Tensor, statistics: Tensor, out_gradient: Tensor, wanted: Wanted
+    ) -> list[Tensor | None]:
+        """The gradients of q, k, v, bias, edge_key and edge_value."""
 
 
 def has_fp32_bias(operands: Operands) -> bool:
@@ -68,14 +82,3 @@ def check_operands(operands: Operands, edges: Edges) -> None:
             raise Error(f"{name} is {operand.dtype}, but q is {dtype}")
         if operand.device != device:
             raise Error(f"{name} is on {operand.device}, but the graph is on {device}")
-
-
-def refuse_tangents(tensors: list[Tensor | None]) -> None:
-    """The kernels would drop them, and what follows would take the result's for zero."""
-    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise Error("sparse_attention has no forward-mode derivative; use the backward pass")
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise Error("sparse_attention has no second derivative, so its backward pass cannot have create_graph=True")

@@ -15,12 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
+from .._calls import all_are_hooked, hook_tables, is_traced
 from .._core import Error
-from .._hooks import all_are_hooked, hook_tables
-from .call import attend, is_traced
-from .edges import Edges, check_edge_index
-from .graph import Graph
-from .graph_cache import prepared, prepared_handle
+from .call import attend
+from .graph import Graph, check_edge_index, prepared, prepared_handle
 from .host import softmax
 from .message_passing import (
     HAS_GEOMETRIC,
@@ -34,7 +32,7 @@ from .message_passing import (
     features_in,
     is_rebuilt_from,
 )
-from .operands import LARGEST_HEAD_DIM
+from .operands import LARGEST_HEAD_DIM, Edges
 
 if TYPE_CHECKING:
     from typing import overload

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._core import Error, PackedWeight
+from .._library import host_bytes
 from .kind import ACTIVATIONS, Kind
-from .packing import host_bytes, unpack
+from .packing import unpack
 
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
 

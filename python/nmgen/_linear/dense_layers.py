@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.sparse import SparseSemiStructuredTensor
 
+from .._calls import hook_tables
 from .._core import Error
-from .._hooks import hook_tables
-from .packing import DTYPES
-from .weight_view import WeightView
+from .._library import DTYPES
+from .read_only import WeightView
 
 
 def is_conv1d(module: nn.Module) -> bool:

@@ -2,6 +2,10 @@
 
 A member cannot know what has changed since another was called, so it remembers nothing. Only their caller can know, and
 it says so by giving them one `Sharing`, which lives in a variable of that one call.
+
+    Fusion       holds the stacked weights, and is a child of each member
+    FusedLinear  a member: it stands where a layer stood, with that layer's name, bias and state dict
+    Sharing      lets the members that one caller calls on one input take their columns from one `_Product`
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,13 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._calls import all_are_hooked, is_forward_mode, is_hooked
 from .._core import PackedWeight, WeightInfo
-from .._hooks import are_harmless
-from . import compute as _compute
+from . import compute
 from .kind import Kind
 from .layer import SparseLinear
 from .packed_module import PackedModule
-from .product import columns_of, is_forward_mode, product
+from .product import columns_of, product
+
+# Where the modules are from that change nothing which a layer reads, unless they are `inplace`.
+HARMLESS_CODE = (
+    "nmgen.",
+    "torch.nn.modules.",
+    "transformers.activations",
+    "peft.tuners.lora.layer",
+    "peft.tuners.lora.dora",
+    "peft.tuners.ia3.layer",
+)
 
 
 def call_together(layers: Sequence[nn.Module] | nn.ModuleList, input: Tensor) -> list[Tensor]:
@@ -53,6 +67,27 @@ class Sharing:
             formed = _Product(member, input, None, bias)
             self._products.append(formed)
         return formed.take(place, bias)
+
+
+def are_harmless(modules: Iterable[nn.Module | None]) -> bool:
+    """Whether calling them is known to change no input, weight, bias or mode."""
+    return not all_are_hooked() and all(map(_is_harmless, modules))
+
+
+def _is_harmless(module: nn.Module | None) -> bool:
+    if module is None or is_hooked(module):
+        return False
+    kind = type(module)
+    if kind is FusedLinear:  # Its child is never called.
+        return True
+    home = kind.forward.__module__
+    is_norm = home.startswith("transformers.models.") and kind.__name__.endswith("Norm")
+    return (
+        (is_norm or home.startswith(HARMLESS_CODE))
+        and (kind.__module__ == home or kind.__module__.startswith(HARMLESS_CODE))
+        and not module.__dict__.get("inplace")
+        and all(map(_is_harmless, module._modules.values()))
+    )
 
 
 class _Product:
@@ -95,15 +130,14 @@ class Fusion(PackedModule):
 
     def __init__(self, weight: PackedWeight, kind: Kind, sizes: Sequence[int], device: torch.device) -> None:
         super().__init__()
-        self._kind = kind
         self._ranges = [(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
         self._parameter_tables: list[dict[str, Any]] = [{} for _ in sizes]  # The members' own, for their biases.
-        self._hold(torch.empty(0, dtype=torch.uint8, device="meta"))
+        self._reserve(kind, "meta")
         self._store(weight, device)
 
     def forward(self, input: Tensor) -> Tensor:
         """With the activation, and any gate."""
-        return self._product(input, None, self.biases(), self._kind)
+        return product(input, None, self._packed, self.biases(), self._kind)
 
     def rows(self, place: int) -> slice:
         """A member's rows of the layout."""
@@ -120,7 +154,7 @@ class Fusion(PackedModule):
         biases = self.biases()
         if len(biases) < 2 or len({(bias.device, bias.dtype) for bias in biases}) > 1:
             return
-        if biases[0].is_meta or _compute.are_adjacent(biases):
+        if biases[0].is_meta or compute.are_adjacent(biases):
             return
         with torch.inference_mode(biases[0].is_inference()):
             whole = torch.cat([bias.detach() for bias in biases])
@@ -198,7 +232,7 @@ class FusedLinear(SparseLinear):
         self._fusion._parameter_tables[self._place] = {}
         del self._fusion, self._place
         self.__class__ = SparseLinear  # type: ignore[assignment]
-        self._reserve(kind, torch.device("meta"))
+        self._reserve(kind, "meta")
         SparseLinear._store(self, weight, device)
 
     # The Fusion, as a child, looks after the weight in these.

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import _nmgen_command
-
-from .._core import Error, Kernels, WeightInfo, add_library_folder
-from .packing import CODE_DTYPES, DTYPES
+from .._core import Error, Kernels, WeightInfo
+from .._library import DTYPES, NUMBER_FORMATS, SAFETENSORS_DTYPES
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda y: y,
@@ -20,9 +18,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda y: functional.gelu(y, approximate="tanh"),
     "silu": functional.silu,
 }
-
-for folder in _nmgen_command.nvidia_library_folders():
-    add_library_folder(folder)
 
 
 class Kind:
@@ -46,7 +41,8 @@ class Kind:
         self.dtype = DTYPES[dtype]
         self.pattern = pattern
         self.quant = quant
-        self.code_dtype = CODE_DTYPES.get(self.info.activations)  # None unless x is quantised.
+        codes = NUMBER_FORMATS.get(self.info.activations)  # None unless x is quantised.
+        self.code_dtype = None if codes is None else SAFETENSORS_DTYPES[codes.tensor_type]
         self.is_static = self.info.is_static
         self.has_outliers = self.info.outliers > 0
         self.always_stages_x = self.info.always_stages_x

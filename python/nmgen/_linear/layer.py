@@ -1,28 +1,19 @@
 """The sparse layer."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core import Error, PackedWeight, WeightInfo
-from . import compute as _compute
-from . import dense_layers as _dense_layers
-from . import operators as _operators
-from . import state as _state
+from .._library import Plan, dtype_name
+from . import compute, dense_layers, state_dicts
 from .kind import Kind
 from .packed_module import PackedModule
-from .packing import dtype_name, pack
+from .packing import pack
+from .product import expand_operator, product
 from .pruning import find_permutations
-from .weight_view import READ_ONLY, WeightView
-
-
-class Plan(NamedTuple):
-    """What runs for a problem. `source` is "user_database", "shipped_database" or "cost_model"."""
-
-    family: str
-    tiling: str
-    source: str
+from .read_only import READ_ONLY, WeightView
 
 
 class SparseLinear(PackedModule, nn.Linear):
@@ -86,11 +77,11 @@ class SparseLinear(PackedModule, nn.Linear):
             permute: Looks for an order of the inputs in which `prune` keeps more. Callers see no difference.
             exact_fp32: A float32 layer multiplies in true float32, and never on the tensor cores.
         """
-        if not _dense_layers.is_linear(linear):
+        if not dense_layers.is_linear(linear):
             raise Error(f"from_linear takes an nn.Linear or a Conv1D, not {type(linear).__name__}")
-        if not isinstance(linear, SparseLinear) and (obstacle := _dense_layers.obstacle(linear)):
+        if not isinstance(linear, SparseLinear) and (obstacle := dense_layers.obstacle(linear)):
             raise Error(f"cannot convert the layer: {obstacle}")
-        matrix = _dense_layers.matrix_of(linear)
+        matrix = dense_layers.matrix_of(linear)
         permutation = []
         if isinstance(linear, SparseLinear):
             permutation = linear._permutation()
@@ -103,9 +94,9 @@ class SparseLinear(PackedModule, nn.Linear):
             permutation = found.columns
         weight = pack(matrix, "the weight", pattern, prune, quant, permutation)
         weight, _ = weight.quantised(quant, "the weight", input_scale)
-        layer = cls._replacing(linear, weight, matrix.device, activation, exact_fp32)
+        layer = cls._holding(weight, dense_layers.bias_of(linear), matrix.device, activation, exact_fp32)
         layer._has_changed = prune is not None or quant != "none" or getattr(linear, "_has_changed", False)
-        return layer
+        return layer._in_place_of(linear)
 
     @property
     def pattern(self) -> str:
@@ -135,9 +126,9 @@ class SparseLinear(PackedModule, nn.Linear):
         """Read-only. Its shape, dtype and device cost no memory, and reading its values makes a temporary copy."""
         packed, kind, rows = self._packed, self._holder._kind.bare, self._rows
         if torch.compiler.is_compiling():  # The compiler drops this unless the values are used.
-            return _operators.expand(packed, kind.key)[rows].contiguous()  # type: ignore[no-any-return]
-        outline = torch.empty(self.out_features, kind.k, dtype=kind.dtype, device="meta")
-        return WeightView(outline, packed.device, lambda: _compute.expand(packed, kind)[rows].contiguous())
+            return expand_operator(packed, kind.key)[rows].contiguous()  # type: ignore[no-any-return]
+        meta = torch.empty(self.out_features, kind.k, dtype=kind.dtype, device="meta")
+        return WeightView(meta, packed.device, lambda: compute.expand(packed, kind)[rows].contiguous())
 
     def forward(self, input: Tensor, scales: Tensor | None = None) -> Tensor:
         """With `scales`, the input is already quantised: it is int8 or float8_e4m3fn, and stands for code · scale.
@@ -145,10 +136,10 @@ class SparseLinear(PackedModule, nn.Linear):
         The scales are float32, one for each row, or with a static quant just one. Neither gets a gradient.
         """
         bias = self._bias()
-        return self._product(input, scales, () if bias is None else (bias,), self._kind)
+        return product(input, scales, self._packed, () if bias is None else (bias,), self._kind)
 
     def slice_outputs(self, start: int, stop: int) -> "SparseLinear":
-        """The layer that gives `y[..., start:stop]`. `start` is a multiple of the rows in the pattern's grain."""
+        """The layer that gives `y[..., start:stop]`. `start` is a multiple of the rows in a sparsity block."""
         weight = self._portable().sliced((start, stop), (0, self.in_features))
         return self._part(weight, None if self.bias is None else self.bias[start:stop])
 
@@ -192,10 +183,6 @@ class SparseLinear(PackedModule, nn.Linear):
             return self._parameters["bias"]
         return self.bias
 
-    def _reserve(self, kind: Kind, device: torch.device) -> None:
-        self._kind = kind
-        self._hold(torch.empty(kind.layout_bytes, dtype=torch.uint8, device=device))
-
     @classmethod
     def _holding(
         cls,
@@ -212,19 +199,8 @@ class SparseLinear(PackedModule, nn.Linear):
         layer._store(weight, device)
         return layer
 
-    @classmethod
-    def _replacing(
-        cls,
-        dense: nn.Module,
-        weight: PackedWeight,
-        device: torch.device,
-        activation: str | None = None,
-        exact_fp32: bool = False,
-    ) -> "SparseLinear":
-        return cls._holding(weight, _dense_layers.bias_of(dense), device, activation, exact_fp32)._in_place_of(dense)
-
     def _in_place_of(self, dense: nn.Module) -> "SparseLinear":
-        self._was_transposed = _dense_layers.is_conv1d(dense) or getattr(dense, "_was_transposed", False)
+        self._was_transposed = dense_layers.is_conv1d(dense) or getattr(dense, "_was_transposed", False)
         return self.train(dense.training)
 
     def _part(self, weight: PackedWeight, bias: Tensor | None) -> "SparseLinear":
@@ -236,20 +212,33 @@ class SparseLinear(PackedModule, nn.Linear):
         return self._portable().permutation if self.permuted and not self._packed.is_meta else []
 
     def _load_weight(self, entries: dict[str, Tensor], name: str, assigns: bool, bias: Tensor | None) -> None:
-        is_dense = _state.is_dense(entries, name)
+        is_dense = state_dicts.is_dense(entries, name)
         values = entries[name if is_dense else f"{name}.values"]
         if values.is_meta and self._packed.is_meta:
             return
         if is_dense:
-            matrix = _dense_layers.values_of(values)
-            entries = {name: matrix.t() if self._was_transposed else matrix}
-        weight = _state.read_weight(entries, self._kind, name, self._permutation() if is_dense else ())
+            matrix = dense_layers.values_of(values)
+            weight = self._packed_like_own(matrix.t() if self._was_transposed else matrix, name)
+        else:
+            weight = state_dicts.read_weight(entries, name, self.out_features, self.in_features)
         if not assigns:
             self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
         elif bias is not None:  # The portable form is on the CPU, so the bias says better where the layer belongs.
             self._store(weight, bias.device)
         else:
             self._store(weight, (values if self._packed.is_meta else self._packed).device)
+
+    def _packed_like_own(self, matrix: Tensor, name: str) -> PackedWeight:
+        """With the layer's pattern, quant and permutation."""
+        kind = self._kind
+        if matrix.shape != (kind.n, kind.k):
+            raise Error(f"{name} is {list(matrix.shape)}, but the layer's weight is {[kind.n, kind.k]}")
+        if kind.is_static:
+            raise Error(f"{name} is dense, so it lacks the input scale of a static quant; use SparseLinear.from_linear")
+        weight = pack(matrix, name, kind.pattern, permutation=self._permutation())
+        if kind.quant != "none":
+            weight, _ = weight.converted(kind.info.dtype, name).quantised(kind.quant, name, None)
+        return weight
 
     # What follows overrides nn.Module.
 
@@ -262,7 +251,7 @@ class SparseLinear(PackedModule, nn.Linear):
         destination.update(self._weight_entries(prefix + "weight", self._was_transposed))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if prefix + "bias" in destination:  # Those of fused layers lie side by side.
-            destination[prefix + "bias"] = _state.with_own_storage(destination[prefix + "bias"])
+            destination[prefix + "bias"] = state_dicts.with_own_storage(destination[prefix + "bias"])
 
     def _load_from_state_dict(
         self,
@@ -275,13 +264,13 @@ class SparseLinear(PackedModule, nn.Linear):
         error_msgs: list[str],
     ) -> None:
         name = prefix + "weight"
-        keys = _state.keys_of_weight(state_dict, name)
+        keys = state_dicts.keys_of_weight(state_dict, name)
         entries = {key: value for key, value in state_dict.items() if key == name or key.startswith(f"{name}.")}
         if missing := [key for key in keys if key not in state_dict]:
             missing_keys.extend(missing)
             # Trainer and accelerate load one shard at a time, and a shard may end among a weight's entries.
             entries = vars(self).pop("_early_entries", {}) | entries
-        if all(key in entries for key in _state.keys_of_weight(entries, name)):
+        if all(key in entries for key in state_dicts.keys_of_weight(entries, name)):
             vars(self).pop("_early_entries", None)
             assigns = local_metadata.get("assign_to_params_buffers", False)
             self._load_weight(entries, name, assigns, state_dict.get(prefix + "bias"))
@@ -289,3 +278,7 @@ class SparseLinear(PackedModule, nn.Linear):
             self._early_entries = entries
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+
+def sparse_layers(model: nn.Module) -> list[SparseLinear]:
+    return [module for module in model.modules() if isinstance(module, SparseLinear)]

@@ -1,7 +1,7 @@
 """What holds a sparse weight on a device, and multiplies by it."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._core import Error, PackedWeight, WeightInfo
-from . import state as _state
-from .fixed_bytes import fixed, plain
+from .._library import dtype_name, host_bytes
+from . import state_dicts
 from .kind import Kind
-from .packing import dtype_name, host_bytes, pack
-from .product import product
+from .packing import pack
+from .read_only import fixed, plain
 
 # Called whenever a weight is stored, as by converting or unpickling. Any model may then come to hold it.
 STORE_HOOKS: list[Callable[[], None]] = []
@@ -32,19 +32,19 @@ class PackedModule(nn.Module):
             raise AttributeError("_packed")
         return plain(self._buffers["_packed"])  # type: ignore[arg-type]
 
-    def _product(self, input: Tensor, scales: Tensor | None, biases: Sequence[Tensor], kind: Kind) -> Tensor:
-        """`biases` are the consecutive parts of the bias, and `kind` is the module's own or its bare one."""
-        return product(input, scales, self._packed, biases, kind)
-
     def _hold(self, packed: Tensor) -> None:
         self.register_buffer("_packed", fixed(packed), persistent=False)
+
+    def _reserve(self, kind: Kind, device: torch.device | str) -> None:
+        self._kind = kind
+        self._hold(torch.empty(kind.layout_bytes, dtype=torch.uint8, device=device))
 
     def _portable(self) -> PackedWeight:
         return PackedWeight.of_layout(host_bytes(self._packed), self._kind.info, self._kind.gated)
 
     def _weight_entries(self, name: str, transposed: bool = False) -> dict[str, Tensor]:
         weight = None if self._packed.is_meta else self._portable()
-        return _state.weight_entries(weight, self._kind.info, name, transposed)
+        return state_dicts.weight_entries(weight, self._kind.info, name, transposed)
 
     def _store(self, weight: PackedWeight, device: torch.device) -> None:
         kind = self._kind.holding(weight.info)
@@ -59,7 +59,7 @@ class PackedModule(nn.Module):
             notify()
 
     def _store_zeros(self) -> None:
-        """Even zeros need valid positions."""
+        """Even zeros need valid sparsity metadata."""
         kind = self._kind
         zeros = torch.zeros(kind.n, kind.k, dtype=kind.dtype, device="cpu")
         input_scale = 1.0 if kind.is_static else None
@@ -81,9 +81,9 @@ class PackedModule(nn.Module):
     def __setstate__(self, state: Any) -> None:
         attributes, entries = state
         super().__setstate__(attributes)
-        self._hold(self._packed.new_empty(self._kind.layout_bytes))
+        self._reserve(self._kind, self._packed.device)
         if not self._packed.is_meta:
-            self._store(_state.read_weight(entries, self._kind, "weight"), self._packed.device)
+            self._store(state_dicts.read_weight(entries, "weight", self._kind.n, self._kind.k), self._packed.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # A change of dtype passes over a buffer of bytes, so see what it would do to a float.
@@ -92,8 +92,8 @@ class PackedModule(nn.Module):
         if target.dtype != kind.dtype:
             dtype = dtype_name(target.dtype)
             if self._packed.is_meta:
-                self._kind = kind.holding(WeightInfo(kind.n, kind.k, dtype, kind.pattern, kind.quant, kind.permuted))
-                self._hold(self._packed.new_empty(self._kind.layout_bytes))
+                info = WeightInfo(kind.n, kind.k, dtype, kind.pattern, kind.quant, kind.permuted)
+                self._reserve(kind.holding(info), "meta")
             else:
                 self._store(self._portable().converted(dtype, "the weight"), target.device)
         if not self._packed.is_meta:
@@ -104,7 +104,7 @@ class PackedModule(nn.Module):
             super()._apply(fn, recurse)
         finally:
             self._hold(self._packed if self._packed.dtype is torch.uint8 else before)  # `type` casts bytes too.
-        # After to_empty the positions must still be valid, since a fusion is loaded one member at a time.
+        # After to_empty the metadata must still be valid, since a fusion is loaded one member at a time.
         if self._packed is not before and not self._packed.is_meta:
             if before.is_meta:
                 self._store_zeros()

@@ -7,18 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import Error, PackedWeight, PruneLoss, WeightInfo, detect_pattern
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-SAFETENSORS_DTYPES = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I32": torch.int32,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-}
+from .._library import DTYPES, SAFETENSORS_DTYPES, dtype_name, host_bytes
 
 
 class Part(NamedTuple):
@@ -36,21 +25,6 @@ class Part(NamedTuple):
 
 def parts_of(info: WeightInfo) -> list[Part]:
     return [Part(name, SAFETENSORS_DTYPES[dtype], shape) for name, dtype, shape in info.parts]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    for name, known in DTYPES.items():
-        if known == dtype:
-            return name
-    raise Error(f"a sparse layer is torch.float32, torch.float16 or torch.bfloat16, and cannot be {dtype!r}")
-
-
-def host_bytes(tensor: Tensor) -> Tensor:
-    if tensor.is_meta:
-        raise Error("the weight is on the meta device, so it has no values; load them first")
-    if tensor.numel() == 0:  # Its strides may be anything, which view refuses.
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return tensor.detach().contiguous().cpu().view(-1).view(torch.uint8)
 
 
 def info_of(matrix: Tensor, pattern: str, quant: str = "none") -> WeightInfo:

@@ -1,14 +1,15 @@
 """A layer's product, by the route that autocast, autograd and tracing each need."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from . import compute as _compute
-from . import operators as _operators
-from .kind import Kind
+from .._calls import autocast_dtype, is_forward_mode, is_traced
+from .._core import Error
+from . import compute
+from .kind import Kind, kind_named
 
 
 def product(input: Tensor, scales: Tensor | None, packed: Tensor, biases: Sequence[Tensor], kind: Kind) -> Tensor:
@@ -17,20 +18,15 @@ def product(input: Tensor, scales: Tensor | None, packed: Tensor, biases: Sequen
         input, scales = input.detach(), scales.detach()
     if is_forward_mode():
         return _multiply_dual(input, scales, packed, biases, kind)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := input.device.type):
-        return _autocast(input, scales, packed, biases, kind, torch.get_autocast_dtype(device))
+    if (dtype := autocast_dtype(input)) is not None:
+        return _autocast(input, scales, packed, biases, kind, dtype)
     return _multiply(input, scales, packed, biases, kind)
-
-
-def is_forward_mode() -> bool:
-    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
-    return forward_ad._current_level >= 0
 
 
 def columns_of(y: Tensor, rows: slice, x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind) -> Tensor:
     """A copy of what some rows of the weight gave to a product that recorded no gradient, with gradients of its own."""
     arguments = (y, x, packed, bias, kind.bare.key, rows.start, rows.stop, rows.step)
-    return _operators.columns(*arguments) if _is_traced(x) else _operators.EagerColumns.apply(*arguments)  # type: ignore[no-any-return]
+    return columns_operator(*arguments) if is_traced(x) else EagerColumns.apply(*arguments)  # type: ignore[no-any-return]
 
 
 def _autocast(
@@ -51,13 +47,13 @@ def _multiply(x: Tensor, x_scales: Tensor | None, packed: Tensor, biases: Sequen
     bias = biases[0] if biases else None
     if torch.is_grad_enabled() and (x.requires_grad or any(part.requires_grad for part in biases)):
         # The activation's gradient needs its input, which a fused kernel never stores.
-        bias = _compute.in_layout_order(torch.cat(list(biases)), kind) if len(biases) > 1 else bias
-        return _compute.epilogue(_operators.linear(x, packed, bias, kind.bare.key, x_scales), kind)
-    if _is_traced(x):
+        bias = compute.in_layout_order(torch.cat(list(biases)), kind) if len(biases) > 1 else bias
+        return compute.epilogue(linear_operator(x, packed, bias, kind.bare.key, x_scales), kind)
+    if is_traced(x):
         if len(biases) > 1:
-            return _operators.fused_linear(x, packed, biases, kind.key, x_scales)  # type: ignore[no-any-return]
-        return _operators.linear(x, packed, bias, kind.key, x_scales)  # type: ignore[no-any-return]
-    return _compute.linear(x, packed, _compute.joined(biases) if len(biases) > 1 else bias, kind, x_scales)
+            return fused_operator(x, packed, biases, kind.key, x_scales)  # type: ignore[no-any-return]
+        return linear_operator(x, packed, bias, kind.key, x_scales)  # type: ignore[no-any-return]
+    return compute.linear(x, packed, compute.joined(biases) if len(biases) > 1 else bias, kind, x_scales)
 
 
 def _multiply_dense(
@@ -67,30 +63,124 @@ def _multiply_dense(
 
     As nn.Linear does under autocast, it multiplies by a temporary weight in `dtype`. That is not kept for the gradient.
     """
-    _compute.check_input(x, packed, kind, x_scales, dtype)
+    compute.check_input(x, packed, kind, x_scales, dtype)
     if x_scales is not None:
-        x = _compute.dequantised(x, x_scales).to(dtype)
-    bias = _compute.in_layout_order(torch.cat([part.to(dtype) for part in biases]), kind) if biases else None
-    weight = _operators.expand(packed, kind.bare.key).to(dtype)
+        x = compute.dequantised(x, x_scales).to(dtype)
+    bias = compute.in_layout_order(torch.cat([part.to(dtype) for part in biases]), kind) if biases else None
+    weight = expand_operator(packed, kind.bare.key).to(dtype)
     y = torch.nn.functional.linear(x.detach(), weight, None if bias is None else bias.detach())
     if torch.is_grad_enabled():
         y = columns_of(y, slice(0, kind.n, 1), x, packed, bias, kind)
-    return _compute.epilogue(y, kind)
+    return compute.epilogue(y, kind)
 
 
 def _multiply_dual(x: Tensor, x_scales: Tensor | None, packed: Tensor, biases: Sequence[Tensor], kind: Kind) -> Tensor:
     """A kernel would drop the tangents, and they would be taken for zero. So a dense product supplies them."""
     if x_scales is not None:
-        x = _compute.dequantised(x, x_scales).to(kind.dtype)
-    bias = _compute.in_layout_order(torch.cat(list(biases)), kind) if biases else None
-    y = torch.nn.functional.linear(x, _operators.expand(packed, kind.bare.key), bias)
+        x = compute.dequantised(x, x_scales).to(kind.dtype)
+    bias = compute.in_layout_order(torch.cat(list(biases)), kind) if biases else None
+    y = torch.nn.functional.linear(x, expand_operator(packed, kind.bare.key), bias)
     if kind.code_dtype is not None and x_scales is None:  # Derivatives pass straight through the rounding of x.
         own_bias = None if bias is None else bias.detach().to(kind.dtype)
-        rounded = _operators.linear(x.detach().to(kind.dtype), packed, own_bias, kind.bare.key)
+        rounded = linear_operator(x.detach().to(kind.dtype), packed, own_bias, kind.bare.key)
         y = rounded.to(y.dtype) + (y - y.detach())
-    return _compute.epilogue(y, kind)
+    return compute.epilogue(y, kind)
 
 
-def _is_traced(x: Tensor) -> bool:
-    """Whether something must see the call as an operator, which costs the host more than a whole direct one."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor or torch._C._get_tracing_state() is not None
+# The operators, for autograd and traced calls. `kind` is the key of a Kind.
+
+
+@torch.library.custom_op("nmgen::linear", mutates_args=())
+def linear_operator(
+    x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None
+) -> Tensor:
+    return compute.linear(x, packed, bias, kind_named(kind), x_scales)
+
+
+@torch.library.custom_op("nmgen::fused_linear", mutates_args=())
+def fused_operator(x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: str, x_scales: Tensor | None) -> Tensor:
+    """The bias is in parts, which the compiler would join with a kernel even if they are adjacent. No gradient."""
+    return compute.linear(x, packed, compute.joined(biases), kind_named(kind), x_scales)
+
+
+@torch.library.custom_op("nmgen::expand", mutates_args=())
+def expand_operator(packed: Tensor, kind: str) -> Tensor:
+    return compute.expand(packed, kind_named(kind))
+
+
+@linear_operator.register_fake
+def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
+    named = kind_named(kind)
+    compute.check_operands(x, packed, bias, named, x_scales)
+    return x.new_empty((*x.shape[:-1], named.outputs), dtype=named.dtype)
+
+
+@fused_operator.register_fake
+def _fused_shape(x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: str, x_scales: Tensor | None) -> Tensor:
+    return linear_operator(x, packed, torch.cat(list(biases)), kind, x_scales)  # type: ignore[no-any-return]
+
+
+@expand_operator.register_fake
+def _expand_shape(packed: Tensor, kind: str) -> Tensor:
+    named = kind_named(kind)
+    return packed.new_empty((named.n, named.k), dtype=named.dtype)
+
+
+def _save_for_backward(
+    ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, str, Tensor | None], output: Tensor
+) -> None:
+    _, packed, _, ctx.kind, _ = inputs
+    ctx.save_for_backward(packed)
+
+
+def _backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None, None, None]:
+    """The input's gradient passes straight through any rounding of the input."""
+    kind = kind_named(ctx.kind)
+    if kind.activation != "none":
+        raise Error(f"nmgen::linear has no gradient through a fused {kind.activation}; call the SparseLinear instead")
+    (packed,) = ctx.saved_tensors
+    x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
+    x_gradient = y_gradient @ expand_operator(packed, ctx.kind) if x_needs_it else None
+    bias_gradient = y_gradient.reshape(-1, kind.n).sum(0) if bias_needs_it else None
+    return x_gradient, None, bias_gradient, None, None
+
+
+linear_operator.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+def _columns(
+    y: Tensor, x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, start: int, stop: int, step: int
+) -> Tensor:
+    """Copies some columns of y = x Wᵀ + bias, which has no gradient. `bias` is that of those columns alone."""
+    return torch.slice_copy(y, -1, start, stop, step)
+
+
+def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    _, _, packed, _, ctx.kind, *rows = inputs
+    ctx.rows = slice(*rows)
+    ctx.save_for_backward(packed)
+
+
+def _columns_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """In the dtype of the gradient, which is autocast's."""
+    (packed,) = ctx.saved_tensors
+    _, x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
+    x_gradient = gradient @ expand_operator(packed, ctx.kind)[ctx.rows].to(gradient.dtype) if x_needs_it else None
+    bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0) if bias_needs_it else None
+    return None, x_gradient, None, bias_gradient, None, None, None, None
+
+
+columns_operator = torch.library.custom_op("nmgen::columns", _columns, mutates_args=())
+columns_operator.register_fake(_columns)
+columns_operator.register_autograd(_columns_backward, setup_context=_save_rows)
+
+
+class EagerColumns(torch.autograd.Function):
+    """`columns_operator`, in a fraction of an operator's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_rows(ctx, inputs, None)
+        return _columns(*inputs)
+
+    backward = staticmethod(_columns_backward)

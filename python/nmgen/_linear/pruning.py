@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core import Error, search_permutation, up_projection_of
+from .._library import host_bytes
 from .dense_layers import values_of
-from .packing import host_bytes, info_of, pack
+from .packing import info_of, pack
 
 
 class FoundPermutation(NamedTuple):

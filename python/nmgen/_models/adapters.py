@@ -1,15 +1,19 @@
-"""Models that PEFT wraps. Its classes are known by their package, which spares us importing it."""
+"""Models that PEFT wraps, and its folders. Its classes are known by their package, which spares us importing it."""
 
 import fnmatch
 import glob
 from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from .._core import Error
-from .._linear.layer import SparseLinear
-from .saving import guard_adapter_saving
+from .._linear.layer import SparseLinear, sparse_layers
+from .architectures import blaming
+from .checkpoints import ADAPTER_CONFIG
+from .saving import guard_save_pretrained
 
 WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
 
@@ -61,16 +65,54 @@ def layers_read_by_adapters(model: nn.Module) -> Iterator[nn.Module]:
 def adapt_to_sparse_layers(model: nn.Module) -> None:
     """An adapter transposes a Conv1D's weight to read it, but the SparseLinear in its place has it as [n, k]."""
     for wrapper in filter(_is_pefts, model.modules()):
-        guard_adapter_saving()
         if hasattr(wrapper, "base_layer") and isinstance(wrapper.get_base_layer(), SparseLinear):  # type: ignore[operator]
             for part in wrapper.modules():
                 if vars(part).get("fan_in_fan_out"):
                     part.fan_in_fan_out = False  # type: ignore[assignment]
 
 
+def adapter_config(adapter: Path) -> Any:
+    with blaming(adapter / ADAPTER_CONFIG):
+        from peft import PeftConfig
+
+        return PeftConfig.from_pretrained(str(adapter))
+
+
+def base_of(adapter: Path) -> str:
+    base: str | None = adapter_config(adapter).base_model_name_or_path
+    if not base or not Path(base).is_dir():
+        raise Error(f"{adapter / ADAPTER_CONFIG} has the base model {base!r}, which is no folder; load that first")
+    return base
+
+
+def apply_adapter(model: Any, folder: Path) -> None:
+    try:
+        import peft
+
+        outcome: Any = model.load_adapter(str(folder))
+        missing, unplaced = outcome.missing_keys, outcome.unexpected_keys
+        if missing or unplaced:
+            # transformers passes over `modules_to_save`, DoRA's magnitudes and the like.
+            stored = peft.load_peft_weights(str(folder), "cpu")
+            weights = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
+            outcome = peft.set_peft_model_state_dict(model, weights)
+            untied = dict(model.named_parameters())
+            missing = set(missing) & set(outcome.missing_keys) & untied.keys()
+            unplaced = unplaced and outcome.unexpected_keys
+    except Exception as error:
+        raise Error(f"cannot apply the adapter of {folder / ADAPTER_CONFIG}: {error}") from error
+    if unplaced:
+        raise Error(
+            f"the adapter_model in {folder} has {min(unplaced)}, which {type(model).__name__} lacks; give the class "
+            "that it was trained on as `model_class`"
+        )
+    if missing:
+        raise Error(f"the adapter_model in {folder} lacks {min(missing)}, which would be filled at random")
+
+
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
-    if name == "base_model" and _is_pefts(parent) and any(isinstance(part, SparseLinear) for part in child.modules()):
-        guard_adapter_saving()
+    if name == "base_model" and _is_pefts(parent) and sparse_layers(child):
+        guard_save_pretrained()
     # `modules_to_save` trains a copy of a module, and would silently leave out a sparse weight, which is fixed.
     if name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper":
         return _with_dense_layers(child)

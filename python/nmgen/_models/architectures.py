@@ -3,12 +3,12 @@
 import copy
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from .._core import Error
 
@@ -24,8 +24,7 @@ def class_and_config(folder: Path, given: Any) -> tuple[Any, Any]:
     return model_class, _without_quantisation(model_class.config_class.from_pretrained(folder))
 
 
-def outline(model_class: Any, config: Any) -> Any:
-    """A new model on the meta device."""
+def meta_model(model_class: Any, config: Any) -> Any:
     with torch.device("meta"):
         return model_class(copy.deepcopy(config))
 
@@ -37,22 +36,14 @@ def optional_pooler(model: Any) -> set[str]:
     return set(pooler.state_dict(prefix="pooler.")) if is_optional and pooler is not None else set()
 
 
-def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
-    """Those that a sparse layer cannot replace, with the reasons. Any of them may be inside an adapter's wrapper."""
-    reasons: dict[nn.Module, str] = {}
-    for module in model.modules():
-        parent = type(module).__name__
-        for name, value in vars(module).items():
-            for layer in tree_leaves(value) if name != "_modules" else ():
-                if isinstance(layer, nn.Module):
-                    reasons[layer] = f"{parent} also keeps it in `{name}`, where it would stay dense"
-        if isinstance(module, nn.MultiheadAttention):
-            reason = "nn.MultiheadAttention reads its weight and never calls it"
-            reasons |= dict.fromkeys(module.out_proj.modules(), reason)
-        elif parent == "RwkvBlock":
-            for layer in map(module.get_submodule, ("attention.output", "feed_forward.value")):
-                reasons |= dict.fromkeys(layer.modules(), "RWKV scales its weight in place")
-    return reasons
+@contextmanager
+def blaming(source: Path, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"transformers cannot load {source}{hint}: {error}") from error
 
 
 def _class_for(folder: Path, auto_class: Any) -> Any:

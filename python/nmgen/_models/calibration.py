@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core import OUTLIER_THRESHOLD, Error, WeightInfo
+from .._library import NUMBER_FORMATS
 from .._linear.packing import pack, unpack
 from .padding import Batch, KeyPadding, inner_batches
 
 SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
-LARGEST_CODES = {"int8": 127, "fp8": 448}
 
 
 class InputSizes(NamedTuple):
@@ -56,7 +56,7 @@ def static_scale(maxima: Tensor, info: WeightInfo, name: str) -> float:
         raise Error(
             f"calibration gave {name} only zeros, which say nothing of its scale; give other inputs, or skip it"
         )
-    return largest.max().item() / LARGEST_CODES[info.activations]
+    return largest.max().item() / NUMBER_FORMATS[info.activations].largest
 
 
 def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:

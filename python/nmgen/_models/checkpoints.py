@@ -5,7 +5,7 @@ import pickle
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .._core import Error, LayerRecord, PackedWeight, SourceReader, is_packed, read_records
-from .._linear import state as _state
-from .._linear.packing import DTYPES, SAFETENSORS_DTYPES, join_parts, parts_of
+from .._library import DTYPES, SAFETENSORS_DTYPES
+from .._linear import state_dicts
+from .._linear.packing import join_parts, parts_of, unpack
 
 ADAPTER_CONFIG = "adapter_config.json"
 COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
@@ -25,7 +26,15 @@ NO_DENSE_WEIGHTS = "dense weights (its layers are sparse, so open it with nmgen.
 
 
 class Checkpoint(ABC):
-    records: list[LayerRecord]
+    def __init__(self, records: list[LayerRecord]) -> None:
+        self.records = records
+        self.made_dense: dict[str, str] = {}  # The pattern of each layer whose dense tensor has been read.
+
+    def dense(self, record: LayerRecord, dtype: torch.dtype) -> Tensor:
+        """As the dense model holds it."""
+        self.made_dense[record.tensor] = record.info.pattern
+        matrix = unpack(self.read(record, dtype)).to(dtype)
+        return matrix.t().contiguous() if record.transposed else matrix
 
     @abstractmethod
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
@@ -39,25 +48,17 @@ class PackedCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self._shards = read_records(folder)
         self._shard_of = {record.tensor: shard for shard, records in self._shards.items() for record in records}
-        self.records = [record for records in self._shards.values() for record in records]
+        super().__init__([record for records in self._shards.values() for record in records])
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        from safetensors import safe_open
-
         shard = self._shard_of[record.tensor]
-        # Closing the file each time lets go of the pages that were read.
-        with safe_open(shard, "pt") as file:
-            parts = [file.get_tensor(name) for name in _tensor_names(record)]
-            return join_parts(parts, record.info, f"{shard}: {record.tensor}")
+        parts = _tensors_in(shard, only=_tensor_names(record))
+        return join_parts(list(parts.values()), record.info, f"{shard}: {record.tensor}")
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
-        from safetensors import safe_open
-
         tensors: dict[str, Tensor] = {}
         for shard, records in self._shards.items():
-            packed = {name for record in records for name in _tensor_names(record)}
-            with safe_open(shard, "pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in file.offset_keys() if name not in packed}
+            tensors |= _tensors_in(shard, skip={name for record in records for name in _tensor_names(record)})
         return tensors
 
 
@@ -67,7 +68,7 @@ class SourceCheckpoint(Checkpoint):
     def __init__(self, folder: Path, dtype: str | None) -> None:
         self._folder, self._rounds = folder, dtype is not None
         self._reader = SourceReader(folder, dtype)
-        self.records = self._reader.records()
+        super().__init__(self._reader.records())
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
         is_rounded = self._rounds and record.info.quant == "none" and DTYPES[record.info.dtype] != wanted
@@ -78,12 +79,9 @@ class SourceCheckpoint(Checkpoint):
         return SourceReader(self._folder, None)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
-        from safetensors import safe_open
-
         tensors: dict[str, Tensor] = {}
         for shard, names in self._reader.stored_tensors().items():
-            with safe_open(shard, "pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in names}
+            tensors |= _tensors_in(shard, only=names)
         for name, dtype, shape in self._reader.encoded_tensors():
             tensors[name] = torch.empty(shape, dtype=SAFETENSORS_DTYPES[dtype], device="cpu")
             if tensors[name].numel():
@@ -95,30 +93,30 @@ class SavedState(Checkpoint):
     """A converted model's state dict, as `save_pretrained`, Trainer and accelerate store it."""
 
     def __init__(self, state: Mapping[str, Tensor]) -> None:
+        super().__init__([])
         self.state = {unwrapped(key): tensor for key, tensor in state.items()}
-        self.records = []
         self._entries: set[str] = set()
-        for name, label in _state.labels_in(self.state).items():
-            self._entries.update(keys := _state.keys_of_weight(self.state, name))
+        for name, label in state_dicts.labels_in(self.state).items():
+            self._entries.update(keys := state_dicts.keys_of_weight(self.state, name))
             if missing := [key for key in keys if key not in self.state]:
                 raise Error(f"the state dict lacks {missing[0]}")
-            info = _state.stored_info(self.state, name, label.n, label.k)
+            info = state_dicts.stored_info(self.state, name, label.n, label.k)
             self.records.append(LayerRecord(name, info, "", label.transposed))
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        return _state.read_entries(self.state, record.tensor, record.info)
+        return state_dicts.read_weight(self.state, record.tensor, record.info.n, record.info.k)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
         return {key: tensor for key, tensor in self.state.items() if key not in self._entries}
 
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_state(self) -> dict[str, Tensor]:
         """The dense model's state dict, on the meta device."""
         ordinary = {key: torch.empty(tensor.shape, device="meta") for key, tensor in self.ordinary_tensors().items()}
-        return {record.tensor: outline_of(record) for record in self.records} | ordinary
+        return {record.tensor: meta_tensor_of(record) for record in self.records} | ordinary
 
 
-def outline_of(record: LayerRecord) -> Tensor:
-    """The dense tensor, on the meta device."""
+def meta_tensor_of(record: LayerRecord) -> Tensor:
+    """It has the dense tensor's shape."""
     info = record.info
     return torch.empty((info.k, info.n) if record.transposed else (info.n, info.k), device="meta")
 
@@ -166,6 +164,15 @@ def _saved_state(folder: Path) -> SavedState | None:
         return None
     saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})
     return saved if saved.records else None
+
+
+def _tensors_in(shard: Path, only: Iterable[str] | None = None, skip: Collection[str] = ()) -> dict[str, Tensor]:
+    """Opening the file each time lets go of the pages that were read."""
+    from safetensors import safe_open
+
+    with safe_open(shard, "pt") as file:
+        names = file.offset_keys() if only is None else only
+        return {name: file.get_tensor(name) for name in names if name not in skip}
 
 
 def _tensor_names(record: LayerRecord) -> list[str]:

@@ -1,19 +1,19 @@
 """Puts sparse layers in the place of a model's dense ones, and joins those that can run as one kernel."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from .._core import PackedWeight, fuse_layers
-from .._linear import dense_layers as _dense_layers
+from .._linear.dense_layers import bias_of
 from .._linear.fusion import FusedLinear, Fusion
 from .._linear.kind import Kind
 from .._linear.layer import SparseLinear
 from .epilogues import stand_in_for
-from .parents import Group, can_share, start_sharing
+from .parents import can_share, sharing_class
 
 
 class Replacement(NamedTuple):
@@ -22,72 +22,66 @@ class Replacement(NamedTuple):
     device: torch.device
 
 
-def by_parent(names: Iterable[str]) -> list[list[str]]:
-    siblings = defaultdict(list)
-    for name in names:
-        siblings[_parent_of(name)].append(name)
-    return list(siblings.values())
+def convert(
+    model: nn.Module,
+    layers: Mapping[str, nn.Module],
+    replacement_of: Callable[[str], Replacement | None],
+    fuse: bool | None,
+    exact_fp32: bool,
+) -> dict[str, SparseLinear]:
+    """Replaces each layer that has a replacement, under all its names. A failure leaves the model as it was."""
+    by_parent = defaultdict(list)
+    for name in layers:
+        by_parent[name.rpartition(".")[0]].append(name)
 
-
-class Conversion:
-    """The model does not change before `commit`."""
-
-    def __init__(self, model: nn.Module, fuse: bool | None, exact_fp32: bool) -> None:
-        self.sparse: dict[nn.Module, SparseLinear] = {}  # By the layer that it replaces.
-        self._model = model
-        self._fuse = fuse
-        self._exact_fp32 = exact_fp32
-        self._stand_ins: dict[nn.Module, type[nn.Module]] = {}
-        self._groups: dict[nn.Module, list[Group]] = defaultdict(list)  # The fusions of each other parent.
-
-    def add(self, siblings: Mapping[str, Replacement]) -> None:
-        """Takes all the layers of one parent, by name."""
-        if not siblings:
-            return
-        path = _parent_of(next(iter(siblings)))
-        parent = self._model.get_submodule(path)
+    sparse: dict[nn.Module, SparseLinear] = {}  # By the layer that it replaces.
+    classes: dict[nn.Module, type[nn.Module]] = {}  # For the parents of fusions.
+    for path, names in by_parent.items():
+        parent, config, groups = model.get_submodule(path), _config_texts(model, path), []
+        siblings = {name: replacement for name in names if (replacement := replacement_of(name))}
         infos = {name: sibling.weight.info for name, sibling in siblings.items()}
-        config = _config_texts(self._model, path)
-        joined_by_default = [names for names, _, _ in fuse_layers(infos, config, None)]
-        for names, activation, gated in fuse_layers(infos, config, self._fuse):
-            members = [siblings[name] for name in names]
-            children = tuple(name.rpartition(".")[2] for name in names)
+        known = [joined for joined, _, _ in fuse_layers(infos, config, None)]
+        for joined, activation, gated in fuse_layers(infos, config, fuse):
+            members = [siblings[name] for name in joined]
+            children = tuple(name.rpartition(".")[2] for name in joined)
+            fused = {}
             if stand_in := stand_in_for(parent, activation, gated):
-                if self._join(members, activation, gated):
-                    self._stand_ins[parent] = stand_in
-                    continue
-            elif can_share(parent, children, names in joined_by_default) and self._join(members, "none", False):
-                self._groups[parent].append(children)
-                continue
-            for dense, weight, device in members:
-                self.sparse[dense] = SparseLinear._replacing(dense, weight, device, exact_fp32=self._exact_fp32)
+                if fused := _fused(members, activation, gated, exact_fp32):
+                    classes[parent] = stand_in
+            elif can_share(parent, children, joined in known) and (fused := _fused(members, "none", False, exact_fp32)):
+                groups.append(children)
+            sparse |= fused or _apart(members, exact_fp32)
+        if groups:
+            classes[parent] = sharing_class(parent, groups)
 
-    def commit(self) -> None:
-        """Replaces each layer under every name that it has."""
-        for name, module in list(self._model.named_modules(remove_duplicate=False)):
-            if module in self.sparse:
-                parent, _, child = name.rpartition(".")
-                self._model.get_submodule(parent).register_module(child, self.sparse[module])
-        for module, stand_in in self._stand_ins.items():
-            module.__class__ = stand_in
-        for module, groups in self._groups.items():
-            start_sharing(module, groups)
-
-    def _join(self, members: list[Replacement], activation: str, gated: bool) -> bool:
-        """It fails where values differ that must be shared, such as permutations."""
-        devices = {member.device for member in members}
-        whole = PackedWeight.stacked([member.weight for member in members])
-        if whole is None or len(devices) > 1:
-            return False
-        kind = Kind.of(whole.info, activation, self._exact_fp32, gated)
-        fusion = Fusion(whole, kind, [member.weight.info.n for member in members], devices.pop())
-        for place, (dense, _, _) in enumerate(members):
-            self.sparse[dense] = FusedLinear(fusion, place, _dense_layers.bias_of(dense))._in_place_of(dense)
-        return True
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in sparse:
+            path, _, child = name.rpartition(".")
+            model.get_submodule(path).register_module(child, sparse[module])
+    for parent, new_class in classes.items():
+        parent.__class__ = new_class
+    return {name: sparse[layer] for name, layer in layers.items() if layer in sparse}
 
 
-def _parent_of(name: str) -> str:
-    return name.rpartition(".")[0]
+def _apart(members: list[Replacement], exact_fp32: bool) -> dict[nn.Module, SparseLinear]:
+    return {
+        dense: SparseLinear._holding(weight, bias_of(dense), device, None, exact_fp32)._in_place_of(dense)
+        for dense, weight, device in members
+    }
+
+
+def _fused(members: list[Replacement], activation: str, gated: bool, exact_fp32: bool) -> dict[nn.Module, SparseLinear]:
+    """Empty where values differ that must be shared, such as permutations."""
+    devices = {member.device for member in members}
+    whole = PackedWeight.stacked([member.weight for member in members])
+    if whole is None or len(devices) > 1:
+        return {}
+    kind = Kind.of(whole.info, activation, exact_fp32, gated)
+    fusion = Fusion(whole, kind, [member.weight.info.n for member in members], devices.pop())
+    return {
+        dense: FusedLinear(fusion, place, bias_of(dense))._in_place_of(dense)
+        for place, (dense, _, _) in enumerate(members)
+    }
 
 
 def _config_texts(model: nn.Module, path: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._hooks import are_watched
+from .._calls import are_watched
 from .._linear.fusion import FusedLinear, Sharing
 
 ACTIVATION_OF_CLASS = {

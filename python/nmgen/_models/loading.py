@@ -8,25 +8,27 @@ layer that ends up holding an untouched stand-in is then replaced.
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core import Error, LayerRecord, PackedWeight
-from .._linear import dense_layers as _dense_layers
-from .._linear.packing import DTYPES, dtype_name, unpack
-from .._linear.weight_view import WeightView
-from . import architectures as _architectures
-from .checkpoints import ADAPTER_CONFIG, Checkpoint, SavedState, open_checkpoint, outline_of
-from .conversion import Conversion, Replacement, by_parent
+from .._library import DTYPES, dtype_name
+from .._linear import dense_layers
+from .._linear.read_only import WeightView
+from .adapters import adapter_config, apply_adapter, base_of
+from .architectures import blaming, class_and_config, meta_model, optional_pooler
+from .checkpoints import ADAPTER_CONFIG, Checkpoint, SavedState, meta_tensor_of, open_checkpoint
+from .conversion import Replacement, convert
 from .report import table
+from .selection import as_list, layers_touched_by_parents
 
 DeviceMap = str | Mapping[str, torch.device | str | int]
+CPU = torch.device("cpu")
 
 
 def load(
@@ -57,88 +59,68 @@ def load(
             parent's `forward` shows that it calls them all on one unchanged input.
     """
     adapter = Path(path) if Path(path, ADAPTER_CONFIG).is_file() else None
-    base = _base_of(adapter) if adapter and not (adapter / "config.json").is_file() else path
+    base = base_of(adapter) if adapter and not (adapter / "config.json").is_file() else path
     folder = Path(base)
-    may_lack = [untrained] if isinstance(untrained, str) else list(untrained)
+    may_lack = as_list(untrained)
     if adapter:  # It brings these whole.
-        may_lack += getattr(_adapter_config(adapter), "modules_to_save", None) or ()
+        may_lack += getattr(adapter_config(adapter), "modules_to_save", None) or ()
     if device is not None and device_map is not None:
         raise Error("give either device or device_map, not both")
     with open_checkpoint(folder, None if dtype is None else dtype_name(dtype)) as checkpoint:
         if not (folder / "config.json").is_file():
             raise Error(f"{folder} is not a folder with a config.json; name the model's whole folder")
-        with _blaming(folder / "config.json"):
-            model_class, config = _architectures.class_and_config(folder, model_class)
-        source = _Source(checkpoint, {})
-        model, missing = _from_stand_ins(folder, source, model_class, config, dtype)
+        with blaming(folder / "config.json"):
+            model_class, config = class_and_config(folder, model_class)
+        model, missing = _from_stand_ins(folder, checkpoint, model_class, config, dtype)
         _require_weights(folder, model, missing, may_lack)
-        _replace_stand_ins(model, source, Conversion(model, fuse, exact_fp32))
+        layers = _layers_to_convert(model, checkpoint)
+        convert(
+            model, layers, lambda name: Replacement(layers[name], layers[name].weight.packed(), CPU), fuse, exact_fp32
+        )
     _name_after(model, str(base))
     if adapter:
-        _apply_adapter(model, adapter)
+        apply_adapter(model, adapter)
     if device_map is not None:
         return _spread(model, device_map)
     return model if device is None else model.to(device)
 
 
-class _Source(NamedTuple):
-    checkpoint: Checkpoint
-    made_dense: dict[str, str]  # The pattern of each layer whose dense tensor has been read.
-
-
 class _StandIn(WeightView):
     """A stored layer's dense tensor. Whatever changes more than its dtype gives a tensor that is no stand-in."""
 
+    checkpoint: Checkpoint
     record: LayerRecord
-    _source: _Source
 
     @staticmethod
-    def of(source: _Source, record: LayerRecord, dtype: torch.dtype) -> "_StandIn":
-        def read() -> Tensor:
-            source.made_dense[record.tensor] = record.info.pattern
-            matrix = unpack(source.checkpoint.read(record, dtype)).to(dtype)
-            return matrix.t().contiguous() if record.transposed else matrix
-
-        stand_in = _StandIn(outline_of(record).to(dtype), torch.device("cpu"), read)
-        stand_in.record, stand_in._source = record, source
+    def of(checkpoint: Checkpoint, record: LayerRecord, dtype: torch.dtype) -> "_StandIn":
+        stand_in = _StandIn(meta_tensor_of(record).to(dtype), CPU, lambda: checkpoint.dense(record, dtype))
+        stand_in.checkpoint, stand_in.record = checkpoint, record
         return stand_in
 
     def packed(self) -> PackedWeight:
-        weight = self._source.checkpoint.read(self.record, self.dtype)
-        return weight.converted(dtype_name(self.dtype), self.record.tensor)
+        return self.checkpoint.read(self.record, self.dtype).converted(dtype_name(self.dtype), self.record.tensor)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keeps_values = func in (Tensor.to, Tensor.detach) or (func is Tensor.__getitem__ and args[1] is ...)
         if keeps_values and isinstance(self := args[0], cls):
             dtype = func(torch.empty(0, dtype=self.dtype, device="cpu"), *args[1:], **(kwargs or {})).dtype
-            return cls.of(self._source, self.record, dtype)
+            return cls.of(self.checkpoint, self.record, dtype)
         return super().__torch_function__(func, types, args, kwargs)
 
 
-@contextmanager
-def _blaming(source: Path, hint: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"transformers cannot load {source}{hint}: {error}") from error
-
-
 def _from_stand_ins(
-    folder: Path, source: _Source, model_class: Any, config: Any, dtype: torch.dtype | None
+    folder: Path, checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype | None
 ) -> tuple[Any, set[str]]:
     """The model, and its keys that the checkpoint lacks."""
-    checkpoint = source.checkpoint
     tensors = checkpoint.ordinary_tensors()
     for record in checkpoint.records:
-        tensors[record.tensor] = _StandIn.of(source, record, DTYPES[record.info.dtype])
-    with _blaming(folder, _gap_in_experts(tensors)):
+        tensors[record.tensor] = _StandIn.of(checkpoint, record, DTYPES[record.info.dtype])
+    with blaming(folder, _gap_in_experts(tensors)):
         # A state dict has been through transformers' conversions, and not all of them can be applied twice. A key
         # that is renamed to nothing in the model is taken as it is.
         is_converted = isinstance(checkpoint, SavedState) and (
-            tensors.keys() <= _architectures.outline(model_class, config).state_dict().keys()
+            tensors.keys() <= meta_model(model_class, config).state_dict().keys()
         )
         model, outcome = model_class.from_pretrained(
             None,
@@ -202,7 +184,7 @@ def _excused_but_random(model: Any) -> set[str]:
 
 def _require_weights(folder: Path, model: Any, missing: set[str], untrained: Sequence[str]) -> None:
     missing = {key for key in missing if not any(f"{key}.".startswith(f"{name}.") for name in untrained)}
-    if (pooler := _architectures.optional_pooler(model)) and pooler <= missing:
+    if (pooler := optional_pooler(model)) and pooler <= missing:
         model.pooler = None
         missing -= pooler
     if missing:
@@ -215,14 +197,15 @@ def _require_weights(folder: Path, model: Any, missing: set[str], untrained: Seq
         )
 
 
-def _replace_stand_ins(model: Any, source: _Source, conversion: Conversion) -> None:
+def _layers_to_convert(model: Any, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The linear layers whose weight is a stand-in. Every other stand-in, or view of one, becomes a dense tensor."""
     places = defaultdict(list)
     for name, module in model.named_modules():
         for key, tensor in (module._parameters | module._buffers).items():
             if isinstance(tensor, WeightView):
                 places[tensor].append((name, module, key))
 
-    touched_by_parents = _architectures.layers_touched_by_parents(model)
+    touched_by_parents = layers_touched_by_parents(model)
     layers = {}
     for tensor, ((name, module, key), *tied) in places.items():
         is_plain = key == "weight" and not tied and module not in touched_by_parents
@@ -235,24 +218,21 @@ def _replace_stand_ins(model: Any, source: _Source, conversion: Conversion) -> N
             setattr(owner, owners_key, dense)
 
     placed = {module.weight.record.tensor for module in layers.values()}
-    if remarks := table(row for row in sorted(source.made_dense.items()) if row[0] not in placed):
+    if remarks := table(row for row in sorted(checkpoint.made_dense.items()) if row[0] not in placed):
         warnings.warn(
             f"{type(model).__name__} does not use these as plain linear layers, so they stay dense:\n{remarks}",
             stacklevel=3,
         )
-    cpu = torch.device("cpu")
-    for names in by_parent(layers):
-        conversion.add({name: Replacement(layers[name], layers[name].weight.packed(), cpu) for name in names})
-    conversion.commit()
+    return layers
 
 
 def _can_replace(module: nn.Module, weight: Tensor, model_dtype: torch.dtype) -> bool:
-    if not isinstance(weight, _StandIn) or not _dense_layers.is_linear(module) or _dense_layers.obstacle(module):
+    if not isinstance(weight, _StandIn) or not dense_layers.is_linear(module) or dense_layers.obstacle(module):
         return False
     info = weight.record.info
     if weight.dtype == torch.float32 != model_dtype and info.activations != "none":
         return False  # The class keeps it in float32, which a layer that quantises its input does not take.
-    return weight.record.transposed == _dense_layers.is_conv1d(module)
+    return weight.record.transposed == dense_layers.is_conv1d(module)
 
 
 def _name_after(model: nn.Module, name: str) -> None:
@@ -260,45 +240,6 @@ def _name_after(model: nn.Module, name: str) -> None:
     for part in model.modules():
         if getattr(part, "name_or_path", None) == str(None):
             part.name_or_path = part.config.name_or_path = name  # type: ignore[assignment, union-attr]
-
-
-def _adapter_config(adapter: Path) -> Any:
-    with _blaming(adapter / ADAPTER_CONFIG):
-        from peft import PeftConfig
-
-        return PeftConfig.from_pretrained(str(adapter))
-
-
-def _base_of(adapter: Path) -> str:
-    base: str | None = _adapter_config(adapter).base_model_name_or_path
-    if not base or not Path(base).is_dir():
-        raise Error(f"{adapter / ADAPTER_CONFIG} has the base model {base!r}, which is no folder; load that first")
-    return base
-
-
-def _apply_adapter(model: Any, folder: Path) -> None:
-    try:
-        import peft
-
-        outcome: Any = model.load_adapter(str(folder))
-        missing, unplaced = outcome.missing_keys, outcome.unexpected_keys
-        if missing or unplaced:
-            # transformers passes over `modules_to_save`, DoRA's magnitudes and the like.
-            stored = peft.load_peft_weights(str(folder), "cpu")
-            weights = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
-            outcome = peft.set_peft_model_state_dict(model, weights)
-            untied = dict(model.named_parameters())
-            missing = set(missing) & set(outcome.missing_keys) & untied.keys()
-            unplaced = unplaced and outcome.unexpected_keys
-    except Exception as error:
-        raise Error(f"cannot apply the adapter of {folder / ADAPTER_CONFIG}: {error}") from error
-    if unplaced:
-        raise Error(
-            f"the adapter_model in {folder} has {min(unplaced)}, which {type(model).__name__} lacks; give the class "
-            "that it was trained on as `model_class`"
-        )
-    if missing:
-        raise Error(f"the adapter_model in {folder} lacks {min(missing)}, which would be filled at random")
 
 
 def _spread(model: Any, device_map: DeviceMap) -> Any:

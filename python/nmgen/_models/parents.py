@@ -21,8 +21,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._hooks import are_harmless
-from .._linear.fusion import Sharing
+from .._linear.fusion import Sharing, are_harmless
 
 Group = tuple[str, ...]  # The names of a fusion's members in their parent.
 
@@ -56,27 +55,28 @@ def can_share(parent: nn.Module, group: Group, is_known: bool) -> bool:
     return stretch.calls_all_on_one_input and not any(name in code.co_names for code in codes for name in group)
 
 
-def start_sharing(parent: nn.Module, groups: Sequence[Group]) -> None:
+def sharing_class(parent: nn.Module, groups: Sequence[Group]) -> type[nn.Module]:
+    """The class with which the parent shares products in these groups, and in any that it has already."""
     original, earlier = _origin_of(parent)
-    parent.__class__ = _sharing_class(original, (*earlier, *groups))
+    return _subclass(original, original.forward, (*earlier, *groups))
 
 
-def new_parent(original: type[nn.Module], groups: tuple[Group, ...]) -> nn.Module:
+def new_parent(original: Any, groups: tuple[Group, ...]) -> nn.Module:
     """For a pickle or a copy to fill. The source is read again, since it may have changed."""
-    return object.__new__(_sharing_class(original, groups))
+    return object.__new__(_subclass(original, original.forward, groups))
 
 
-def _origin_of(parent: nn.Module) -> tuple[type[nn.Module], tuple[Group, ...]]:
+def _origin_of(parent: nn.Module) -> tuple[Any, tuple[Group, ...]]:
+    """Its own class, and the groups for which that has been replaced."""
     return vars(type(parent)).get("_origin", (type(parent), ()))  # type: ignore[no-any-return]
-
-
-def _sharing_class(original: Any, groups: tuple[Group, ...]) -> type[nn.Module]:
-    return _subclass(original, original.forward, groups)
 
 
 @functools.cache
 def _subclass(original: type[nn.Module], read: Callable[..., Any], groups: tuple[Group, ...]) -> type[nn.Module]:
-    """It has the original's name, by which transformers and accelerate find their blocks."""
+    """`read` is the original's `forward` as it is now.
+
+    The subclass has the original's name, by which transformers and accelerate find their blocks.
+    """
     rewritten = _rewritten(read, groups)
 
     @functools.wraps(read)
@@ -99,7 +99,7 @@ def _subclass(original: type[nn.Module], read: Callable[..., Any], groups: tuple
 class _Stretch(NamedTuple):
     """The statements of a `forward` from the first member's call to the last."""
 
-    block: list[ast.stmt]
+    block: list[ast.stmt]  # The innermost that holds them all.
     first: ast.stmt
     calls: list[ast.Call]  # The members'.
     others: list[str]  # The children that are called between them.
@@ -127,8 +127,8 @@ def _find_stretch(function: ast.FunctionDef, group: Group) -> _Stretch | None:
     block = next(block for block in blocks if isinstance(block, list) and sum(map(calls_in, block)) == len(calls))
     first = next(filter(calls_in, block))
     nodes = [node for statement in block[block.index(first) :] for node in _in_order(statement)]
-    before_last = nodes[: nodes.index(calls[-1])]
-    around = list(filter(calls_in, nodes))
+    before_last = nodes[: nodes.index(calls[-1])]  # All that runs before the last member's call does.
+    around = list(filter(calls_in, nodes))  # What encloses a member's call.
     if not all(_child(node, function) or _is_pure(node) for node in before_last):
         return None
     if not all(isinstance(node, (ast.Call, *PURE_SYNTAX)) for node in around):  # Such as a loop, or a `with`.

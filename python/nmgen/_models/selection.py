@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from .._core import reasons_to_skip
-from .._linear import dense_layers as _dense_layers
+from .._linear import dense_layers
 from .._linear.layer import SparseLinear
 from .adapters import Adapters, layers_read_by_adapters
-from .architectures import layers_touched_by_parents
 
 
 def select_layers(
@@ -44,6 +44,28 @@ def select_layers(
     return selected, skipped
 
 
+def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
+    """Those that a sparse layer cannot replace, with the reasons. Any of them may be inside an adapter's wrapper."""
+    reasons: dict[nn.Module, str] = {}
+    for module in model.modules():
+        parent = type(module).__name__
+        for name, value in vars(module).items():
+            for layer in tree_leaves(value) if name != "_modules" else ():
+                if isinstance(layer, nn.Module):
+                    reasons[layer] = f"{parent} also keeps it in `{name}`, where it would stay dense"
+        if isinstance(module, nn.MultiheadAttention):
+            reason = "nn.MultiheadAttention reads its weight and never calls it"
+            reasons |= dict.fromkeys(module.out_proj.modules(), reason)
+        elif parent == "RwkvBlock":
+            for layer in map(module.get_submodule, ("attention.output", "feed_forward.value")):
+                reasons |= dict.fromkeys(layer.modules(), "RWKV scales its weight in place")
+    return reasons
+
+
+def as_list(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
 def _joined(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
@@ -52,7 +74,7 @@ def _matrices(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
     """For each matrix: its module's name, its own name there, and the module."""
     inside_layers: set[nn.Module] = set()  # Such as the parametrisations that mask a weight.
     for path, owner in model.named_modules():
-        if _dense_layers.is_linear(owner):
+        if dense_layers.is_linear(owner):
             inside_layers.update(getattr(owner, "parametrizations", nn.Module()).modules())
             yield path, "weight", owner
         elif owner not in inside_layers:
@@ -80,6 +102,6 @@ def _sentence_heads(model: nn.Module) -> Iterator[str]:
 def _obstacle(owner: nn.Module) -> str:
     if isinstance(owner, SparseLinear):
         return "sparse already"
-    if not _dense_layers.is_linear(owner):
+    if not dense_layers.is_linear(owner):
         return "an embedding" if isinstance(owner, nn.Embedding) else "not a linear layer"
-    return _dense_layers.obstacle(owner)
+    return dense_layers.obstacle(owner)

@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core import Error, PruneLoss, WeightInfo, prune_patterns
-from .._linear import dense_layers as _dense_layers
+from .._linear import dense_layers
 from .._linear.layer import SparseLinear
 from .._linear.packing import pack, prune_loss
 from .._linear.pruning import FoundPermutation, find_permutations
 from .adapters import Adapters, adapt_to_sparse_layers
 from .calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
-from .conversion import Conversion, Replacement, by_parent
+from .conversion import Replacement, convert
 from .report import ConvertedLayer, Pruning, Report, table
-from .selection import select_layers
+from .selection import as_list, select_layers
 
 
 def sparsify_(
@@ -58,7 +58,7 @@ def sparsify_(
     measures_scales = quant_info.is_static and input_scale is None
     if measures_scales and calibration is None:
         raise Error("a static quant needs the scale of its inputs; give calibration batches, or an input_scale")
-    if _dense_layers.is_linear(model):
+    if dense_layers.is_linear(model):
         raise Error("a lone layer cannot be replaced in place; use SparseLinear.from_linear")
     if not isinstance(prune, str | Mapping | None):
         raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
@@ -70,21 +70,21 @@ def sparsify_(
         raise Error("calibration is a list of batches; for a single one, write calibration=[batch]")
 
     adapters = Adapters(model)
-    layers, skipped = select_layers(model, adapters, _globs(only), _globs(skip))
+    layers, skipped = select_layers(model, adapters, as_list(only), as_list(skip))
     rules = [("*", prune)] if isinstance(prune, str) else (prune or {}).items()
     rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
     patterns = prune_patterns(rules, list(layers))
     sizes = {} if calibration is None else input_sizes(model, layers, calibration)
 
     def scores_of(name: str) -> Tensor:
-        matrix = _dense_layers.matrix_of(layers[name])
+        matrix = dense_layers.matrix_of(layers[name])
         return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
 
     found = find_permutations(patterns, scores_of) if permute else {}
     losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
-    def replacement_of(name: str) -> Replacement:
-        matrix = original = _dense_layers.matrix_of(layers[name])
+    def replacement_of(name: str) -> Replacement | None:
+        matrix = original = dense_layers.matrix_of(layers[name])
         permutation = found[name].columns if name in found else []
         if name in patterns and name in sizes:
             matrix = prune_by_scores(matrix, scores_of(name), patterns[name], permutation, f"{name}.weight")
@@ -95,24 +95,15 @@ def sparsify_(
             prunings[name] = Pruning.of(removed)
         scale = static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale
         weight, losses[name] = weight.quantised(quant, f"{name}.weight", scale)
+        if weight.info.pattern == "dense" and quant == "none":
+            skipped[name] = "dense, so it gains nothing"
+            return None
         return Replacement(layers[name], weight, original.device)
 
-    conversion = Conversion(model, fuse, exact_fp32)
-    for names in by_parent(layers):
-        siblings = {}
-        for name in names:
-            replacement = replacement_of(name)
-            if replacement.weight.info.pattern == "dense" and quant == "none":
-                skipped[name] = "dense, so it gains nothing"
-            else:
-                siblings[name] = replacement
-        conversion.add(siblings)
-
-    converted = {name: conversion.sparse[layer] for name, layer in layers.items() if name not in skipped}
+    converted = convert(model, layers, replacement_of, fuse, exact_fp32)
     if not converted:
         advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
-    conversion.commit()
     for name, sparse in converted.items():
         sparse._has_changed = losses[name] > 0 or (name in prunings and prunings[name].error > 0)
     adapt_to_sparse_layers(model)
@@ -120,10 +111,6 @@ def sparsify_(
         name: _summary(sparse, losses[name], prunings.get(name), found.get(name)) for name, sparse in converted.items()
     }
     return Report(summaries, skipped, Pruning.of(whole_pruning) if prunings else None)
-
-
-def _globs(given: str | Sequence[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
 
 
 def _summary(

@@ -13,7 +13,7 @@ import _nmgen_command
 
 from .._core import LARGEST_BATCH_BUCKET, Error
 from .._linear.kind import Kind
-from .._linear.layer import SparseLinear
+from .._linear.layer import sparse_layers
 
 MESSAGES_IN_ERROR = 5
 
@@ -82,7 +82,7 @@ def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, tri
 
 def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind]]:
     """Those of the products that the model runs."""
-    holders = [module._holder for module in model.modules() if isinstance(module, SparseLinear)]
+    holders = [layer._holder for layer in sparse_layers(model)]
     if not holders:
         raise Error("the model has no SparseLinear; convert it with nmgen.sparsify_, or open it with nmgen.load")
     kinds = defaultdict(list)

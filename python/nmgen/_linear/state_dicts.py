@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from .._core import Error, PackedWeight, WeightInfo
-from .kind import Kind
-from .packing import dtype_name, host_bytes, join_parts, pack, parts_of
+from .._library import dtype_name, host_bytes
+from .packing import join_parts, parts_of
 
 LABEL_BYTES = struct.Struct("<II?I")
 
@@ -34,7 +34,7 @@ class Label(NamedTuple):
 
 
 def label_in(state: Mapping[str, Tensor], name: str) -> Label | None:
-    """None if the weight is dense, or its state dict is from the first release."""
+    """None if the weight is dense, or its state dict is from 0.1.0."""
     if name not in state or state[name].shape != (LABEL_BYTES.size,):
         return None
     return Label(*LABEL_BYTES.unpack(_bytes(state[name])))
@@ -94,8 +94,8 @@ def stored_info(state: Mapping[str, Tensor], name: str, n: int, k: int) -> Weigh
     return WeightInfo(n, k, dtype, _text(state[f"{name}.pattern"]), quant, f"{name}.permutation" in state)
 
 
-def read_entries(state: Mapping[str, Tensor], name: str, info: WeightInfo) -> PackedWeight:
-    label = label_in(state, name)
+def read_weight(state: Mapping[str, Tensor], name: str, n: int, k: int) -> PackedWeight:
+    info, label = stored_info(state, name, n, k), label_in(state, name)
     tensors = []
     for part in parts_of(info):
         key = f"{name}.{part.name}"
@@ -104,21 +104,14 @@ def read_entries(state: Mapping[str, Tensor], name: str, info: WeightInfo) -> Pa
             tensor = (tensor if part.state_dtype.is_floating_point else tensor.round()).to(part.state_dtype)
         tensors.append(tensor)
     weight = join_parts(tensors, info, name)
-    if label and (label.n, label.k) != (info.n, info.k):
-        raise Error(f"{name} is {[label.n, label.k]}, but the layer's weight is {[info.n, info.k]}")
+    if label and (label.n, label.k) != (n, k):
+        raise Error(f"{name} is {[label.n, label.k]}, but the layer's weight is {[n, k]}")
     if label and label.checksum != _checksum(info, tensors):
         raise Error(
             f"the integer entries of {name} have changed since state_dict() gave them, as they do in an average; if "
             f"that is meant, remove the entry {name}"
         )
     return weight
-
-
-def read_weight(state: Mapping[str, Tensor], kind: Kind, name: str, permutation: Sequence[int] = ()) -> PackedWeight:
-    """It has the kind's shape. Only a dense tensor takes the kind's pattern and quant, and `permutation`."""
-    if is_dense(state, name):
-        return _of_dense(state[name], kind, name, permutation)
-    return read_entries(state, name, stored_info(state, name, kind.n, kind.k))
 
 
 def with_own_storage(tensor: Tensor) -> Tensor:
@@ -130,17 +123,6 @@ def with_own_storage(tensor: Tensor) -> Tensor:
         return tensor
     start = tensor.data_ptr() - storage.data_ptr()
     return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes]).view(tensor.shape)
-
-
-def _of_dense(matrix: Tensor, kind: Kind, name: str, permutation: Sequence[int]) -> PackedWeight:
-    if matrix.shape != (kind.n, kind.k):
-        raise Error(f"{name} is {list(matrix.shape)}, but the layer's weight is {[kind.n, kind.k]}")
-    if kind.is_static:
-        raise Error(f"{name} is dense, so it lacks the input scale of a static quant; use SparseLinear.from_linear")
-    weight = pack(matrix, name, kind.pattern, permutation=permutation)
-    if kind.quant != "none":
-        weight, _ = weight.converted(kind.info.dtype, name).quantised(kind.quant, name, None)
-    return weight
 
 
 def _checksum(info: WeightInfo, tensors: Sequence[Tensor]) -> int:
