@@ -2,7 +2,6 @@
 #pragma once
 
 #include "formats/weight/packing.hpp"
-#include "formats/weight/permutation.hpp"
 
 namespace nmgen {
 

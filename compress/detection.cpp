@@ -7,7 +7,6 @@
 #include <numeric>
 #include <tuple>
 
-#include "formats/weight/packing.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {
@@ -23,6 +22,12 @@ using Fullest = std::array<int, group_levels>;
 using Census = std::array<std::array<Fullest, grain_levels>, grain_levels>;
 
 using Bits = std::vector<uint64_t>;
+
+std::vector<Bits> non_zeros_of(const DenseRows& rows) {
+  std::vector<Bits> bits(rows.info.n);
+  for (int64_t row = 0; row < rows.info.n; ++row) bits[row] = rows.slice(row, row + 1).non_zero_columns();
+  return bits;
+}
 
 /// The lower half of each field of 2^level bits.
 constexpr std::array<uint64_t, group_levels> lower_halves = {0,
@@ -108,19 +113,14 @@ bool gains_from(const Pattern& pattern, WeightInfo packed) {
 }
 
 /// The candidates, each with the smallest N that the weight fits. None, as soon as none can gain.
-std::vector<Pattern> fitting_patterns(const WeightRows& weight, const WeightInfo& packed) {
+std::vector<Pattern> fitting_patterns(const DenseRows& weight, const WeightInfo& packed) {
   const WeightInfo& info = weight.info;
   std::vector<Pattern> patterns = candidates(info);
   std::mutex mutex;
   std::atomic<bool> may_gain = true;
   parallel_runs(info.n, max_grain, [&](int64_t first_row, int64_t end_row) {
     if (!may_gain) return;
-    const SharedBytes values = weight.read(first_row, end_row);
-    std::vector<Bits> rows(end_row - first_row, Bits(ceil_div(info.k, 64)));
-    for (int64_t row = 0; row < std::ssize(rows); ++row) {
-      mark_non_zeros(values.bytes.data() + row * info.k * size_of(info.dtype), info.k, info.dtype, rows[row]);
-    }
-    const Census census = take_census(std::move(rows));
+    const Census census = take_census(non_zeros_of(weight.slice(first_row, end_row)));
     const auto level = [](int size) { return std::countr_zero(static_cast<unsigned>(size)); };
     const std::lock_guard lock(mutex);
     for (Pattern& pattern : patterns) {
@@ -154,39 +154,26 @@ constexpr std::array group_sizes = {4, 8, 16, 32, 64};
 using Histogram = std::array<int64_t, max_group + 1>;
 using Histograms = std::array<Histogram, group_sizes.size()>;
 
-/// Calls `work(row, column, non_zeros)` for each group of `size` columns.
-template <class Work>
-void for_each_group(const WeightRows& weight, const SharedBytes& rows, int size, Work work) {
-  const int64_t k = weight.info.k;
-  const int64_t row_bytes = k * size_of(weight.info.dtype);
-  std::vector<uint64_t> bits;
-  for (int64_t row = 0; row * row_bytes < std::ssize(rows.bytes); ++row) {
-    bits.assign(ceil_div(k, 64), 0);
-    mark_non_zeros(rows.bytes.data() + row * row_bytes, k, weight.info.dtype, bits);
-    for (int64_t column = 0; column < k; column += size) {
-      work(row, column, std::popcount(bits[column / 64] >> column % 64 & low_bits(size)));
-    }
-  }
+int count_in_group(const Bits& row, int64_t first_column, int size) {
+  return std::popcount(row[first_column / 64] >> first_column % 64 & low_bits(size));
 }
 
-Histograms sample(const WeightRows& weight) {
+Histograms sample(const DenseRows& weight) {
   const int64_t n = weight.info.n;
   const int64_t count = std::min<int64_t>(n, 64);
-  std::vector<Histograms> rows(count);
+  Histograms total{};
+  std::mutex mutex;
   parallel_runs(count, ceil_div(1 << 15, weight.info.k), [&](int64_t first, int64_t end) {
     for (int64_t i = first; i < end; ++i) {
-      const SharedBytes row = weight.read(i * n / count, i * n / count + 1);
+      const Bits row = weight.slice(i * n / count, i * n / count + 1).non_zero_columns();
+      const std::lock_guard lock(mutex);
       for (size_t level = 0; level < group_sizes.size(); ++level) {
-        for_each_group(weight, row, group_sizes[level], [&](int64_t, int64_t, int found) { ++rows[i][level][found]; });
+        const int size = group_sizes[level];
+        for (int64_t column = 0; column < weight.info.k; column += size)
+          ++total[level][count_in_group(row, column, size)];
       }
     }
   });
-  Histograms total{};
-  for (const Histograms& row : rows) {
-    for (size_t level = 0; level < total.size(); ++level) {
-      std::ranges::transform(total[level], row[level], total[level].begin(), std::plus{});
-    }
-  }
   return total;
 }
 
@@ -204,53 +191,40 @@ std::optional<Pattern> cliff_in(const Histogram& histogram, int size) {
 
 bool is_sparser(const Pattern& a, const Pattern& b) { return a.keep * b.group < b.keep * a.group; }
 
-NearFit count_breaks(const WeightRows& weight, const Pattern& pattern) {
+NearFit count_breaks(const DenseRows& weight, const Pattern& pattern) {
   const WeightInfo& info = weight.info;
-  std::vector<NearFit> runs(ceil_div(info.n, max_grain));
-  parallel_runs(info.n, max_grain, [&](int64_t first, int64_t end) {
-    NearFit& run = runs[first / max_grain];
-    for_each_group(weight, weight.read(first, end), pattern.group, [&](int64_t row, int64_t column, int found) {
-      if (found > pattern.keep && run.broken_groups++ == 0) run = {{}, 0, 1, first + row, column, found};
-    });
-  });
-  NearFit total;
-  for (const NearFit& run : runs) {
-    if (total.broken_groups == 0) {
-      total = run;
-    } else {
-      total.broken_groups += run.broken_groups;
+  NearFit fit{.pattern = pattern, .groups = info.n * ceil_div(info.k, pattern.group), .row = info.n};
+  std::mutex mutex;
+  parallel_runs(info.n, max_grain, [&](int64_t row, int64_t end) {
+    for (const Bits& bits : non_zeros_of(weight.slice(row, end))) {
+      for (int64_t column = 0; column < info.k; column += pattern.group) {
+        const int found = count_in_group(bits, column, pattern.group);
+        if (found <= pattern.keep) continue;
+        const std::lock_guard lock(mutex);
+        ++fit.broken_groups;
+        if (row < fit.row) fit = {pattern, fit.groups, fit.broken_groups, row, column, found};
+      }
+      ++row;
     }
-  }
-  total.pattern = pattern;
-  total.groups = info.n * ceil_div(info.k, pattern.group);
-  return total;
+  });
+  return fit;
 }
 
 }  // namespace
 
-WeightRows WeightRows::of(const SharedBytes& dense, const WeightInfo& info) {
-  return {info, [dense, row_bytes = info.k * size_of(info.dtype)](int64_t first, int64_t end) {
-            return SharedBytes{dense.bytes.subspan(first * row_bytes, (end - first) * row_bytes), dense.owner};
-          }};
-}
-
 bool gains_from_packing(const WeightInfo& info) { return is_enough_smaller(info.packed_bytes(), info.dense_bytes()); }
 
-Pattern detect_pattern(std::span<const std::byte> dense, const WeightInfo& info, DType packed_dtype) {
-  return detect_pattern(WeightRows::of({dense}, info), packed_dtype);
-}
-
-Pattern detect_pattern(const WeightRows& weight, DType packed_dtype) {
+Pattern detect_pattern(const DenseRows& weight, DType dtype, const Quant& quant) {
   const WeightInfo& info = weight.info;
   if (info.n == 0 || info.k == 0) return {};
-  const WeightInfo packed{info.n, info.k, packed_dtype, {}, info.quant};
+  const WeightInfo packed{info.n, info.k, dtype, {}, quant};
   std::vector<Pattern> patterns = fitting_patterns(weight, packed);
   if (patterns.empty()) return {};
   const Pattern pattern = preferred(std::move(patterns), info.k);
   return gains_from(pattern, packed) ? pattern : Pattern{};
 }
 
-std::optional<NearFit> find_near_fit(const WeightRows& weight) {
+std::optional<NearFit> find_near_fit(const DenseRows& weight) {
   const Pattern& own = weight.info.pattern;
   if (own == two_of_four || own.grain_rows * own.grain_columns > 1) return std::nullopt;
   const Histograms histograms = sample(weight);

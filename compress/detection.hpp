@@ -1,29 +1,17 @@
 // Which pattern a weight has already, or nearly has.
 #pragma once
 
-#include <functional>
-
-#include "formats/weight/packed_weight.hpp"
+#include "formats/weight/packing.hpp"
 
 namespace nmgen {
-
-/// A matrix that is read in runs of rows, on any thread. Only which of its values are zero need be right.
-struct WeightRows {
-  WeightInfo info;
-  std::function<SharedBytes(int64_t first, int64_t end)> read;
-
-  /// `dense` is row-major.
-  static WeightRows of(const SharedBytes& dense, const WeightInfo& info);
-};
 
 /// Whether packing makes the weight at least 15% smaller.
 bool gains_from_packing(const WeightInfo& info);
 
-/// The pattern of a row-major [n, k] matrix, among those whose M, V and B are powers of two. Of those within 1.1 times
-/// the lowest density it is 2:4, or else the one with the largest grain and then the smallest M. It is dense where that
-/// would gain nothing with values of `packed_dtype`, or with codes of `info.quant`. `info.pattern` is ignored.
-Pattern detect_pattern(std::span<const std::byte> dense, const WeightInfo& info, DType packed_dtype);
-Pattern detect_pattern(const WeightRows& weight, DType packed_dtype);
+/// The pattern of a matrix, among those whose M, V and B are powers of two. Of those within 1.1 times the lowest
+/// density it is 2:4, or else the one with the largest grain and then the smallest M. It is dense where that would gain
+/// nothing with values of `dtype`, or with codes of `quant`. Only which of the matrix's values are zero need be right.
+Pattern detect_pattern(const DenseRows& weight, DType dtype, const Quant& quant = {});
 
 /// A dense layer that is not quantised is not packed.
 inline bool stays_as_it_is(const WeightInfo& info) { return info.pattern.is_dense() && info.quant.is_none(); }
@@ -40,6 +28,6 @@ struct NearFit {
 
 /// Looks for an N:M that is no denser than `weight.info.pattern`, and that at most one group in twenty breaks. Unless a
 /// sample of the rows suggests one, it reads no more than that.
-std::optional<NearFit> find_near_fit(const WeightRows& weight);
+std::optional<NearFit> find_near_fit(const DenseRows& weight);
 
 }  // namespace nmgen

@@ -44,9 +44,9 @@ std::vector<double> measure_each(std::span<const DenseRows> weights, Measure mea
 }
 
 double finite_magnitude(const DenseRows& slab) {
-  const double magnitude = magnitude_of(slab.bytes, slab.info.dtype);
+  const double magnitude = magnitude_of(slab.values.bytes, slab.info.dtype);
   if (std::isfinite(magnitude)) return magnitude;
-  const std::vector<float> values = to_floats(slab.bytes, slab.info.dtype);
+  const std::vector<float> values = to_floats(slab.values.bytes, slab.info.dtype);
   const auto found = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
   const int64_t index = found - values.begin();
   fail("{} cannot be permuted: row {}, column {} is {}; mend the weight, or skip the layer", slab.name,
@@ -54,10 +54,9 @@ double finite_magnitude(const DenseRows& slab) {
 }
 
 std::vector<double> kept_magnitudes(std::span<const DenseRows> weights, const Permutation& order) {
-  return measure_each(weights, [&](DenseRows slab) {
-    const std::vector<std::byte> permuted = permute_columns(slab.bytes, slab.info.dtype, order);
-    slab.bytes = permuted;
-    return magnitude_of(pack_rows(slab, largest_grains).values.bytes, slab.info.dtype);
+  return measure_each(weights, [&](const DenseRows& slab) {
+    return magnitude_of(pack_rows(slab.permuted(order).slice(0, slab.info.n), largest_grains).values.bytes,
+                        slab.info.dtype);
   });
 }
 

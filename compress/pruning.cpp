@@ -68,7 +68,7 @@ struct Totals {
 template <class Element>
 Totals totals_of(std::span<const std::byte> values) {
   using Bits = typename Element::Bits;
-  constexpr int64_t partial_sums = 256;  // Each has a sum of its own, so that the loop is vectorised.
+  constexpr int64_t partial_sums = 256;  // So that the loop is vectorised.
   const Bits infinity = Element::from_float(INFINITY);
   const int64_t count = std::ssize(values) / static_cast<int64_t>(sizeof(Bits));
   std::array<double, partial_sums> squares{};
@@ -99,31 +99,14 @@ void largest_grains(const DenseRows& band, std::span<GrainMask> groups) {
   }
 }
 
-PackedWeight prune_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name) {
-  return pack_rows({dense, info, name}, largest_grains);
-}
-
 PruneLoss PruneLoss::between(std::span<const std::byte> values, std::span<const std::byte> kept, DType dtype) {
   return with_element(dtype, [&]<class Element>(Element) {
     const Totals before = totals_of<Element>(values);
     const Totals after = totals_of<Element>(kept);
     const int64_t removed = before.non_zeros - after.non_zeros;
-    return PruneLoss{before.non_zeros, removed, before.squares,
-                     removed == 0 ? 0 : std::max(0.0, before.squares - after.squares)};
+    return PruneLoss{
+        {removed == 0 ? 0 : std::max(0.0, before.squares - after.squares), before.squares}, before.non_zeros, removed};
   });
 }
-
-void PruneLoss::add(const PruneLoss& other) {
-  non_zeros += other.non_zeros;
-  removed += other.removed;
-  weight_squares += other.weight_squares;
-  removed_squares += other.removed_squares;
-}
-
-double PruneLoss::share_removed() const {
-  return removed == 0 ? 0 : static_cast<double>(removed) / static_cast<double>(non_zeros);
-}
-
-double PruneLoss::error() const { return removed_squares == 0 ? 0 : std::sqrt(removed_squares / weight_squares); }
 
 }  // namespace nmgen

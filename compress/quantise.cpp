@@ -1,11 +1,8 @@
 #include "compress/quantise.hpp"
 
 #include "formats/numbers/codecs.hpp"
-#include "formats/weight/check.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
-#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {
@@ -95,129 +92,92 @@ float nearer_neighbour(const Quant& quant, const Scaling& scaling, double operan
   const auto below = static_cast<float>(
       static_cast<int>(std::min(std::abs(operand) / scaling.group_scale, quant.weights->largest - 1.0)));
   const bool is_above = 2 * std::abs(operand) > scaling.operand(quant, below) + scaling.operand(quant, below + 1);
-  const float magnitude = is_above ? below + 1 : below;
-  return operand < 0 ? -magnitude : magnitude;
+  return std::copysign(below + static_cast<float>(is_above), static_cast<float>(operand));  // With no branch.
 }
 
-/// The code that dequantises nearest to `value`.
-float nearest_code(const Quant& quant, const Scaling& scaling, double value) {
+/// The code that dequantises nearest to `value`. A float is left for its format to round.
+float code_for(const Quant& quant, const Scaling& scaling, double value) {
   if (scaling.group_scale == 0) return 0;
   const double operand = value / scaling.scale;
   const float steps = static_cast<float>(operand) / scaling.group_scale;
-  if (!quant.weights->is_integer) return quant.weights->nearest(steps) + 0.0F;  // The sum is never -0.
+  if (!quant.weights->is_integer) return steps;
   if (quant.rounds_operands()) return nearer_neighbour(quant, scaling, operand);
   return scaling.zero_point + static_cast<float>(nearest_integer(steps));
 }
 
-/// Calls `work(group, first, end)` for the values of a row in each `group_size` columns, or in all if that is 0.
-template <class Work>
-void for_each_group(std::span<const int64_t> columns, int64_t group_size, Work work) {
-  for (size_t first = 0, end = 0; first < columns.size(); first = end) {
-    const int64_t group = group_size == 0 ? 0 : columns[first] / group_size;
-    end = group_size == 0 ? columns.size() : first;
-    while (end < columns.size() && columns[end] < (group + 1) * group_size) ++end;
-    work(group, first, end);
-  }
-}
-
-/// [n, scale_columns] of `info`.
-std::vector<ValueRange> row_ranges(const PackedWeight& plain, const WeightInfo& info, const QuantiseOptions& options) {
-  std::vector<ValueRange> ranges(info.n * info.scale_columns());
-  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
-    RowDecoder decoder(plain);
-    for (int64_t row = first_row; row < end_row; ++row) {
-      const DecodedRow weights = decoder.decode(row);
-      for_each_group(weights.columns, info.quant.group, [&](int64_t group, size_t first, size_t end) {
-        ValueRange range;
-        for (size_t i = first; i < end; ++i) {
-          const auto value = static_cast<float>(weights.values[i]);
-          if (!std::isfinite(value)) {
-            fail("{}: row {}, column {} is {}, which cannot be quantised", options.name, options.first_row + row,
-                 callers_column(plain, weights.columns[i]), std::isnan(value) ? "NaN" : "infinite");
-          }
-          range.include({value, value});
+/// For each row, the range of each `group` columns.
+std::vector<ValueRange> row_ranges(const PackedWeight& plain, int group, const QuantiseOptions& options) {
+  const int64_t width = group > 0 ? ceil_div(plain.info.k, group) : 1;
+  std::vector<ValueRange> ranges(plain.info.n * width);
+  for_each_decoded_row(plain, [&](int64_t row, const DecodedRow& weights) {
+    for_each_group(weights.columns, group, [&](int64_t index, int64_t first, int64_t end) {
+      ValueRange range;
+      for (int64_t i = first; i < end; ++i) {
+        const auto value = static_cast<float>(weights.values[i]);
+        if (!std::isfinite(value)) {
+          fail("{}: row {}, column {} is {}, which cannot be quantised", options.name, options.first_row + row,
+               callers_column(plain, weights.columns[i]), std::isnan(value) ? "NaN" : "infinite");
         }
-        ranges[row * info.scale_columns() + group] = range;
-      });
-    }
+        range.include({value, value});
+      }
+      ranges[row * width + index] = range;
+    });
   });
   return ranges;
 }
 
-/// [scale_rows, scale_columns]
+/// [scale_rows, scale_columns] of `info`.
 std::vector<ValueRange> scale_ranges(const PackedWeight& plain, const WeightInfo& info,
                                      const QuantiseOptions& options) {
+  if (options.whole_range) return {*options.whole_range};
   const int64_t width = info.scale_columns();
-  const std::vector<ValueRange> rows = row_ranges(plain, info, options);
   std::vector<ValueRange> ranges(info.scale_rows() * width);
-  if (info.quant.scales == ScaleShape::tensor) ranges.front() = options.whole_range;
-  for (int64_t row = 0; row < info.n; ++row) {
-    for (int64_t group = 0; group < width; ++group) {
-      ranges[info.scale_row(row) * width + group].include(rows[row * width + group]);
-    }
+  for (int64_t i = 0; const ValueRange& range : row_ranges(plain, info.quant.group, options)) {
+    ranges[info.scale_row(i / width) * width + i % width].include(range);
+    ++i;
   }
   return ranges;
 }
 
-void add_scales(const PackedWeight& plain, PackedWeight& weight, const QuantiseOptions& options) {
-  const WeightInfo& info = weight.info;
+void write_scales(const PackedWeight& plain, const WeightBuilder& builder, const QuantiseOptions& options) {
+  const WeightInfo& info = builder.weight().info;
   const std::vector<ValueRange> ranges = scale_ranges(plain, info, options);
-  ScaleTables tables(info);
   std::vector<Scaling> scalings(info.scale_columns());
   for (int64_t row = 0; row < info.scale_rows(); ++row) {
     choose_scalings(info.quant, std::span(ranges).subspan(row * scalings.size(), scalings.size()), scalings);
     if (std::ranges::any_of(scalings, [](const Scaling& scaling) { return std::isinf(scaling.scale); })) {
-      fail("{} has weights too large for scales of {}; use scales=fp32", options.name,
-           name_of(info.quant.scale_format));
+      fail("{} has weights too large for scales of {}; use scales=fp32", options.name, info.quant.scale_format->name);
     }
-    tables.write(row, scalings);
+    write_scalings(builder, row, scalings);
   }
-  tables.move_to(weight);
 }
 
-QuantLoss round_row(const WeightInfo& info, const DecodedRow& weights, std::span<const Scaling> scalings,
-                    std::span<float> codes) {
-  const Quant quant = info.quant;
-  QuantLoss loss;
-  for_each_group(weights.columns, quant.group, [&](int64_t group, size_t first, size_t end) {
+Loss write_codes(const WeightBuilder& builder, int64_t row, const DecodedRow& weights) {
+  const WeightInfo info = builder.weight().info;
+  std::vector<Scaling> scalings;
+  read_scalings(builder.weight(), row, scalings);
+  std::vector<float> codes(weights.values.size());
+  const NumberFormat& format = *info.quant.weights;
+  const float rounds_to_zero = format.to_float(1) / 2;  // Such a float would otherwise keep its sign.
+  for_each_group(weights.columns, info.quant.group, [&](int64_t group, int64_t first, int64_t end) {
     const Scaling scaling = scalings[group];
     const ValueRange usable = usable_codes(info, scaling);
-    for (size_t i = first; i < end; ++i) {
-      const double value = weights.values[i];
-      codes[i] = std::clamp(nearest_code(quant, scaling, value), usable.lowest, usable.highest);
-      const double error = scaling.dequantise(quant, codes[i]) - value;
+    for (int64_t i = first; i < end; ++i) {
+      const float code = std::clamp(code_for(info.quant, scaling, weights.values[i]), usable.lowest, usable.highest);
+      codes[i] = format.is_integer || std::abs(code) > rounds_to_zero ? code : 0;
+    }
+  });
+  format.encode(codes, builder.values(row));
+  if (!format.is_integer) format.decode(builder.values(row), codes);
+
+  Loss loss;
+  for_each_group(weights.columns, info.quant.group, [&](int64_t group, int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i) {
+      const double value = weights.values[i], error = scalings[group].dequantise(info.quant, codes[i]) - value;
       loss.add({error * error, value * value});
     }
   });
   return loss;
-}
-
-QuantLoss add_codes(const PackedWeight& plain, PackedWeight& weight) {
-  const WeightInfo& info = weight.info;
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<QuantLoss> losses(info.n);
-  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
-    RowDecoder decoder(plain);
-    std::vector<Scaling> scalings;
-    std::vector<float> codes;
-    for (int64_t row = first_row; row < end_row; ++row) {
-      const DecodedRow weights = decoder.decode(row);
-      read_scalings(weight, row, scalings);
-      codes.resize(weights.values.size());
-      losses[row] = round_row(info, weights, scalings, codes);
-      info.quant.weights->encode(codes, values.data() + row * info.value_row_bytes());
-    }
-  });
-  weight.values = SharedBytes::own(std::move(values));
-  QuantLoss total;
-  for (const QuantLoss& loss : losses) total.add(loss);
-  return total;
-}
-
-SharedBytes consecutive_groups(const WeightInfo& info) {
-  std::vector<std::byte> ids(info.group_id_bytes());
-  for (int32_t column = 0; column < info.k; ++column) store(ids.data(), column, column / info.quant.group);
-  return SharedBytes::own(std::move(ids));
 }
 
 }  // namespace
@@ -237,7 +197,7 @@ void check_input_scale(const Quant& quant, std::optional<float> input_scale) {
 
 ValueRange value_range(const PackedWeight& plain, std::string_view name, int64_t first_row) {
   ValueRange whole;
-  for (const ValueRange& range : row_ranges(plain, plain.info, {.name = name, .first_row = first_row})) {
+  for (const ValueRange& range : row_ranges(plain, /*group=*/0, {.name = name, .first_row = first_row})) {
     whole.include(range);
   }
   return whole;
@@ -250,11 +210,19 @@ Quantised quantise(const PackedWeight& plain, const Quant& quant, const Quantise
   PackedWeight weight{.info = plain.info, .positions = plain.positions, .permutation = plain.permutation};
   if (plain.info.permuted) with_context(options.name, [&] { require_permutable(quant); });
   weight.info.quant = quant;
-  if (quant.group_ids) weight.group_ids = consecutive_groups(weight.info);
   if (options.input_scale) set_input_scale(weight, *options.input_scale);
-  add_scales(plain, weight, options);
-  const QuantLoss loss = add_codes(plain, weight);
-  return {std::move(weight), loss};
+  const WeightBuilder builder(weight);
+  for (int32_t column = 0; quant.group_ids && column < plain.info.k; ++column) {
+    store(builder.bytes(&PackedWeight::group_ids), column, column / quant.group);
+  }
+  write_scales(plain, builder, options);
+
+  std::vector<Loss> losses(plain.info.n);
+  for_each_decoded_row(
+      plain, [&](int64_t row, const DecodedRow& weights) { losses[row] = write_codes(builder, row, weights); });
+  Quantised result{builder.weight()};
+  for (const Loss& loss : losses) result.loss.add(loss);
+  return result;
 }
 
 }  // namespace nmgen

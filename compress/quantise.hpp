@@ -1,24 +1,9 @@
 // Quantises a packed weight by rounding to nearest.
 #pragma once
 
-#include <cmath>
-
-#include "formats/weight/packed_weight.hpp"
+#include "compress/pruning.hpp"
 
 namespace nmgen {
-
-struct QuantLoss {
-  double error_squares = 0;
-  double weight_squares = 0;
-
-  void add(const QuantLoss& other) {
-    error_squares += other.error_squares;
-    weight_squares += other.weight_squares;
-  }
-
-  /// In the Frobenius norm.
-  double relative() const { return error_squares == 0 ? 0 : std::sqrt(error_squares / weight_squares); }
-};
 
 struct QuantiseOptions {
   std::string_view name;             ///< For messages.
@@ -26,12 +11,12 @@ struct QuantiseOptions {
 
   // For a weight that is some rows of a larger one.
   int64_t first_row = 0;
-  ValueRange whole_range = {};  ///< Only a tensor scale needs it.
+  std::optional<ValueRange> whole_range = {};  ///< For a tensor scale, and for no other.
 };
 
 struct Quantised {
   PackedWeight weight;
-  QuantLoss loss;
+  Loss loss;
 };
 
 /// `plain` is not quantised. Its zeros stay exactly zero. Throws at a NaN or an infinity.

@@ -45,30 +45,6 @@ void draw_scalings(Random& random, const WeightInfo& info, std::span<Scaling> sc
   for (Scaling& scaling : scalings) scaling.scale = row_scale;
 }
 
-void add_scales(PackedWeight& weight, uint64_t seed) {
-  const WeightInfo& info = weight.info;
-  ScaleTables tables(info);
-  parallel_runs(info.scale_rows(), 1024, [&](int64_t first, int64_t end) {
-    std::vector<Scaling> scalings(info.scale_columns());
-    for (int64_t row = first; row < end; ++row) {
-      Random random(seed, row);
-      draw_scalings(random, info, scalings);
-      tables.write(row, scalings);
-    }
-  });
-  tables.move_to(weight);
-}
-
-SharedBytes shuffled_group_ids(Random& random, const WeightInfo& info) {
-  std::vector<std::byte> ids(info.group_id_bytes());
-  for (int32_t column = 0; column < info.k; ++column) {
-    const int other = random.below(column + 1);
-    store(ids.data(), column, load<int32_t>(ids.data(), other));
-    store(ids.data(), other, column / info.quant.group);
-  }
-  return SharedBytes::own(std::move(ids));
-}
-
 /// Roughly normal codes of a floating format, with the extremes and a tiny one among them.
 std::array<int8_t, 256> normal_codes(const NumberFormat& format) {
   const auto code_of = [&](float value) { return static_cast<int8_t>(format.from_float(value)); };
@@ -89,26 +65,42 @@ void fill_with_bits(Random& random, std::span<int8_t> codes) {
 void fit_to_groups(const PackedWeight& weight, int64_t row, std::span<const int64_t> columns, std::span<int8_t> codes) {
   std::vector<Scaling> scalings;
   read_scalings(weight, row, scalings);
-  std::vector<ValueRange> ranges;
-  ranges.reserve(scalings.size());
-  for (const Scaling& scaling : scalings) ranges.push_back(scaling.allowed_codes(weight.info.quant));
-  for (size_t i = 0; i < columns.size(); ++i) {
-    const ValueRange& range = ranges[scale_column(weight, columns[i])];
-    const auto lowest = static_cast<int>(range.lowest), highest = static_cast<int>(range.highest);
-    codes[i] = static_cast<int8_t>(lowest + (static_cast<uint8_t>(codes[i]) * (highest - lowest + 1) >> 8));
-  }
+  for_each_group(columns, weight.info.quant.group, [&](int64_t group, int64_t first, int64_t end) {
+    const ValueRange allowed = scalings[group].allowed_codes(weight.info.quant);
+    const auto lowest = static_cast<int>(allowed.lowest), count = static_cast<int>(allowed.highest) - lowest + 1;
+    for (int8_t& code : codes.subspan(first, end - first))
+      code = static_cast<int8_t>(lowest + (static_cast<uint8_t>(code) * count >> 8));
+  });
 }
 
-void add_codes(PackedWeight& weight, uint64_t seed) {
+/// Gives a quantised weight its group ids, its scales and its codes.
+void draw_quantised(const WeightBuilder& builder, uint64_t seed) {
+  const PackedWeight& weight = builder.weight();
   const WeightInfo& info = weight.info;
+  Random seeds(~seed);
+  std::byte* group_ids = builder.bytes(&PackedWeight::group_ids);
+  for (int32_t column = 0; info.quant.group_ids && column < info.k; ++column) {
+    const int other = seeds.below(column + 1);
+    store(group_ids, column, load<int32_t>(group_ids, other));
+    store(group_ids, other, column / info.quant.group);
+  }
+
+  parallel_runs(info.scale_rows(), 1024, [&, scales_seed = seeds.bits()](int64_t first, int64_t end) {
+    std::vector<Scaling> scalings(info.scale_columns());
+    for (int64_t row = first; row < end; ++row) {
+      Random random(scales_seed, row);
+      draw_scalings(random, info, scalings);
+      write_scalings(builder, row, scalings);
+    }
+  });
+
   const std::array<int8_t, 256> normal = normal_codes(*info.quant.weights);
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, rows_per_task(info), [&, codes_seed = seeds.bits()](int64_t first_row, int64_t end_row) {
     ColumnReader reader(weight);
     std::vector<int8_t> codes;
     for (int64_t row = first_row; row < end_row; ++row) {
       const std::span<const int64_t> columns = inside_row(reader.columns(row), info.k);
-      Random random(seed, row);
+      Random random(codes_seed, row);
       codes.resize(columns.size());
       fill_with_bits(random, codes);
       if (!info.quant.weights->is_integer) {
@@ -116,10 +108,9 @@ void add_codes(PackedWeight& weight, uint64_t seed) {
       } else if (info.quant.has_two_levels()) {
         fit_to_groups(weight, row, columns, codes);
       }
-      store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
+      store_codes(info.quant.weights, codes, builder.values(row));
     }
   });
-  weight.values = SharedBytes::own(std::move(values));
 }
 
 /// Floyd's way to choose `keep` of `grains`, each choice as likely as any other.
@@ -157,38 +148,28 @@ void fill_values(Random& random, const WeightInfo& info, int64_t count, std::byt
   });
 }
 
-/// Gives a quantised weight that has only its positions everything else.
-void add_random_codes(PackedWeight& weight, uint64_t seed) {
-  const Quant& quant = weight.info.quant;
-  Random random(~seed);
-  if (quant.group_ids) weight.group_ids = shuffled_group_ids(random, weight.info);
-  // A few values of a normal x saturate.
-  if (quant.static_activations) set_input_scale(weight, 3.1F / quant.activations->largest);
-  add_scales(weight, random.bits());
-  add_codes(weight, random.bits());
-}
-
 }  // namespace
 
 PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
   if (info.k == 0) return {info};
-  std::vector<std::byte> values(info.quant.is_none() ? info.n * info.value_row_bytes() : 0);
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+  const WeightBuilder builder({info});
   parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
     std::vector<GrainMask> groups(info.groups_per_row());
     for (int64_t band = first_band; band < end_band; ++band) {
       Random random(seed, band);
       const int64_t count = choose_groups(random, info, groups);
-      write_positions(info.pattern, groups, positions.data() + band * info.position_row_bytes());
+      write_positions(info.pattern, groups, builder.positions(band));
       if (!info.quant.is_none()) continue;
       const int64_t first_row = band * info.pattern.grain_rows;
       for (int64_t row = first_row; row < std::min(info.n, first_row + info.pattern.grain_rows); ++row) {
-        fill_values(random, info, count, values.data() + row * info.value_row_bytes());
+        fill_values(random, info, count, builder.values(row));
       }
     }
   });
-  PackedWeight weight{info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
-  if (!info.quant.is_none()) add_random_codes(weight, seed);
+  if (!info.quant.is_none()) draw_quantised(builder, seed);
+  PackedWeight weight = builder.weight();
+  // A few values of a normal x saturate.
+  if (info.quant.static_activations) set_input_scale(weight, 3.1F / info.quant.activations->largest);
   if (!info.permuted) return weight;
   Permutation permutation = identity_permutation(info.k);
   Random random(seed, info.position_rows());

@@ -20,4 +20,16 @@ int core_count();
 /// Hears how far each stage of a long job has come, on the thread that started the job. May be empty.
 using Progress = std::function<void(std::string_view stage, int64_t done, int64_t total)>;
 
+/// Counts the steps of one stage, and reports them.
+struct StepCounter {
+  const Progress& progress;
+  std::string_view stage;
+  int64_t total;
+  int64_t done = 0;
+
+  void advance(int64_t steps = 1) {
+    if (progress) progress(stage, done += steps, total);
+  }
+};
+
 }  // namespace nmgen

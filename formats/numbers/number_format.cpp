@@ -7,11 +7,8 @@ namespace nmgen {
 namespace {
 
 template <class Codec>
-constexpr bool fills_its_bytes = Codec::width == 8 * sizeof(typename Codec::Bits);
-
-template <class Codec>
 void encode_row(std::span<const float> values, std::byte* row) {
-  if constexpr (fills_its_bytes<Codec>) {
+  if constexpr (Codec::width % 8 == 0) {
     for (int64_t i = 0; i < std::ssize(values); ++i) store(row, i, Codec::from_float(values[i]));
   } else {
     BitWriter writer(row);
@@ -22,11 +19,16 @@ void encode_row(std::span<const float> values, std::byte* row) {
 
 template <class Codec>
 void decode_row(const std::byte* row, std::span<float> values) {
-  if constexpr (fills_its_bytes<Codec>) {
+  if constexpr (Codec::width > 8) {
     for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = load_float<Codec>(row, i);
   } else {
+    static const auto numbers = [] {
+      std::array<float, 1 << Codec::width> all{};
+      for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = Codec::to_float(bits);
+      return all;
+    }();
     BitReader reader(row);
-    for (float& value : values) value = Codec::to_float(reader.take(Codec::width));
+    for (float& value : values) value = numbers[reader.take(Codec::width)];
   }
 }
 
@@ -40,6 +42,7 @@ constexpr NumberFormat with_codec(NumberFormat format) {
   if constexpr (requires { Codec::lowest; }) format.lowest = Codec::lowest;
   format.to_float = [](uint32_t bits) { return Codec::to_float(bits); };
   format.from_float = [](float value) -> uint32_t { return Codec::from_float(value); };
+  format.nearest = [](float value) { return Codec::to_float(Codec::from_float(value)); };
   format.encode = encode_row<Codec>;
   format.decode = decode_row<Codec>;
   return format;
@@ -73,8 +76,6 @@ const NumberFormat* format_named(std::string_view name) {
   if (find(name) == table.end()) fail("'{}' is not a number format", name);
   return find(name);
 }
-
-const NumberFormat* format_of(DType dtype) { return &table[dtype == DType::fp32 ? 0 : dtype == DType::fp16 ? 1 : 2]; }
 
 std::vector<float> to_floats(std::span<const std::byte> bytes, const NumberFormat* format) {
   std::vector<float> values(bytes.size() * 8 / format->bits);

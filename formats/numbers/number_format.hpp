@@ -24,19 +24,18 @@ struct NumberFormat {
   /// One number, in the low bits. A positive number's bits ascend with it. Rounding is to nearest.
   float (*to_float)(uint32_t bits) = nullptr;
   uint32_t (*from_float)(float value) = nullptr;
+  float (*nearest)(float value) = nullptr;  ///< Both in turn.
 
   /// A row is one string of bits, lowest first, and zeros fill its last byte. It need not be aligned.
   void (*encode)(std::span<const float> values, std::byte* row) = nullptr;
   void (*decode)(const std::byte* row, std::span<float> values) = nullptr;
 
   int64_t row_bytes(int64_t count) const { return ceil_div(count * bits, 8); }
-  float nearest(float value) const { return to_float(from_float(value)); }
 };
 
 /// The table. A format is compared by its address there.
 std::span<const NumberFormat> number_formats();
 const NumberFormat* format_named(std::string_view name);
-const NumberFormat* format_of(DType dtype);
 
 /// The formats that other code treats specially, since the hardware or another library's files do.
 namespace numbers {
@@ -55,9 +54,12 @@ std::vector<std::byte> from_floats(std::span<const float> values, const NumberFo
 /// `encode`, for codes of up to 8 bits that are known already. Each is in the low bits of a byte.
 void store_codes(const NumberFormat* format, std::span<const int8_t> codes, std::byte* row);
 
-// A dtype is one of the three formats that x and y may have.
+// A dtype is one of the three formats that x and y may have. The table starts with them.
 
 inline constexpr std::array<DType, 3> dtypes = {DType::fp32, DType::fp16, DType::bf16};
+
+inline const NumberFormat* format_of(DType dtype) { return numbers::fp32 + static_cast<int>(dtype); }
+inline DType dtype_of(const NumberFormat* format) { return dtypes.at(format - numbers::fp32); }
 
 DType parse_dtype(std::string_view text);
 constexpr int size_of(DType dtype) { return dtype == DType::fp32 ? 4 : 2; }

@@ -40,15 +40,14 @@ void check_scalings(const Quant& quant, int64_t row, std::span<const Scaling> sc
 
 void check_two_level_codes(const Quant& quant, int64_t row, std::span<const int64_t> columns,
                            std::span<const float> codes, std::span<const Scaling> scalings) {
-  int64_t i = 0;
-  for (int64_t group = 0; group < std::ssize(scalings); ++group) {
+  for_each_group(columns, quant.group, [&](int64_t group, int64_t first, int64_t end) {
     const ValueRange allowed = scalings[group].allowed_codes(quant);
-    for (; i < std::ssize(columns) && columns[i] < (group + 1) * quant.group; ++i) {
+    for (int64_t i = first; i < end; ++i) {
       if (allowed.contains(codes[i])) continue;
       fail("row {}, column {} has the code {}, and its group allows {} to {}", row, columns[i], codes[i],
            allowed.lowest, allowed.highest);
     }
-  }
+  });
 }
 
 /// Counts without a branch, so that the loop is quick.
@@ -73,7 +72,7 @@ void check_quant(const PackedWeight& weight) {
     for (int64_t row = first_row; row < end_row; ++row) {
       read_scalings(weight, row, scalings);
       check_scalings(quant, row, scalings);
-      read_values(weight, row, codes);
+      quant.weights->decode(weight.row_of_values(row), codes);
       if (quant.has_two_levels())
         check_two_level_codes(quant, row, inside_row(reader.columns(row), info.k), codes, scalings);
       if (has_nan(codes)) fail("row {} has a NaN", row);
@@ -81,9 +80,19 @@ void check_quant(const PackedWeight& weight) {
   });
 }
 
-}  // namespace
+void check_permutation(const PackedWeight& weight, std::string_view name) {
+  std::vector<bool> is_taken(weight.info.k);
+  for (const int32_t column : permutation_of(weight)) {
+    const bool exists = column >= 0 && column < weight.info.k;
+    if (!exists || is_taken[column]) {
+      fail("{} is damaged: its permutation names column {}{}; pack the model again", name, column,
+           exists ? " twice" : ", which does not exist");
+    }
+    is_taken[column] = true;
+  }
+}
 
-bool is_valid_input_scale(float scale) { return scale > 0 && std::isfinite(scale) && std::isfinite(1 / scale); }
+}  // namespace
 
 void check_weight(const PackedWeight& weight, std::string_view name) {
   for (const WeightPart& part : parts_of(weight.info)) {

@@ -1,6 +1,8 @@
 // The scales of a packed weight, and the numbers that its values stand for.
 #pragma once
 
+#include <functional>
+
 #include "formats/weight/sparsity.hpp"
 
 namespace nmgen {
@@ -12,16 +14,30 @@ inline int64_t scale_column(const PackedWeight& weight, int64_t column) {
   return quant.group > 0 ? column >> std::countr_zero(static_cast<unsigned>(quant.group)) : 0;
 }
 
-/// Sets `values` to the first that a row stores: its codes, if it is quantised.
-void read_values(const PackedWeight& weight, int64_t row, std::span<float> values);
+/// Calls `work(group, first, end)` for those of the ascending `columns` that lie in each `size`, or in all if that is
+/// 0.
+template <class Work>
+void for_each_group(std::span<const int64_t> columns, int64_t size, Work work) {
+  if (size == 0) return work(0, 0, std::ssize(columns));
+  for (int64_t first = 0, end = 0; first < std::ssize(columns); first = end) {
+    const int64_t group = columns[first] / size;
+    while (end < std::ssize(columns) && columns[end] < (group + 1) * size) ++end;
+    work(group, first, end);
+  }
+}
 
 /// Sets `scalings` to those of a row of a quantised weight: one for each column of the scales.
 void read_scalings(const PackedWeight& weight, int64_t row, std::vector<Scaling>& scalings);
 
+/// The inverse, for a row of the scales. It rounds each to its format.
+void write_scalings(const WeightBuilder& builder, int64_t scale_row, std::span<const Scaling> scalings);
+
 /// The static scale of a weight's activations, or 0 if it has none.
 float input_scale_of(const PackedWeight& weight);
-
 void set_input_scale(PackedWeight& weight, float scale);
+
+/// Whether x can be quantised with this static scale: it is positive, and both it and its inverse are finite.
+bool is_valid_input_scale(float scale);
 
 /// The stored weights of a row, without those past k.
 struct DecodedRow {
@@ -45,21 +61,7 @@ class RowDecoder {
   std::vector<double> values_;
 };
 
-/// The scales and zero points of a weight that is being made. Threads may write different rows at once.
-class ScaleTables {
- public:
-  explicit ScaleTables(const WeightInfo& info);
-
-  /// The inverse of `read_scalings`, for a row of the scales. It rounds each scale to its type.
-  void write(int64_t scale_row, std::span<const Scaling> scalings);
-
-  void move_to(PackedWeight& weight);
-
- private:
-  WeightInfo info_;
-  std::vector<std::byte> scales_;
-  std::vector<std::byte> group_scales_;
-  std::vector<std::byte> zero_points_;
-};
+/// Calls `work` for every row, from several threads.
+void for_each_decoded_row(const PackedWeight& weight, const std::function<void(int64_t row, const DecodedRow&)>& work);
 
 }  // namespace nmgen

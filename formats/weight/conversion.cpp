@@ -4,7 +4,6 @@
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
-#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {
@@ -30,16 +29,11 @@ SharedBytes convert(std::span<const std::byte> bytes, const NumberFormat* from, 
 
 /// Only fp16 has a range narrow enough for codes and scales that fit to decode to more.
 void require_decodes_to_fp16(const PackedWeight& weight, std::string_view name) {
-  const WeightInfo& info = weight.info;
-  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
-    RowDecoder decoder(weight);
-    for (int64_t row = first_row; row < end_row; ++row) {
-      const auto [columns, values] = decoder.decode(row);
-      for (size_t i = 0; i < values.size(); ++i) {
-        if (std::abs(values[i]) <= format_of(DType::fp16)->largest) continue;
-        fail("{}: row {}, column {} is {}, which is too large for fp16; choose a dtype with a wider range", name, row,
-             callers_column(weight, columns[i]), values[i]);
-      }
+  for_each_decoded_row(weight, [&](int64_t row, const DecodedRow& decoded) {
+    for (size_t i = 0; i < decoded.values.size(); ++i) {
+      if (std::abs(decoded.values[i]) <= Fp16::largest) continue;
+      fail("{}: row {}, column {} is {}, which is too large for fp16; choose a dtype with a wider range", name, row,
+           callers_column(weight, decoded.columns[i]), decoded.values[i]);
     }
   });
 }
@@ -51,8 +45,8 @@ PackedWeight convert_quantised(const PackedWeight& weight, DType dtype, std::str
   converted.info.quant = with_context(name, [&] { return Quant::parse(quant.text(weight.info.dtype), dtype); });
   const auto place = [&](int64_t index) { return fmt::format("{}: scale {}", name, index); };
   if (converted.info.quant.scale_format != quant.scale_format) {
-    converted.scales = convert(weight.scales.bytes, quant.scale_format,
-                               parse_dtype(converted.info.quant.scale_format->name), NegativeZeros::keep, place);
+    converted.scales = convert(weight.scales.bytes, quant.scale_format, dtype_of(converted.info.quant.scale_format),
+                               NegativeZeros::keep, place);
   }
   if (dtype == DType::fp16) require_decodes_to_fp16(converted, name);
   return converted;

@@ -99,6 +99,26 @@ std::vector<WeightPart> parts_of(const WeightInfo& info) {
   return parts;
 }
 
+int64_t WeightInfo::packed_bytes() const {
+  int64_t bytes = 0;
+  for (const WeightPart& part : parts_of(*this)) bytes += part.size_in_bytes();
+  return bytes;
+}
+
+WeightBuilder::WeightBuilder(PackedWeight start) : weight_(std::move(start)) {
+  for (const WeightPart& part : parts_of(weight_.info)) {
+    if ((weight_.*part.bytes).bytes.empty())
+      weight_.*part.bytes = SharedBytes::own(std::vector<std::byte>(part.size_in_bytes()));
+  }
+}
+
+void WeightBuilder::write_rows(int64_t first, const PackedWeight& rows) const {
+  for (const WeightPart& part : parts_of(weight_.info)) {
+    if (part.is_written_from(first))
+      std::ranges::copy((rows.*part.bytes).bytes, bytes(part.bytes) + part.offset_of(first));
+  }
+}
+
 int64_t row_step(const WeightInfo& info) {
   return std::lcm(info.pattern.grain_rows, info.quant.scales == ScaleShape::block ? Quant::block_size : 1);
 }

@@ -69,20 +69,15 @@ struct WeightInfo {
     return quant.has_two_levels() ? n * quant.group_scale_format->row_bytes(scale_columns()) : 0;
   }
   int64_t zero_point_bytes() const { return quant.zero_points ? scale_rows() * scale_columns() : 0; }
-  int64_t group_id_bytes() const { return quant.group_ids ? 4 * k : 0; }
-  int64_t input_scale_bytes() const { return quant.static_activations ? 4 : 0; }
-  int64_t permutation_bytes() const { return permuted ? 4 * k : 0; }
 
   int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
   int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
   int64_t value_row_bytes() const { return value_format()->row_bytes(values_per_row()); }
   int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
   int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
-  int64_t packed_bytes() const {
-    return n * value_row_bytes() + position_rows() * position_row_bytes() + scale_bytes() + group_scale_bytes() +
-           zero_point_bytes() + group_id_bytes() + input_scale_bytes() + permutation_bytes();
-  }
-  int64_t dense_bytes() const { return n * k * size_of(dtype); }
+  int64_t packed_bytes() const;
+  int64_t dense_row_bytes() const { return k * size_of(dtype); }
+  int64_t dense_bytes() const { return n * dense_row_bytes(); }
 
   bool operator==(const WeightInfo&) const = default;
 };
@@ -97,11 +92,11 @@ void require_valid_shape(const WeightInfo& info);
 /// distinct grains; those that the weight does not need, and columns past k, hold +0.
 struct PackedWeight {
   WeightInfo info;
-  SharedBytes values;     ///< [n, values_per_row], in order of column.
-  SharedBytes positions;  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
+  SharedBytes values = {};     ///< [n, values_per_row], in order of column.
+  SharedBytes positions = {};  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
 
-  // When quantised, values are codes of the quant's format. One that the weight
-  // does not need holds its zero point, and one past k is 0. Each of these is empty unless the quant has it.
+  // When quantised, values are codes. One that the weight does not need holds its zero point, and one past k is 0.
+  // Each of these is empty unless the quant has it.
   SharedBytes scales = {};        ///< [scale_rows, scale_columns] of `scale_format`. With two levels, [n].
   SharedBytes group_scales = {};  ///< With two levels, [n, scale_columns] of `group_scale_format`.
   SharedBytes zero_points = {};   ///< [scale_rows, scale_columns] of int8.
@@ -109,6 +104,8 @@ struct PackedWeight {
   SharedBytes input_scale = {};   ///< One fp32, for static activations.
 
   SharedBytes permutation = {};  ///< If permuted, [k] of int32: the column of x that each of these columns meets.
+
+  const std::byte* row_of_values(int64_t row) const { return values.bytes.data() + row * info.value_row_bytes(); }
 };
 
 struct PackedLayer {
@@ -126,10 +123,37 @@ struct WeightPart : TensorInfo {
   int64_t offset_of(int64_t row) const {
     return rows_covered == 0 ? 0 : row / rows_covered * (size_in_bytes() / shape.front());
   }
+
+  /// What all rows share is written only with the first of them.
+  bool is_written_from(int64_t row) const { return rows_covered > 0 || row == 0; }
 };
 
 /// The values, the positions, any permutation, and whatever the quant adds.
 std::vector<WeightPart> parts_of(const WeightInfo& info);
+
+/// A weight that is being made. Threads may write different rows at once.
+class WeightBuilder {
+ public:
+  /// Each part that `start` lacks is made of zeros, and only those may be written.
+  explicit WeightBuilder(PackedWeight start);
+
+  /// It shares the bytes, so it shows later writes too.
+  const PackedWeight& weight() const { return weight_; }
+
+  std::byte* bytes(SharedBytes PackedWeight::*part) const {
+    return const_cast<std::byte*>((weight_.*part).bytes.data());
+  }
+  std::byte* values(int64_t row) const { return bytes(&PackedWeight::values) + row * weight_.info.value_row_bytes(); }
+  std::byte* positions(int64_t band) const {
+    return bytes(&PackedWeight::positions) + band * weight_.info.position_row_bytes();
+  }
+
+  /// Copies a weight that is some of this one's rows. `first` is a multiple of `row_step`.
+  void write_rows(int64_t first, const PackedWeight& rows) const;
+
+ private:
+  PackedWeight weight_;
+};
 
 /// Consecutive rows are a weight of their own if the first is a multiple of this.
 int64_t row_step(const WeightInfo& info);

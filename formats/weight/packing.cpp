@@ -2,14 +2,14 @@
 
 #include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {
 
-void gather(DType dtype, const std::byte* row, std::span<const int64_t> columns, std::byte* values) {
+template <class Index>
+void gather(DType dtype, const std::byte* row, std::span<const Index> columns, std::byte* values) {
   with_element(dtype, [=]<class Element>(Element) {
     for (int64_t i = 0; i < std::ssize(columns); ++i) {
       store(values, i, without_negative_zero(load<typename Element::Bits>(row, columns[i])));
@@ -17,20 +17,13 @@ void gather(DType dtype, const std::byte* row, std::span<const int64_t> columns,
   });
 }
 
-void scatter(DType dtype, const std::byte* values, std::span<const int64_t> columns, std::byte* row) {
-  with_element(dtype, [=]<class Element>(Element) {
-    for (int64_t i = 0; i < std::ssize(columns); ++i) {
-      store(row, columns[i], without_negative_zero(load<typename Element::Bits>(values, i)));
-    }
-  });
-}
-
-void scatter(DType dtype, const DecodedRow& decoded, std::byte* row) {
-  with_element(dtype, [&]<class Element>(Element) {
-    for (size_t i = 0; i < decoded.columns.size(); ++i) {
-      store(row, decoded.columns[i], without_negative_zero(Element::from_float(static_cast<float>(decoded.values[i]))));
-    }
-  });
+/// Puts the `bits(i)` of each stored column in the caller's column of `row`.
+template <class Bits>
+void scatter(const PackedWeight& weight, std::span<const int64_t> columns, std::byte* row, Bits bits) {
+  const auto put = [&](auto place) {
+    for (int64_t i = 0; i < std::ssize(columns); ++i) store(row, place(columns[i]), without_negative_zero(bits(i)));
+  };
+  weight.info.permuted ? put([&](int64_t column) { return callers_column(weight, column); }) : put(std::identity{});
 }
 
 /// One bit for each of 64 elements. The first loop is vectorised, and the product gathers eight flags at once.
@@ -46,8 +39,7 @@ uint64_t non_zero_word(const std::byte* elements) {
 /// One bit for each grain of the band, then at least a word of zeros.
 std::vector<uint64_t> grain_occupancy(const DenseRows& band) {
   const WeightInfo& info = band.info;
-  std::vector<uint64_t> columns(ceil_div(info.k, 64) + 1);
-  for (int64_t row = 0; row < info.n; ++row) mark_non_zeros(band.row(row), info.k, info.dtype, columns);
+  std::vector<uint64_t> columns = band.non_zero_columns();
   if (info.pattern.grain_columns == 1) return columns;
 
   std::vector<uint64_t> grains(columns.size());
@@ -79,67 +71,44 @@ uint64_t bits_from(const uint64_t* bits, uint64_t first) {
 
 }  // namespace
 
-PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
-  const WeightInfo& info = rows.info;
-  if (!info.quant.is_none()) fail("{} must be packed first, and quantised afterwards", rows.name);
-  if (info.n < 0 || info.k < 0 || std::ssize(rows.bytes) != info.dense_bytes()) {
-    fail("{} has {} bytes, but {}x{} {} values take {}", rows.name, rows.bytes.size(), info.n, info.k,
-         name_of(info.dtype), info.dense_bytes());
-  }
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
-  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
-    std::vector<GrainMask> groups(info.groups_per_row());
-    std::vector<int64_t> columns;
-    std::byte* next_values = values.data() + first_band * info.pattern.grain_rows * info.value_row_bytes();
-    for (int64_t index = first_band; index < end_band; ++index) {
-      const DenseRows band = rows.band(index);
-      choose(band, groups);
-      write_positions(info.pattern, groups, positions.data() + index * info.position_row_bytes());
-      list_columns(info.pattern, groups, columns);
-      for (int64_t row = 0; row < band.info.n; ++row, next_values += info.value_row_bytes()) {
-        gather(info.dtype, band.row(row), inside_row(columns, info.k), next_values);
-      }
-    }
-  });
-  return {info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
+SharedBytes read_rows(const ReadRows& read, int64_t first, int64_t end, int64_t row_bytes) {
+  constexpr int64_t task_bytes = 1 << 19;
+  const size_t size = (end - first) * row_bytes;
+  if (size == 0) return {};
+  // Left uninitialised, so that each thread faults in its own pages.
+  const std::shared_ptr<std::byte[]> buffer(new std::byte[size]);
+  parallel_runs(end - first, ceil_div(task_bytes, row_bytes),
+                [&](int64_t from, int64_t to) { read(first + from, first + to, buffer.get() + from * row_bytes); });
+  return {{buffer.get(), size}, buffer};
 }
 
-PackedWeight pack_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name) {
-  return pack_rows({dense, info, name}, occupied_grains);
+DenseRows DenseRows::slice(int64_t first, int64_t end) const {
+  return {decode ? read_rows(decode, first, end, info.dense_row_bytes()) : SharedBytes{{row(first), row(end)}},
+          {end - first, info.k, info.dtype, info.pattern},
+          name,
+          first_row + first};
 }
 
-std::vector<std::byte> unpack_weight(const PackedWeight& weight) {
-  const WeightInfo& info = weight.info;
-  std::vector<std::byte> dense(info.dense_bytes());
-  const size_t row_bytes = info.k * size_of(info.dtype);
-  parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
-    ColumnReader reader(weight);
-    RowDecoder decoder(weight);
-    for (int64_t row = first_row; row < end_row; ++row) {
-      std::byte* dense_row = dense.data() + row * row_bytes;
-      if (info.quant.is_none()) {  // Copies bits, so that a NaN keeps its own.
-        scatter(info.dtype, weight.values.bytes.data() + row * info.value_row_bytes(),
-                inside_row(reader.columns(row), info.k), dense_row);
-      } else {
-        scatter(info.dtype, decoder.decode(row), dense_row);
-      }
-      if (info.permuted) restore_columns({dense_row, row_bytes}, weight);
-    }
-  });
-  return dense;
+DenseRows DenseRows::permuted(const Permutation& permutation) const {
+  return {{}, info, name, first_row, [this, &permutation](int64_t first, int64_t end, std::byte* out) {
+            const DenseRows rows = slice(first, end);
+            for (int64_t i = 0; i < rows.info.n; ++i)
+              gather(info.dtype, rows.row(i), std::span(permutation), out + i * info.dense_row_bytes());
+          }};
 }
 
-void mark_non_zeros(const std::byte* row, int64_t count, DType dtype, std::span<uint64_t> bits) {
-  with_element(dtype, [&]<class Element>(Element) {
+std::vector<uint64_t> DenseRows::non_zero_columns() const {
+  std::vector<uint64_t> bits(ceil_div(info.k, 64) + 1);
+  with_element(info.dtype, [&, k = info.k]<class Element>(Element) {
     using Bits = typename Element::Bits;
-    const int64_t whole_words = count / 64;
-    for (int64_t word = 0; word < whole_words; ++word)
-      bits[word] |= non_zero_word<Bits>(row + word * 64 * sizeof(Bits));
-    for (int64_t i = whole_words * 64; i < count; ++i) {
-      bits[whole_words] |= uint64_t{!is_zero(load<Bits>(row, i))} << (i % 64);
+    for (int64_t index = 0; index < info.n; ++index) {
+      const std::byte* weights = row(index);
+      for (int64_t word = 0; word < k / 64; ++word)
+        bits[word] |= non_zero_word<Bits>(weights + word * 64 * sizeof(Bits));
+      for (int64_t i = k / 64 * 64; i < k; ++i) bits[k / 64] |= uint64_t{!is_zero(load<Bits>(weights, i))} << (i % 64);
     }
   });
+  return bits;
 }
 
 void occupied_grains(const DenseRows& band, std::span<GrainMask> groups) {
@@ -153,6 +122,58 @@ void occupied_grains(const DenseRows& band, std::span<GrainMask> groups) {
     for (; spare > 0; --spare) mask |= mask + 1;  // The lowest grain that is still free.
     groups[group] = mask;
   }
+}
+
+PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
+  const WeightInfo& info = rows.info;
+  if (!info.quant.is_none()) fail("{} must be packed first, and quantised afterwards", rows.name);
+  if (info.n < 0 || info.k < 0 || std::ssize(rows.values.bytes) != info.dense_bytes()) {
+    fail("{} has {} bytes, but {}x{} {} values take {}", rows.name, rows.values.bytes.size(), info.n, info.k,
+         name_of(info.dtype), info.dense_bytes());
+  }
+  const WeightBuilder builder({info});
+  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
+    std::vector<GrainMask> groups(info.groups_per_row());
+    std::vector<int64_t> columns;
+    for (int64_t index = first_band; index < end_band; ++index) {
+      const DenseRows band = rows.band(index);
+      choose(band, groups);
+      write_positions(info.pattern, groups, builder.positions(index));
+      list_columns(info.pattern, groups, columns);
+      for (int64_t row = 0; row < band.info.n; ++row) {
+        gather(info.dtype, band.row(row), inside_row(columns, info.k),
+               builder.values(index * info.pattern.grain_rows + row));
+      }
+    }
+  });
+  return builder.weight();
+}
+
+PackedWeight pack_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name) {
+  return pack_rows({{dense}, info, name}, occupied_grains);
+}
+
+std::vector<std::byte> unpack_weight(const PackedWeight& weight) {
+  const WeightInfo& info = weight.info;
+  std::vector<std::byte> dense(info.dense_bytes());
+  const auto dense_row = [&](int64_t row) { return dense.data() + row * info.dense_row_bytes(); };
+  with_element(info.dtype, [&]<class Element>(Element) {
+    if (!info.quant.is_none()) {
+      return for_each_decoded_row(weight, [&](int64_t row, const DecodedRow& decoded) {
+        scatter(weight, decoded.columns, dense_row(row),
+                [values = decoded.values](int64_t i) { return Element::from_float(static_cast<float>(values[i])); });
+      });
+    }
+    // This copies bits, so that a NaN keeps its own.
+    parallel_runs(info.n, rows_per_task(info), [&](int64_t first_row, int64_t end_row) {
+      ColumnReader reader(weight);
+      for (int64_t row = first_row; row < end_row; ++row) {
+        scatter(weight, inside_row(reader.columns(row), info.k), dense_row(row),
+                [values = weight.row_of_values(row)](int64_t i) { return load<typename Element::Bits>(values, i); });
+      }
+    });
+  });
+  return dense;
 }
 
 std::vector<std::byte> transpose(std::span<const std::byte> matrix, int64_t rows, int64_t columns, DType dtype) {

@@ -23,67 +23,54 @@ void require_sliceable(IndexRange range, int64_t size, int64_t step, std::string
   }
 }
 
-/// The positions of the groups that start at `first_column`, for a slice of `info`.
-SharedBytes positions_from(const PackedWeight& weight, int64_t first_column, const WeightInfo& info) {
-  const Pattern& pattern = info.pattern;
-  const int64_t group_values = int64_t{pattern.keep} * pattern.grain_columns;
-  const int64_t first_value = first_column / pattern.group * pattern.keep;
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
-  parallel_runs(info.position_rows(), bands_per_task(weight.info), [&](int64_t first_band, int64_t end_band) {
-    ColumnReader reader(weight);
-    std::vector<GrainMask> groups;
-    for (int64_t band = first_band; band < end_band; ++band) {
-      const auto columns = reader.columns(band * pattern.grain_rows).subspan(first_value, info.values_per_row());
-      groups.assign(info.groups_per_row(), 0);
-      for (int64_t i = 0; i < std::ssize(columns); i += pattern.grain_columns) {
-        groups[i / group_values] |= GrainMask{1} << (columns[i] / pattern.grain_columns % pattern.group);
-      }
-      write_positions(pattern, groups, positions.data() + band * info.position_row_bytes());
-    }
-  });
-  return SharedBytes::own(std::move(positions));
+/// It shares the weight's bytes. The rows start at a multiple of its `row_step`.
+PackedWeight rows_of(const PackedWeight& weight, IndexRange rows) {
+  PackedWeight slice = weight;
+  slice.info.n = rows.end - rows.first;
+  for (const WeightPart& part : parts_of(slice.info)) {
+    std::span<const std::byte>& bytes = (slice.*part.bytes).bytes;
+    bytes = bytes.subspan(part.offset_of(rows.first), part.size_in_bytes());
+  }
+  return slice;
 }
 
 /// Codes cannot go through a dense matrix, so this copies whole groups of the pattern.
 PackedWeight quantised_columns_of(const PackedWeight& weight, IndexRange columns) {
-  const WeightInfo& whole = weight.info;
-  if (columns.first == 0 && columns.end == whole.k) return weight;
-  if (whole.quant.group_ids) fail("cannot take some columns of a weight with group-ids: its groups are scattered");
-  const int64_t step = int64_t{whole.pattern.group} * whole.pattern.grain_columns;
-  if (columns.end != whole.k && columns.end % step != 0) {
-    fail("cannot take columns up to {}: under {} a slice ends at a multiple of {}", columns.end, form_of(whole), step);
-  }
-  PackedWeight slice{.info = whole, .input_scale = weight.input_scale};
-  WeightInfo& info = slice.info;
-  info.k = columns.end - columns.first;
-  slice.positions = positions_from(weight, columns.first, info);
-
-  const int64_t first_value = columns.first / whole.pattern.group * whole.pattern.keep;
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<float> codes(first_value + info.values_per_row());
-  std::vector<Scaling> scalings;
-  ScaleTables tables(info);
-  for (int64_t row = 0; row < info.n; ++row) {
-    read_values(weight, row, codes);
-    info.quant.weights->encode(std::span(codes).subspan(first_value), values.data() + row * info.value_row_bytes());
-    read_scalings(weight, row, scalings);
-    tables.write(info.scale_row(row),
-                 std::span(scalings).subspan(scale_column(weight, columns.first), info.scale_columns()));
-  }
-  slice.values = SharedBytes::own(std::move(values));
-  tables.move_to(slice);
-  return slice;
-}
-
-PackedWeight columns_of(const PackedWeight& weight, IndexRange columns) {
   WeightInfo info = weight.info;
   info.k = columns.end - columns.first;
-  const int element = size_of(info.dtype);
+  const Pattern& pattern = info.pattern;
+  const WeightBuilder slice({.info = info, .input_scale = weight.input_scale});
+  const int64_t first_value = columns.first / pattern.group * pattern.keep;
+  ColumnReader reader(weight);
+  std::vector<float> codes(first_value + info.values_per_row());
+  std::vector<Scaling> scalings;
+  for (int64_t row = 0; row < info.n; ++row) {
+    info.quant.weights->decode(weight.row_of_values(row), codes);
+    info.quant.weights->encode(std::span(codes).subspan(first_value), slice.values(row));
+    read_scalings(weight, row, scalings);
+    write_scalings(slice, info.scale_row(row),
+                   std::span(scalings).subspan(scale_column(weight, columns.first), info.scale_columns()));
+
+    if (pattern.is_dense() || row % pattern.grain_rows != 0) continue;
+    const auto kept = reader.columns(row).subspan(first_value, info.values_per_row());
+    std::vector<GrainMask> groups(info.groups_per_row());
+    for (int64_t i = 0; GrainMask & group : groups) {
+      for (int grain = 0; grain < pattern.keep; ++grain, i += pattern.grain_columns)
+        group |= GrainMask{1} << (kept[i] / pattern.grain_columns % pattern.group);
+    }
+    write_positions(pattern, groups, slice.positions(row / pattern.grain_rows));
+  }
+  return slice.weight();
+}
+
+PackedWeight plain_columns_of(const PackedWeight& weight, IndexRange columns) {
+  WeightInfo info = weight.info;
+  info.k = columns.end - columns.first;
   const std::vector<std::byte> whole = unpack_weight(weight);
   std::vector<std::byte> part(info.dense_bytes());
   for (int64_t row = 0; row < info.n; ++row) {
-    std::copy_n(&whole[(row * weight.info.k + columns.first) * element], info.k * element,
-                &part[row * info.k * element]);
+    std::copy_n(&whole[(row * weight.info.k + columns.first) * size_of(info.dtype)], info.dense_row_bytes(),
+                &part[row * info.dense_row_bytes()]);
   }
   return pack_weight(part, info, "the slice");
 }
@@ -99,56 +86,44 @@ bool can_follow(const PackedWeight& weight, const PackedWeight& before) {
 
 }  // namespace
 
-PackedWeight rows_of(const PackedWeight& weight, IndexRange rows) {
-  PackedWeight slice = weight;
-  slice.info.n = rows.end - rows.first;
-  for (const WeightPart& part : parts_of(slice.info)) {
-    std::span<const std::byte>& bytes = (slice.*part.bytes).bytes;
-    bytes = bytes.subspan(part.offset_of(rows.first), part.size_in_bytes());
-  }
-  return slice;
-}
-
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns) {
-  const Pattern& pattern = weight.info.pattern;
-  require_sliceable(rows, weight.info.n, row_step(weight.info), "rows", weight.info);
-  if (weight.info.permuted) {
-    if (columns.first == 0 && columns.end == weight.info.k) return rows_of(weight, rows);
+  WeightInfo info = weight.info;
+  const bool is_quantised = !info.quant.is_none();
+  require_sliceable(rows, info.n, row_step(info), "rows", info);
+  if (columns.first == 0 && columns.end == info.k && (info.permuted || is_quantised)) return rows_of(weight, rows);
+  if (info.permuted)
     fail("cannot take some columns of a permuted weight, since its groups are scattered; slice before pruning");
+  require_sliceable(columns, info.k, column_step(info), "columns", info);
+  if (info.quant.group_ids) fail("cannot take some columns of a weight with group-ids: its groups are scattered");
+  if (const int step = info.pattern.group * info.pattern.grain_columns;
+      is_quantised && columns.end != info.k && columns.end % step != 0) {
+    fail("cannot take columns up to {}: under {} a slice ends at a multiple of {}", columns.end, form_of(info), step);
   }
-  require_sliceable(columns, weight.info.k, column_step(weight.info), "columns", weight.info);
-  if (!weight.info.quant.is_none()) return quantised_columns_of(rows_of(weight, rows), columns);
 
-  const WeightInfo info{rows.end - rows.first, columns.end - columns.first, weight.info.dtype, pattern};
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+  info.n = rows.end - rows.first;
+  info.k = columns.end - columns.first;
+  const WeightBuilder slice({info});
   // Only a few rows are dense at a time.
-  parallel_runs(info.n, rows_per_task(weight.info), [&](int64_t first, int64_t end) {
-    const PackedWeight slab = columns_of(rows_of(weight, {rows.first + first, rows.first + end}), columns);
-    std::ranges::copy(slab.values.bytes, values.data() + first * info.value_row_bytes());
-    std::ranges::copy(slab.positions.bytes, positions.data() + first / pattern.grain_rows * info.position_row_bytes());
+  parallel_runs(info.n, round_up(rows_per_task(weight.info), row_step(info)), [&](int64_t first, int64_t end) {
+    const PackedWeight slab = rows_of(weight, {rows.first + first, rows.first + end});
+    slice.write_rows(first, is_quantised ? quantised_columns_of(slab, columns) : plain_columns_of(slab, columns));
   });
-  return {info, SharedBytes::own(std::move(values)), SharedBytes::own(std::move(positions))};
+  return slice.weight();
 }
 
 std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights) {
   if (weights.empty()) return std::nullopt;
-  PackedWeight whole = weights.front();
+  WeightInfo info = weights.front().info;
   for (size_t i = 1; i < weights.size(); ++i) {
     if (!can_follow(weights[i], weights[i - 1])) return std::nullopt;
-    whole.info.n += weights[i].info.n;
+    info.n += weights[i].info.n;
   }
-  for (const WeightPart& part : parts_of(whole.info)) {
-    if (part.rows_covered == 0) continue;
-    std::vector<std::byte> bytes;
-    bytes.reserve(part.size_in_bytes());
-    for (const PackedWeight& weight : weights) {
-      const std::span<const std::byte> own = (weight.*part.bytes).bytes;
-      bytes.insert(bytes.end(), own.begin(), own.end());
-    }
-    whole.*part.bytes = SharedBytes::own(std::move(bytes));
+  const WeightBuilder whole({info});
+  for (int64_t first = 0; const PackedWeight& weight : weights) {
+    whole.write_rows(first, weight);
+    first += weight.info.n;
   }
-  return whole;
+  return whole.weight();
 }
 
 PackedWeight unstack_weight(const PackedWeight& whole, int64_t first, int64_t n) {
@@ -156,10 +131,8 @@ PackedWeight unstack_weight(const PackedWeight& whole, int64_t first, int64_t n)
     fail("a stack of {} rows holds no weight of {} rows from row {}", whole.info.n, n, first);
   }
   PackedWeight weight = rows_of(whole, {first, first + n});
-  for (const WeightPart& part : parts_of(weight.info)) {
-    const std::span own = (weight.*part.bytes).bytes;
-    weight.*part.bytes = SharedBytes::own({own.begin(), own.end()});
-  }
+  for (const WeightPart& part : parts_of(weight.info))
+    weight.*part.bytes = SharedBytes::copy_of((weight.*part.bytes).bytes);
   return weight;
 }
 

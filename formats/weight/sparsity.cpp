@@ -114,7 +114,7 @@ void check_positions(const PackedWeight& weight, std::string_view name) {
   const WeightInfo& info = weight.info;
   if (info.k == 0) return;
   parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
-    std::vector<GrainMask> groups(info.groups_per_row());
+    std::vector<GrainMask> groups(info.pattern.is_dense() ? 1 : info.groups_per_row());  // Dense ones have no bits.
     for (int64_t band = first_band; band < end_band; ++band) {
       read_positions(weight, band, groups);
       if (const auto damaged = std::ranges::find(groups, 0); damaged != groups.end()) {

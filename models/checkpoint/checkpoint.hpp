@@ -16,8 +16,7 @@ constexpr std::string_view adapter_file_stem = "adapter_model";
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& path);
-  Checkpoint(const Checkpoint&) = delete;
-  Checkpoint& operator=(const Checkpoint&) = delete;
+  Checkpoint(Checkpoint&&) = default;  ///< Pointers to its shards and tensors stay valid.
 
   const std::filesystem::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }

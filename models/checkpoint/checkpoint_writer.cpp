@@ -1,6 +1,7 @@
 #include "models/checkpoint/checkpoint_writer.hpp"
 
 #include "models/checkpoint/config.hpp"
+#include "models/checkpoint/packed_format.hpp"
 #include "support/errors.hpp"
 #include "support/json.hpp"
 
@@ -46,8 +47,10 @@ fs::path CheckpointWriter::place_for(const fs::path& file) const {
   return path;
 }
 
-SafetensorsWriter CheckpointWriter::add_shard(const SafetensorsFile& shard, std::vector<TensorInfo> tensors,
-                                              const Metadata& metadata) {
+void CheckpointWriter::write_shard(const SafetensorsFile& shard, const Metadata& metadata,
+                                   std::span<const OutputPiece> pieces, StepCounter& counter) {
+  std::vector<TensorInfo> tensors;
+  for (const OutputPiece& piece : pieces) tensors.insert(tensors.end(), piece.tensors.begin(), piece.tensors.end());
   const std::string name = renamed(shard.path);
   for (const Tensor& tensor : shard.tensors) summary_.input_bytes += std::ssize(tensor.bytes);
   for (const TensorInfo& tensor : tensors) {
@@ -56,7 +59,15 @@ SafetensorsWriter CheckpointWriter::add_shard(const SafetensorsFile& shard, std:
     }
     summary_.output_bytes += tensor.size_in_bytes();
   }
-  return {place_for(name), std::move(tensors), metadata};
+
+  const SafetensorsWriter writer(place_for(name), tensors,
+                                 form_.is_packed ? with_blank_checksums(metadata, tensors) : metadata);
+  for (const OutputPiece& piece : pieces) {
+    piece.write(writer);
+    counter.advance(piece.steps);
+  }
+  if (form_.is_packed) fill_checksums(writer);
+  writer.finish();
 }
 
 void CheckpointWriter::write_index() const {

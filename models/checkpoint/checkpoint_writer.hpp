@@ -1,6 +1,7 @@
 #pragma once
 
 #include "models/checkpoint/companion_files.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 
@@ -9,6 +10,13 @@ struct WriteSummary {
   int64_t input_bytes = 0;  ///< Of tensors.
   int64_t output_bytes = 0;
   std::vector<LeftOutFile> files_left_out;
+};
+
+/// Tensors that are written together.
+struct OutputPiece {
+  std::vector<TensorInfo> tensors;
+  std::function<void(const SafetensorsWriter&)> write;
+  int64_t steps = 1;  ///< Of progress.
 };
 
 /// Writes a checkpoint in the image of another: a file for a file, and for a folder a folder with the same shards and
@@ -22,8 +30,9 @@ class CheckpointWriter {
 
   CheckpointWriter(const Checkpoint& source, const std::filesystem::path& destination, Form form);
 
-  /// Starts the counterpart of one of the source's shards.
-  SafetensorsWriter add_shard(const SafetensorsFile& shard, std::vector<TensorInfo> tensors, const Metadata& metadata);
+  /// Writes the counterpart of one of the source's shards, with checksums if it is packed.
+  void write_shard(const SafetensorsFile& shard, const Metadata& metadata, std::span<const OutputPiece> pieces,
+                   StepCounter& counter);
 
   /// The config names `dtype`, if one is given.
   WriteSummary commit(std::optional<DType> dtype = {});

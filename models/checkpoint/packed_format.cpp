@@ -1,7 +1,5 @@
 #include "models/checkpoint/packed_format.hpp"
 
-#include <set>
-
 #include <xxhash.h>
 
 #include "formats/weight/permutation.hpp"
@@ -55,24 +53,6 @@ LayerRecord to_record(const std::string& tensor, const Json& json) {
 Json json_entry(const Metadata& metadata, const std::string& key) {
   if (!metadata.contains(key)) fail("the metadata lacks '{}'; pack the model again", key);
   return parse_json_object(metadata.at(key), key);
-}
-
-const Tensor& required_tensor(const Checkpoint& checkpoint, const std::string& name) {
-  const Tensor* tensor = checkpoint.find(name);
-  if (tensor == nullptr)
-    fail("{} lacks the tensor {}; if it is a shard, name its folder", checkpoint.path().string(), name);
-  return *tensor;
-}
-
-[[noreturn]] void fail_on_mismatch(const Checkpoint& checkpoint, const Tensor& found, const TensorInfo& wanted) {
-  fail("{} is damaged: tensor {} is {}, not {}; pack the model again", checkpoint.path().string(), found.name,
-       found.describe(), wanted.describe());
-}
-
-SharedBytes bytes_of(const Checkpoint& checkpoint, const TensorInfo& wanted) {
-  const Tensor& tensor = required_tensor(checkpoint, wanted.name);
-  if (tensor != wanted) fail_on_mismatch(checkpoint, tensor, wanted);
-  return tensor.shared();
 }
 
 namespace fs = std::filesystem;
@@ -144,34 +124,10 @@ PackedHeader read_packed_header(const SafetensorsFile& file) {
   });
 }
 
-std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const PackedHeader& header) {
-  std::set<std::string> packed;
-  for (const LayerRecord& record : header.layers) {
-    for (const WeightPart& part : record.parts()) packed.insert(part.name);
-  }
-  std::vector<const Tensor*> tensors;
-  for (const Tensor& tensor : shard.tensors) {
-    if (!packed.contains(tensor.name)) tensors.push_back(&tensor);
-  }
-  return tensors;
-}
-
 bool is_packed(const SafetensorsFile& file) { return file.metadata.contains(version_key); }
 
 bool is_packed(const Checkpoint& checkpoint) {
   return std::ranges::any_of(checkpoint.shards(), [](const SafetensorsFile& shard) { return is_packed(shard); });
-}
-
-PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord& record) {
-  const WeightInfo& info = record.info;
-  if (!record.bias.empty()) {
-    const Tensor& bias = required_tensor(checkpoint, record.bias);
-    const TensorInfo wanted{record.bias, tensor_type(bias.dtype().value_or(info.dtype)), {info.n}};
-    if (bias != wanted) fail_on_mismatch(checkpoint, bias, wanted);
-  }
-  PackedWeight weight{info};
-  for (const WeightPart& part : record.parts()) weight.*part.bytes = bytes_of(checkpoint, part);
-  return weight;
 }
 
 Metadata with_blank_checksums(Metadata metadata, std::span<const TensorInfo> tensors) {
@@ -208,33 +164,26 @@ void add_checksums(const fs::path& path) try {
   fail_on(error);
 }
 
-Checksums::Checksums(const Checkpoint& checkpoint) {
-  for (const SafetensorsFile& shard : checkpoint.shards()) {
-    if (!shard.metadata.contains(checksums_key)) continue;
-    read_packed_header(shard);  // A newer file is refused for its version, and not as damaged.
-    const std::string source = fmt::format("{}: {}", shard.path.string(), checksums_key);
-    auto listed = text_map(parse_json_object(shard.metadata.at(checksums_key), source), source);
-    if (listed[metadata_entry] != checksum_of(shard.metadata)) {
-      fail_on_damage(shard, "its list of layers does not match its checksum");
-    }
-    listed.erase(metadata_entry);
-    for (const Tensor& tensor : shard.tensors) {
-      const auto entry = listed.extract(tensor.name);
-      if (entry.empty()) fail_on_damage(shard, fmt::format("tensor {} has no checksum", tensor.name));
-      entries_[&tensor] = {&shard, entry.mapped()};
-    }
-    if (!listed.empty()) fail_on_damage(shard, fmt::format("it lacks the tensor {}", listed.begin()->first));
+std::map<const Tensor*, std::string> listed_checksums(const SafetensorsFile& shard) {
+  std::map<const Tensor*, std::string> checksums;
+  if (!shard.metadata.contains(checksums_key)) return checksums;
+  const std::string source = fmt::format("{}: {}", shard.path.string(), checksums_key);
+  auto listed = text_map(parse_json_object(shard.metadata.at(checksums_key), source), source);
+  if (listed[metadata_entry] != checksum_of(shard.metadata))
+    fail_on_damage(shard, "its list of layers does not match its checksum");
+  listed.erase(metadata_entry);
+  for (const Tensor& tensor : shard.tensors) {
+    const auto entry = listed.extract(tensor.name);
+    if (entry.empty()) fail_on_damage(shard, fmt::format("tensor {} has no checksum", tensor.name));
+    checksums[&tensor] = entry.mapped();
   }
+  if (!listed.empty()) fail_on_damage(shard, fmt::format("it lacks the tensor {}", listed.begin()->first));
+  return checksums;
 }
 
-void Checksums::verify(const Tensor& tensor) const {
-  const auto found = entries_.find(&tensor);
-  if (found == entries_.end() || found->second.checksum == checksum_of(tensor)) return;
-  fail_on_damage(*found->second.shard, fmt::format("tensor {} does not match its checksum", tensor.name));
-}
-
-void Checksums::verify(const SafetensorsFile& shard) const {
-  parallel_for(std::ssize(shard.tensors), [&](int64_t i) { verify(shard.tensors[i]); });
+void verify_checksum(const SafetensorsFile& shard, const Tensor& tensor, const std::string& checksum) {
+  if (checksum != checksum_of(tensor))
+    fail_on_damage(shard, fmt::format("tensor {} does not match its checksum", tensor.name));
 }
 
 }  // namespace nmgen

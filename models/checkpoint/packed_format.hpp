@@ -34,15 +34,8 @@ Metadata to_metadata(const PackedHeader& header);
 /// Throws if the file is not packed, is of a newer version, or has a layer with a field that this version lacks.
 PackedHeader read_packed_header(const SafetensorsFile& file);
 
-/// The shard's tensors that belong to no packed weight.
-std::vector<const Tensor*> ordinary_tensors(const SafetensorsFile& shard, const PackedHeader& header);
-
 bool is_packed(const SafetensorsFile& file);
 bool is_packed(const Checkpoint& checkpoint);
-
-/// The layer's weight in the mapped files, whose contents are yet to be checked. Throws unless its tensors, the bias
-/// too, are there with the right types and shapes.
-PackedWeight find_packed_weight(const Checkpoint& checkpoint, const LayerRecord& record);
 
 /// A packed file's metadata, with room for the checksums of `tensors`.
 Metadata with_blank_checksums(Metadata metadata, std::span<const TensorInfo> tensors);
@@ -53,23 +46,11 @@ void fill_checksums(const SafetensorsWriter& writer);
 /// Writes a packed file that has no checksums again, with them. Any other file is left alone.
 void add_checksums(const std::filesystem::path& path);
 
-/// Those of a packed model. A file that has none passes every check.
-class Checksums {
- public:
-  /// Throws unless each file's header matches. It points into the checkpoint.
-  explicit Checksums(const Checkpoint& checkpoint);
+/// For each tensor, the checksum that the file lists. Throws unless the rest of its header matches. It is empty for a
+/// file that has none.
+std::map<const Tensor*, std::string> listed_checksums(const SafetensorsFile& shard);
 
-  /// Reads the tensors, and throws at the first that has changed.
-  void verify(const Tensor& tensor) const;
-  void verify(const SafetensorsFile& shard) const;
-
- private:
-  struct Entry {
-    const SafetensorsFile* shard;
-    std::string checksum;
-  };
-
-  std::map<const Tensor*, Entry> entries_;
-};
+/// Reads the tensor, and throws if it has changed.
+void verify_checksum(const SafetensorsFile& shard, const Tensor& tensor, const std::string& checksum);
 
 }  // namespace nmgen

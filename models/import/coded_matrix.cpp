@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "formats/numbers/codecs.hpp"
-#include "formats/weight/check.hpp"
 #include "formats/weight/codes.hpp"
 #include "models/import/quant_config.hpp"
 #include "support/errors.hpp"
@@ -47,8 +46,7 @@ bool pack_two_of_four(const DenseRows& occupancy, std::span<const int8_t> row, s
                       std::byte* positions) {
   const int64_t k = occupancy.info.k;
   if (occupancy.info.pattern != two_of_four || k % 8 != 0) return false;
-  std::vector<uint64_t> bits(ceil_div(k, 64));
-  mark_non_zeros(occupancy.row(0), k, occupancy.info.dtype, bits);
+  const std::vector<uint64_t> bits = occupancy.non_zero_columns();
   kept.resize(k / 2);
   const auto* occupied = reinterpret_cast<const uint8_t*>(bits.data());
   const int8_t* codes = row.data();
@@ -123,7 +121,7 @@ Quant CodedMatrix::quant_like(const std::string& asked) const {
   return Quant::parse(quant.text(info_.dtype), info_.dtype);  // Refuses activations that these scales do not suit.
 }
 
-CodedMatrix::Rows CodedMatrix::read_rows(int64_t first, int64_t end) const {
+CodedMatrix::Rows CodedMatrix::read_codes(int64_t first, int64_t end) const {
   Rows rows{first, end, std::vector<int8_t>((end - first) * info_.k)};
   stored_.codes(first, end, reinterpret_cast<std::byte*>(rows.codes.data()));
   return rows;
@@ -183,14 +181,12 @@ void CodedMatrix::decode(const Rows& rows, DType dtype, std::byte* out) const {
 }
 
 void CodedMatrix::decode(int64_t first, int64_t end, DType dtype, std::byte* out) const {
-  decode(read_rows(first, end), dtype, out);
+  decode(read_codes(first, end), dtype, out);
 }
 
-std::vector<std::byte> CodedMatrix::non_zeros(const Rows& rows) const {
-  std::vector<std::byte> flags(rows.codes.size() * size_of(DType::bf16));
+void CodedMatrix::mark_non_zeros(const Rows& rows, std::byte* out) const {
   const uint32_t sign_of_zero = info_.quant.weights->from_float(-0.0F);
-  const auto mark = [magnitude = 0xff & ~sign_of_zero, out = flags.data()](int64_t index, int code,
-                                                                           const Scaling& scaling) {
+  const auto mark = [magnitude = 0xff & ~sign_of_zero, out](int64_t index, int code, const Scaling& scaling) {
     store(out, index, static_cast<uint16_t>((code - static_cast<int>(scaling.zero_point)) & magnitude));
   };
   if (info_.quant.zero_points) {
@@ -199,18 +195,19 @@ std::vector<std::byte> CodedMatrix::non_zeros(const Rows& rows) const {
     const std::span codes = rows.codes;
     for (int64_t i = 0; i < std::ssize(codes); ++i) mark(i, codes[i], {});
   }
-  return flags;
 }
 
-SharedBytes CodedMatrix::non_zeros(int64_t first, int64_t end) const {
-  return SharedBytes::own(non_zeros(read_rows(first, end)));
+DenseRows CodedMatrix::non_zeros() const {
+  return {.info = {info_.n, info_.k, DType::bf16}, .decode = [this](int64_t first, int64_t end, std::byte* out) {
+            mark_non_zeros(read_codes(first, end), out);
+          }};
 }
 
 PruneLoss CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
   const WeightInfo info{rows.end - rows.first, info_.k, DType::fp32, pattern};
   std::vector<std::byte> values(info.dense_bytes());
   decode(rows, DType::fp32, values.data());
-  const PackedWeight kept = pack_rows({values, info, stored_.name, rows.first}, largest_grains);
+  const PackedWeight kept = pack_rows({{values}, info, stored_.name, rows.first}, largest_grains);
   const PruneLoss loss = PruneLoss::between(values, kept.values.bytes, DType::fp32);
   values = unpack_weight(kept);
   for_each_code(rows, [&](int64_t index, int /*code*/, const Scaling& scaling) {
@@ -224,54 +221,45 @@ PruneLoss CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
   return loss;
 }
 
-void CodedMatrix::add_codes(const Rows& rows, PackedWeight& weight) const {
-  const WeightInfo& info = weight.info;
-  std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<std::byte> positions(info.position_rows() * info.position_row_bytes());
+void CodedMatrix::write_codes(const Rows& rows, const WeightBuilder& builder) const {
+  const WeightInfo& info = builder.weight().info;
   const auto codes_of = [&](int64_t row) { return std::span(rows.codes).subspan(row * info.k, info.k); };
-  const auto store_row = [&](int64_t row, std::span<const int8_t> codes) {
-    store_codes(info.quant.weights, codes, values.data() + row * info.value_row_bytes());
-  };
   if (info.pattern.is_dense()) {
-    for (int64_t row = 0; row < info.n; ++row) store_row(row, codes_of(row));
-  } else {
-    const std::vector<std::byte> flags = non_zeros(rows);
-    const DenseRows occupancy{flags, {info.n, info.k, DType::bf16, info.pattern}, stored_.name, rows.first};
-    std::vector<GrainMask> groups(info.groups_per_row());
-    std::vector<int64_t> columns;
-    std::vector<int8_t> kept;
-    for (int64_t row = 0; row < info.n; ++row) {
-      const int64_t band = row / info.pattern.grain_rows;
-      std::byte* band_positions = positions.data() + band * info.position_row_bytes();
-      if (!pack_two_of_four(occupancy.band(band), codes_of(row), kept, band_positions)) {
-        if (row % info.pattern.grain_rows == 0) {
-          occupied_grains(occupancy.band(band), groups);
-          write_positions(info.pattern, groups, band_positions);
-          list_columns(info.pattern, groups, columns);
-        }
-        const std::span<const int64_t> inside = inside_row(columns, info.k);
-        kept.resize(inside.size());
-        std::ranges::transform(inside, kept.begin(), [codes = codes_of(row)](int64_t column) { return codes[column]; });
-      }
-      store_row(row, kept);
-    }
+    for (int64_t row = 0; row < info.n; ++row) store_codes(info.quant.weights, codes_of(row), builder.values(row));
+    return;
   }
-  weight.values = SharedBytes::own(std::move(values));
-  weight.positions = SharedBytes::own(std::move(positions));
+  std::vector<std::byte> flags(rows.codes.size() * size_of(DType::bf16));
+  mark_non_zeros(rows, flags.data());
+  const DenseRows occupancy{{flags}, {info.n, info.k, DType::bf16, info.pattern}, stored_.name, rows.first};
+  std::vector<GrainMask> groups(info.groups_per_row());
+  std::vector<int64_t> columns;
+  std::vector<int8_t> kept;
+  for (int64_t row = 0; row < info.n; ++row) {
+    const int64_t band = row / info.pattern.grain_rows;
+    if (!pack_two_of_four(occupancy.band(band), codes_of(row), kept, builder.positions(band))) {
+      if (row % info.pattern.grain_rows == 0) {
+        occupied_grains(occupancy.band(band), groups);
+        write_positions(info.pattern, groups, builder.positions(band));
+        list_columns(info.pattern, groups, columns);
+      }
+      const std::span<const int64_t> inside = inside_row(columns, info.k);
+      kept.resize(inside.size());
+      std::ranges::transform(inside, kept.begin(), [codes = codes_of(row)](int64_t column) { return codes[column]; });
+    }
+    store_codes(info.quant.weights, kept, builder.values(row));
+  }
 }
 
-void CodedMatrix::add_scales(const Rows& rows, PackedWeight& weight) const {
-  const WeightInfo& info = weight.info;
-  ScaleTables tables(info);
+void CodedMatrix::write_scales(const Rows& rows, const WeightBuilder& builder) const {
+  const WeightInfo& info = builder.weight().info;
   std::vector<Scaling> scalings;
   float largest = 0;
   for (int64_t row = 0; row < info.n; ++row) {
     if (row > 0 && info.scale_row(row) == info.scale_row(row - 1)) continue;
     read_scalings(rows.first + row, scalings);
-    tables.write(info.scale_row(row), scalings);
+    write_scalings(builder, info.scale_row(row), scalings);
     for (const Scaling& scaling : scalings) largest = std::max(largest, std::abs(scaling.scale));
   }
-  tables.move_to(weight);
   // No code is further than this from its zero point.
   if (largest * (info.quant.weights->largest - info.quant.weights->lowest + 1) > format_of(info.dtype)->largest) {
     std::vector<std::byte> values(info.dense_bytes());
@@ -279,17 +267,22 @@ void CodedMatrix::add_scales(const Rows& rows, PackedWeight& weight) const {
   }
 }
 
-PackedWeight CodedMatrix::pack(int64_t first, int64_t end, const WeightInfo& target, const Pattern& prune_to,
-                               std::optional<float> input_scale, PruneLoss& loss) const {
-  Rows rows = read_rows(first, end);
-  if (!prune_to.is_dense()) loss = prune(rows, prune_to);
-  PackedWeight weight{.info = target, .group_ids = group_ids_};
-  weight.info.n = end - first;
-  add_codes(rows, weight);
-  add_scales(rows, weight);
-  if (target.quant.static_activations)
-    set_input_scale(weight, input_scale ? *input_scale : stored_.input_scale.value());
-  return weight;
+Compressed CodedMatrix::compress(const CompressOptions& options, const WriteSlab& write) const {
+  PackedWeight whole{.info = {info_.n, info_.k, info_.dtype, options.pattern.value(), options.quant},
+                     .group_ids = group_ids_};
+  if (options.quant.static_activations)
+    set_input_scale(whole, options.input_scale ? *options.input_scale : stored_.input_scale.value());
+  const auto make = [&](int64_t first, int64_t end) {
+    Rows rows = read_codes(first, end);
+    const PruneLoss loss = options.prune ? prune(rows, *options.prune) : PruneLoss{};
+    PackedWeight slab = whole;
+    slab.info.n = end - first;
+    const WeightBuilder builder(slab);
+    write_codes(rows, builder);
+    write_scales(rows, builder);
+    return Compressed{builder.weight(), loss};
+  };
+  return compress_in_slabs(whole.info, options, make, write);
 }
 
 }  // namespace nmgen

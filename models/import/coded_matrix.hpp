@@ -1,8 +1,7 @@
 // A weight that its checkpoint has quantised already. Its codes, scales and zero points carry over exactly.
 #pragma once
 
-#include "compress/pruning.hpp"
-#include "models/import/model_tensor.hpp"
+#include "compress/compress.hpp"
 
 namespace nmgen {
 
@@ -35,13 +34,12 @@ class CodedMatrix {
 
   void decode(int64_t first, int64_t end, DType dtype, std::byte* out) const;
 
-  /// Rows of bf16 that are zero where the weight is, which is far quicker than decoding.
-  SharedBytes non_zeros(int64_t first, int64_t end) const;
+  /// Rows of bf16 that are zero where the weight is, which are far quicker than decoding. They point into this.
+  DenseRows non_zeros() const;
 
-  /// The rows as a weight of their own, with the pattern and quant of `target`, which they must fit after any pruning.
-  /// `input_scale` replaces the stored one. Pruning sets `loss`.
-  PackedWeight pack(int64_t first, int64_t end, const WeightInfo& target, const Pattern& prune_to,
-                    std::optional<float> input_scale, PruneLoss& loss) const;
+  /// As `compress`, with the options' pattern and quant, which the codes must fit after any pruning. An input scale
+  /// replaces the stored one.
+  Compressed compress(const CompressOptions& options, const WriteSlab& write) const;
 
  private:
   /// Codes of consecutive rows.
@@ -51,15 +49,15 @@ class CodedMatrix {
     std::vector<int8_t> codes;
   };
 
-  Rows read_rows(int64_t first, int64_t end) const;
+  Rows read_codes(int64_t first, int64_t end) const;
   void read_scalings(int64_t row, std::vector<Scaling>& scalings) const;
   template <class Work>
   void for_each_code(const Rows& rows, Work work) const;
   void decode(const Rows& rows, DType dtype, std::byte* out) const;
-  std::vector<std::byte> non_zeros(const Rows& rows) const;
+  void mark_non_zeros(const Rows& rows, std::byte* out) const;
   PruneLoss prune(Rows& rows, const Pattern& pattern) const;
-  void add_codes(const Rows& rows, PackedWeight& weight) const;
-  void add_scales(const Rows& rows, PackedWeight& weight) const;
+  void write_codes(const Rows& rows, const WeightBuilder& builder) const;
+  void write_scales(const Rows& rows, const WeightBuilder& builder) const;
 
   StoredCodes stored_;
   WeightInfo info_;

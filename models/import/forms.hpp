@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "models/import/coded_matrix.hpp"
+#include "models/import/model_tensor.hpp"
 #include "models/import/quant_config.hpp"
 
 namespace nmgen {

@@ -1,25 +1,9 @@
 #include "models/import/model_tensor.hpp"
 
-#include "formats/safetensors/file.hpp"
-#include "formats/weight/packing.hpp"
-#include "support/parallel.hpp"
-
 namespace nmgen {
 namespace {
 
-constexpr int64_t task_bytes = 1 << 19;
-
 int64_t row_count(const TensorInfo& tensor) { return tensor.shape.size() == 2 ? tensor.shape[0] : 1; }
-
-SharedBytes read_all(int64_t rows, int64_t bytes, const ReadRows& read) {
-  if (bytes == 0) return {};
-  // Left uninitialised, so that each thread faults in its own pages.
-  const std::shared_ptr<std::byte[]> buffer(new std::byte[bytes]);
-  const int64_t row_bytes = bytes / rows;
-  parallel_runs(rows, ceil_div(task_bytes, row_bytes),
-                [&](int64_t first, int64_t end) { read(first, end, buffer.get() + first * row_bytes); });
-  return {{buffer.get(), static_cast<size_t>(bytes)}, buffer};
-}
 
 }  // namespace
 
@@ -34,15 +18,9 @@ ReadRows ModelTensor::rows() const {
 
 SharedBytes ModelTensor::read() const {
   if (form.empty()) return parts.front()->shared();
-  if (!is_transposed) return read_all(row_count(*this), size_in_bytes(), decode);
-  const SharedBytes matrix = read_all(shape[1], size_in_bytes(), decode);
-  return SharedBytes::own(transpose(matrix.bytes, shape[1], shape[0], dtype().value()));
-}
-
-void ModelTensor::write_to(const SafetensorsWriter& writer) const {
-  if (form.empty()) return writer.copy(*parts.front());
-  writer.write(name, 0, read().bytes);
-  release();
+  const int64_t rows = is_transposed ? shape[1] : row_count(*this);
+  const SharedBytes matrix = read_rows(decode, 0, rows, rows == 0 ? 0 : size_in_bytes() / rows);
+  return is_transposed ? SharedBytes::own(transpose(matrix.bytes, rows, shape[0], dtype().value())) : matrix;
 }
 
 int64_t ModelTensor::stored_bytes() const {

@@ -1,22 +1,16 @@
 #pragma once
 
-#include <functional>
-
-#include "formats/safetensors/tensor.hpp"
+#include "formats/weight/packing.hpp"
 
 namespace nmgen {
 
 class CodedMatrix;
-class SafetensorsWriter;
-
-/// Writes the rows from `first` to `end` of a matrix to `out`. Any other tensor is one row. Safe on several threads.
-using ReadRows = std::function<void(int64_t first, int64_t end, std::byte* out)>;
 
 /// A tensor as an ordinary checkpoint would have it, however this one stores it. It points into its checkpoint.
 struct ModelTensor : TensorInfo {
   std::vector<const Tensor*> parts;          ///< What it is made of. The first decides its shard.
   std::string form;                          ///< Such as `GPTQ`. Empty if it is stored as it is.
-  ReadRows decode;                           ///< Empty if it is stored as it is.
+  ReadRows decode;                           ///< Empty if it is stored as it is. A tensor that is no matrix is one row.
   std::shared_ptr<const CodedMatrix> codes;  ///< If it is quantised. They are [n, k], even if this is [k, n].
   bool is_transposed = false;                ///< `decode` gives rows of [n, k] too, and this is [k, n].
 
@@ -24,7 +18,6 @@ struct ModelTensor : TensorInfo {
   ReadRows rows() const;
 
   SharedBytes read() const;
-  void write_to(const SafetensorsWriter& writer) const;
 
   int64_t stored_bytes() const;
 

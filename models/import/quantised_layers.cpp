@@ -148,7 +148,7 @@ class QuantisedLayers {
   /// Libraries decode to the type of 16-bit scales. Scales of fp32 say nothing of the model's own type.
   DType dtype_for(const NumberFormat* scales) {
     if (dtype_) return *dtype_;
-    if (scales != numbers::fp32) return parse_dtype(scales->name);
+    if (scales != numbers::fp32) return dtype_of(scales);
     const std::filesystem::path& config = checkpoint_.config_path();
     if (!config_dtype_) config_dtype_ = config.empty() ? DType::fp32 : config_dtype(config).value_or(DType::fp32);
     return *config_dtype_;

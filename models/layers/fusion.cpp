@@ -148,4 +148,18 @@ std::vector<FusedLayer> fuse_layers(const std::vector<NamedWeight>& layers, cons
   return result;
 }
 
+std::vector<std::vector<std::string>> permutation_sharers(const std::vector<NamedWeight>& pruned) {
+  std::vector<std::vector<std::string>> all;
+  std::set<std::string> paired;
+  for (const NamedWeight& layer : pruned) {
+    all.push_back({layer.name});
+    const auto up = std::ranges::find(pruned, up_projection_of(layer.name), &NamedWeight::name);
+    if (up == pruned.end() || up->info != layer.info) continue;
+    all.back().push_back(up->name);
+    paired.insert(up->name);
+  }
+  std::erase_if(all, [&](const auto& sharers) { return paired.contains(sharers.front()); });
+  return all;
+}
+
 }  // namespace nmgen

@@ -32,4 +32,8 @@ struct FusedLayer : NamedWeight {
 std::vector<FusedLayer> fuse_layers(const std::vector<NamedWeight>& layers, const ConfigTexts& config,
                                     std::optional<bool> fuse);
 
+/// The layers that are searched for one permutation: a gate with its up projection if they are alike, so that they can
+/// run as one kernel, and any other alone. Each info has the pattern to prune to.
+std::vector<std::vector<std::string>> permutation_sharers(const std::vector<NamedWeight>& pruned);
+
 }  // namespace nmgen

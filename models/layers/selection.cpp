@@ -45,21 +45,14 @@ WeightInfo chosen_info(const SourceLayer& layer, const ModelChoice& choice) {
   return info;
 }
 
-WeightRows non_zeros_of(const SourceLayer& layer) {
-  const CodedMatrix* codes = layer.codes();
-  if (codes == nullptr) return layer.rows();
-  return {{layer.info.n, layer.info.k, DType::bf16, {}, layer.info.quant},
-          [codes](int64_t first, int64_t end) { return codes->non_zeros(first, end); }};
-}
-
 void detect_patterns(std::vector<SourceLayer>& layers, const Progress& progress) {
-  int64_t done = 0;
+  StepCounter counter{progress, "Finding patterns", std::ssize(layers)};
   for (SourceLayer& layer : layers) {
-    WeightRows rows = non_zeros_of(layer);
-    layer.info.pattern = rows.info.pattern = detect_pattern(rows, layer.info.dtype);
+    DenseRows rows = layer.codes() != nullptr ? layer.codes()->non_zeros() : layer.rows();
+    layer.info.pattern = rows.info.pattern = detect_pattern(rows, layer.info.dtype, layer.info.quant);
     layer.near_fit = find_near_fit(rows);
     layer.weight->release();
-    if (progress) progress("Finding patterns", ++done, std::ssize(layers));
+    counter.advance();
   }
 }
 
@@ -113,16 +106,13 @@ PruneRule PruneRule::parse(std::string_view text) {
   return {Pattern::parse(text.substr(equals + 1)), std::string(text.substr(0, equals))};
 }
 
-std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
-                                    GlobOptionNames names) {
+std::map<std::string, Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
+                                              GlobOptionNames names) {
   std::stable_partition(rules.begin(), rules.end(), [](const PruneRule& rule) { return rule.is_default(); });
-  std::vector<Pattern> patterns(layers.size());
   std::vector<const PruneRule*> deciders(layers.size());
   for (const PruneRule& rule : rules) {
     for (size_t i = 0; i < layers.size(); ++i) {
-      if (!names_layer(rule.glob, layers[i])) continue;
-      patterns[i] = rule.pattern;
-      deciders[i] = &rule;
+      if (names_layer(rule.glob, layers[i])) deciders[i] = &rule;
     }
     if (!rule.is_default() && std::ranges::count(deciders, &rule) == 0) {
       fail("{} '{}' matches no selected layer; {}", names.prune, rule.glob, glob_advice);
@@ -132,6 +122,10 @@ std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vec
     if (rule.is_default() || std::ranges::count(deciders, &rule) > 0) continue;
     warn(
         fmt::format("{} '{}' decides no layer, since the last glob that matches a layer wins", names.prune, rule.glob));
+  }
+  std::map<std::string, Pattern> patterns;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (deciders[i] != nullptr && !deciders[i]->pattern.is_dense()) patterns[layers[i]] = deciders[i]->pattern;
   }
   return patterns;
 }
@@ -147,19 +141,20 @@ std::string_view usual_reason(const std::string& tensor, bool has_config,
   return {};
 }
 
-SharedBytes SourceLayer::matrix() const {
-  const SharedBytes stored = weight->read();
-  return transposed ? SharedBytes::own(transpose(stored.bytes, info.k, info.n, source_dtype())) : stored;
+DenseRows SourceLayer::rows() const {
+  const WeightInfo source{info.n, info.k, source_dtype()};
+  if (transposed)
+    return {SharedBytes::own(transpose(weight->read().bytes, info.k, info.n, source.dtype)), source, weight->name};
+  return {weight->decode ? SharedBytes{} : weight->read(), source, weight->name, 0, weight->decode};
 }
 
-WeightRows SourceLayer::rows() const {
-  const WeightInfo source{info.n, info.k, source_dtype(), {}, info.quant};
-  if (weight->form.empty() || transposed) return WeightRows::of(matrix(), source);
-  return {source, [read = weight->decode, row_bytes = info.k * size_of(source.dtype)](int64_t first, int64_t end) {
-            std::vector<std::byte> bytes((end - first) * row_bytes);
-            read(first, end, bytes.data());
-            return SharedBytes::own(std::move(bytes));
-          }};
+Compressed SourceLayer::compress(CompressOptions options, const WriteSlab& write) const {
+  options.pattern = info.pattern;
+  options.dtype = info.dtype;
+  options.quant = info.quant;
+  Compressed result = codes() != nullptr ? codes()->compress(options, write) : nmgen::compress(rows(), options, write);
+  weight->release();
+  return result;
 }
 
 LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress) {

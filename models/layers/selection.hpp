@@ -4,6 +4,7 @@
 #include <set>
 
 #include "compress/detection.hpp"
+#include "models/checkpoint/packed_format.hpp"
 #include "models/import/coded_matrix.hpp"
 #include "models/import/source_model.hpp"
 #include "support/parallel.hpp"
@@ -74,10 +75,10 @@ struct PruneRule {
   bool is_default() const { return glob == "*"; }
 };
 
-/// For each layer, the pattern of the last rule that matches it, or else `dense`. A default yields to every other rule,
+/// For each layer that is pruned, the pattern of the last rule that matches it. A default yields to every other rule,
 /// wherever it stands. Throws if another matches no layer, and warns if later ones take all of its layers.
-std::vector<Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
-                                    GlobOptionNames names = {});
+std::map<std::string, Pattern> prune_patterns(std::vector<PruneRule> rules, const std::vector<std::string>& layers,
+                                              GlobOptionNames names = {});
 
 /// It points into its model.
 struct SourceLayer {
@@ -93,11 +94,13 @@ struct SourceLayer {
 
   DType source_dtype() const { return weight->dtype().value(); }
 
-  /// Row-major [n, k] in the source's dtype.
-  SharedBytes matrix() const;
+  /// [n, k] in the source's dtype. Rows that another library has encoded are decoded only as they are sliced.
+  DenseRows rows() const;
 
-  /// The same in runs of rows, which are decoded only as they are read.
-  WeightRows rows() const;
+  /// To the weight that `info` describes, whatever `options` say of its pattern, dtype and quant.
+  Compressed compress(CompressOptions options = {}, const WriteSlab& write = {}) const;
+
+  LayerRecord record() const { return {weight->name, info, bias == nullptr ? "" : bias->name, transposed}; }
 };
 
 struct LayerSelection {

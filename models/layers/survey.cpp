@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "models/checkpoint/packed_format.hpp"
 #include "models/checkpoint/packed_reader.hpp"
 #include "models/import/quant_config.hpp"
 #include "models/layers/architectures.hpp"
@@ -96,15 +95,14 @@ ModelSurvey survey_config(const ModelChoice& choice) {
   });
 }
 
-ModelSurvey survey_packed(const Checkpoint& checkpoint, const ModelChoice& choice) {
-  const PackedReader reader(choice.path);
+ModelSurvey survey_packed(const PackedReader& reader, const ModelChoice& choice) {
   std::vector<NamedWeight> layers;
   for (const std::string& name : reader.layer_names()) {
     layers.push_back({name, reader.info(name), reader.info(name).packed_bytes()});
   }
-  ModelSurvey survey = survey_listed(layers, choice, checkpoint.config_path());
-  for (const SafetensorsFile& shard : checkpoint.shards()) {
-    for (const Tensor* tensor : ordinary_tensors(shard, read_packed_header(shard))) {
+  ModelSurvey survey = survey_listed(layers, choice, reader.checkpoint().config_path());
+  for (const PackedShard& shard : reader.shards()) {
+    for (const Tensor* tensor : shard.ordinary) {
       if (tensor->shape.size() != 2) continue;
       const std::string name = layer_name_of(tensor->name);
       const std::string_view role = special_role(name);
@@ -117,8 +115,8 @@ ModelSurvey survey_packed(const Checkpoint& checkpoint, const ModelChoice& choic
 }
 
 ModelSurvey survey_checkpoint(const ModelChoice& choice, const Progress& progress) {
-  const Checkpoint checkpoint(choice.path);
-  if (is_packed(checkpoint)) return survey_packed(checkpoint, choice);
+  Checkpoint checkpoint(choice.path);
+  if (is_packed(checkpoint)) return survey_packed(PackedReader(std::move(checkpoint)), choice);
   const SourceModel model(checkpoint, choice.dtype);
   return survey_of(select_layers(model, choice, progress), choice, checkpoint.config_path());
 }

@@ -1,54 +1,23 @@
 #include "models/pack/pack_model.hpp"
 
-#include "formats/weight/check.hpp"
+#include "compress/quantise.hpp"
 #include "formats/weight/conversion.hpp"
-#include "models/pack/layer_writer.hpp"
+#include "models/checkpoint/packed_reader.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {
 namespace {
 
-/// The tensors that change. All others are written as an ordinary checkpoint has them.
-struct Changes {
-  std::map<const ModelTensor*, const SourceLayer*> weights;
-  std::map<const ModelTensor*, DType> biases;
+namespace fs = std::filesystem;
+
+struct LayerJob {
+  SourceLayer* layer = nullptr;
+  CompressOptions options;
+  LayerReport report;
 };
 
-Changes changes_for(std::span<const SourceLayer> layers, std::optional<DType> dtype) {
-  Changes changes;
-  for (const SourceLayer& layer : layers) {
-    changes.weights[layer.weight] = &layer;
-    if (layer.bias != nullptr && dtype) changes.biases[layer.bias] = *dtype;
-  }
-  return changes;
-}
-
-SafetensorsWriter start_shard(CheckpointWriter& output, const SourceModel& model, const SafetensorsFile& shard,
-                              const Changes& changes) {
-  PackedHeader header{.source_metadata = model.metadata_of(shard)};
-  std::vector<TensorInfo> tensors;
-  for (const ModelTensor* tensor : model.tensors_of(shard)) {
-    if (changes.weights.contains(tensor)) {
-      const LayerRecord& record = header.layers.emplace_back(record_of(*changes.weights.at(tensor)));
-      for (const WeightPart& part : record.parts()) tensors.push_back({part.name, part.type, part.shape});
-    } else {
-      const bool converts = changes.biases.contains(tensor);
-      tensors.push_back(
-          {tensor->name, converts ? tensor_type(changes.biases.at(tensor)) : tensor->type, tensor->shape});
-    }
-  }
-  return output.add_shard(shard, tensors, with_blank_checksums(to_metadata(header), tensors));
-}
-
-/// A loader casts the other parameters to the config's dtype too. Masks may well become infinite.
-void require_fp16_range(const SourceModel& model, const Changes& changes) {
-  for (const auto& [name, tensor] : model.tensors()) {
-    const bool is_cast = tensor.dtype().value_or(DType::fp16) != DType::fp16 && !changes.weights.contains(&tensor);
-    if (!is_cast || name.find("mask") != std::string::npos) continue;
-    convert_tensor(tensor, tensor.read(), DType::fp16);
-    tensor.release();
-  }
-}
+/// By the layer's name.
+using Jobs = std::map<std::string, LayerJob>;
 
 /// Throws if there are none.
 LayerSelection selected_layers(const SourceModel& model, const PackOptions& options, const Progress& progress) {
@@ -85,64 +54,127 @@ void skip_dense_layers(const Checkpoint& source, LayerSelection& selection) {
   }
 }
 
-void write_layer(const Checkpoint& source, const LayerRecord& record, const SafetensorsWriter& writer) {
-  const PackedWeight weight = find_packed_weight(source, record);
-  check_weight(weight, fmt::format("{}: layer {}", source.path().string(), layer_name_of(record.tensor)));
-  std::vector<std::byte> dense = unpack_weight(weight);
-  if (record.transposed) dense = transpose(dense, record.info.n, record.info.k, record.info.dtype);
-  writer.write(record.tensor, 0, dense);
-  for (const WeightPart& part : record.parts()) source.find(part.name)->release();
+void search_for_permutation(const std::vector<std::string>& sharers, Jobs& jobs) {
+  std::vector<DenseRows> weights;
+  for (const std::string& name : sharers) {
+    const LayerJob& job = jobs.at(name);
+    with_context(name, [&] { require_permutable(job.layer->info.quant); });
+    DenseRows& rows = weights.emplace_back(job.layer->rows());
+    if (rows.decode) rows = rows.slice(0, rows.info.n);  // The search reads them many times.
+    rows.info.pattern = job.options.prune.value();
+  }
+  const FoundPermutation found = search_permutation(weights);
+  for (size_t i = 0; i < sharers.size(); ++i) {
+    LayerJob& job = jobs.at(sharers[i]);
+    job.options.permutation = found.permutation;
+    job.report.permuting = found.kept[i];
+    job.layer->info.permuted = !found.permutation.empty();
+    job.layer->weight->release();
+  }
 }
 
-WriteSummary write_unpacked(const Checkpoint& source, const std::filesystem::path& output, const Progress& progress) {
-  const Checksums checksums(source);
-  CheckpointWriter checkpoint(source, output, {});
-  int64_t done = 0;
-  const auto advance = [&](int64_t tensors) {
-    if (progress) progress("Unpacking", done += tensors, std::ssize(source.tensors()));
-  };
-  for (const SafetensorsFile& shard : source.shards()) {
-    const PackedHeader header = read_packed_header(shard);
-    checksums.verify(shard);
-    const std::vector<const Tensor*> copied = ordinary_tensors(shard, header);
-    std::vector<TensorInfo> tensors;
-    tensors.reserve(header.layers.size() + copied.size());
-    for (const LayerRecord& record : header.layers) tensors.push_back(record.dense());
-    for (const Tensor* tensor : copied) tensors.push_back({tensor->name, tensor->type, tensor->shape});
+/// Applies the rules of pruning and any search, and leaves only the layers that will be packed, with their final infos.
+Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOptions& options,
+               const Progress& progress) {
+  std::vector<std::string> names(selection.layers.size());
+  std::ranges::transform(selection.layers, names.begin(), &SourceLayer::name);
+  const std::map<std::string, Pattern> prunes = prune_patterns(options.prune, names);
+  for (SourceLayer& layer : selection.layers) {
+    if (prunes.contains(layer.name)) layer.info.pattern = options.model.pattern.value_or(prunes.at(layer.name));
+  }
+  skip_dense_layers(source, selection);
 
-    const SafetensorsWriter writer = checkpoint.add_shard(shard, std::move(tensors), header.source_metadata);
-    for (const LayerRecord& record : header.layers) {
-      write_layer(source, record, writer);
-      advance(std::ssize(record.parts()));
+  Jobs jobs;
+  std::vector<NamedWeight> pruned;
+  for (SourceLayer& layer : selection.layers) {
+    LayerJob& job = jobs[layer.name] = {&layer, {.input_scale = options.input_scale}, {layer.name}};
+    if (!prunes.contains(layer.name)) continue;
+    job.options.prune = pruned.emplace_back(NamedWeight{layer.name, layer.info}).info.pattern = prunes.at(layer.name);
+  }
+  if (!options.permute) return jobs;
+  const auto searches = permutation_sharers(pruned);
+  StepCounter counter{progress, "Permuting", std::ssize(searches)};
+  for (const std::vector<std::string>& sharers : searches) {
+    search_for_permutation(sharers, jobs);
+    counter.advance();
+  }
+  return jobs;
+}
+
+OutputPiece packed_piece(LayerJob& job) {
+  const std::vector<WeightPart> parts = job.layer->record().parts();
+  return {{parts.begin(), parts.end()}, [&job, parts](const SafetensorsWriter& writer) {
+            const Compressed result =
+                job.layer->compress(job.options, [&](int64_t first_row, const PackedWeight& slab) {
+                  for (const WeightPart& part : parts) {
+                    if (part.is_written_from(first_row))
+                      writer.write(part.name, part.offset_of(first_row), (slab.*part.bytes).bytes);
+                  }
+                });
+            if (job.options.prune) job.report.pruning = result.pruning;
+            if (!job.layer->info.quant.is_none() && job.layer->codes() == nullptr)
+              job.report.quantising = result.quantising;
+          }};
+}
+
+/// The tensor as an ordinary checkpoint has it, in `dtype` if one is given.
+OutputPiece plain_piece(const ModelTensor& tensor, std::optional<DType> dtype = {}) {
+  return {{{tensor.name, dtype ? tensor_type(*dtype) : tensor.type, tensor.shape}},
+          [&tensor, dtype](const SafetensorsWriter& writer) {
+            if (tensor.form.empty() && !dtype) return writer.copy(*tensor.parts.front());
+            writer.write(tensor.name, 0, (dtype ? convert_tensor(tensor, tensor.read(), *dtype) : tensor.read()).bytes);
+            tensor.release();
+          }};
+}
+
+/// A loader casts the other parameters to the config's dtype too. Masks may well become infinite.
+void require_fp16_range(const SourceModel& model, const std::map<const ModelTensor*, LayerJob*>& weights) {
+  for (const auto& [name, tensor] : model.tensors()) {
+    const bool is_cast = tensor.dtype().value_or(DType::fp16) != DType::fp16 && !weights.contains(&tensor);
+    if (!is_cast || name.find("mask") != std::string::npos) continue;
+    convert_tensor(tensor, tensor.read(), DType::fp16);
+    tensor.release();
+  }
+}
+
+OutputPiece unpacked_piece(const PackedReader& source, const LayerRecord& record) {
+  return {{record.dense()},
+          [&](const SafetensorsWriter& writer) {
+            std::vector<std::byte> dense = unpack_weight(source.weight(layer_name_of(record.tensor)));
+            if (record.transposed) dense = transpose(dense, record.info.n, record.info.k, record.info.dtype);
+            writer.write(record.tensor, 0, dense);
+            for (const WeightPart& part : record.parts()) source.checkpoint().find(part.name)->release();
+          },
+          std::ssize(record.parts())};
+}
+
+WriteSummary write_unpacked(const PackedReader& source, const fs::path& output, const Progress& progress) {
+  CheckpointWriter checkpoint(source.checkpoint(), output, {});
+  StepCounter counter{progress, "Unpacking", std::ssize(source.checkpoint().tensors())};
+  for (const PackedShard& shard : source.shards()) {
+    source.verify(shard);
+    std::vector<OutputPiece> pieces;
+    for (const LayerRecord& record : shard.header.layers) pieces.push_back(unpacked_piece(source, record));
+    for (const Tensor* tensor : shard.ordinary) {
+      pieces.push_back({{*tensor}, [tensor](const SafetensorsWriter& writer) { writer.copy(*tensor); }});
     }
-    for (const Tensor* tensor : copied) {
-      writer.copy(*tensor);
-      advance(1);
-    }
-    writer.finish();
+    checkpoint.write_shard(*shard.file, shard.header.source_metadata, pieces, counter);
   }
   return checkpoint.commit();
 }
 
-WriteSummary write_decoded(const Checkpoint& source, const std::filesystem::path& output, const Progress& progress) {
+WriteSummary write_decoded(const Checkpoint& source, const fs::path& output, const Progress& progress) {
   const SourceModel model(source);
   if (!model.is_encoded()) {
     fail("{} is not a packed model, nor masked, compressed or quantised; it needs no unpacking",
          source.path().string());
   }
   CheckpointWriter checkpoint(source, output, {.decodes = true});
-  int64_t done = 0;
+  StepCounter counter{progress, "Unpacking", std::ssize(model.tensors())};
   for (const SafetensorsFile& shard : source.shards()) {
-    const std::vector<const ModelTensor*> tensors = model.tensors_of(shard);
-    std::vector<TensorInfo> infos;
-    infos.reserve(tensors.size());
-    for (const ModelTensor* tensor : tensors) infos.push_back({tensor->name, tensor->type, tensor->shape});
-    const SafetensorsWriter writer = checkpoint.add_shard(shard, std::move(infos), model.metadata_of(shard));
-    for (const ModelTensor* tensor : tensors) {
-      tensor->write_to(writer);
-      if (progress) progress("Unpacking", ++done, std::ssize(model.tensors()));
-    }
-    writer.finish();
+    std::vector<OutputPiece> pieces;
+    for (const ModelTensor* tensor : model.tensors_of(shard)) pieces.push_back(plain_piece(*tensor));
+    checkpoint.write_shard(shard, model.metadata_of(shard), pieces, counter);
   }
   return checkpoint.commit();
 }
@@ -159,46 +191,44 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   if (is_packed(source)) fail("{} is packed already; unpack it first", source.path().string());
   const SourceModel model(source, options.model.dtype);
   CheckpointWriter output(source, options.output, {.is_packed = true, .decodes = model.is_encoded()});
-  LayerSelection selection = selected_layers(model, options, progress);
-  const ModelPruning pruning = plan_pruning(selection.layers, options, progress);
-  skip_dense_layers(source, selection);
-  for (const SourceLayer& layer : selection.layers) model.require_no_other_parts(layer.name);
-  const Changes changes = changes_for(selection.layers, options.model.dtype);
-  if (options.model.dtype == DType::fp16 && source.is_folder()) require_fp16_range(model, changes);
 
-  std::map<const ModelTensor*, LayerLosses> losses;
-  int64_t done = 0;
-  for (const SafetensorsFile& shard : source.shards()) {
-    const SafetensorsWriter writer = start_shard(output, model, shard, changes);
-    for (const ModelTensor* tensor : model.tensors_of(shard)) {
-      if (changes.weights.contains(tensor)) {
-        const SourceLayer& layer = *changes.weights.at(tensor);
-        losses[tensor] = write_layer(layer, pruning.at(layer.name), options.input_scale, writer);
-      } else if (changes.biases.contains(tensor)) {
-        writer.write(tensor->name, 0, convert_tensor(*tensor, tensor->read(), changes.biases.at(tensor)).bytes);
-      } else {
-        tensor->write_to(writer);
-      }
-      if (progress) progress("Packing", ++done, std::ssize(model.tensors()));
-    }
-    fill_checksums(writer);
-    writer.finish();
-  }
-  PackReport report{survey_of(selection), output.commit(options.model.dtype)};
+  LayerSelection selection = selected_layers(model, options, progress);
+  Jobs jobs = plan_jobs(source, selection, options, progress);
+
+  std::map<const ModelTensor*, LayerJob*> weights;
+  std::set<const ModelTensor*> biases;
   for (const SourceLayer& layer : selection.layers) {
-    const bool was_rounded = !layer.info.quant.is_none() && layer.codes() == nullptr;
-    if (was_rounded) report.losses.push_back({layer.name, losses.at(layer.weight).quantising.relative()});
-    if (!pruning.at(layer.name).pattern.is_dense())
-      report.pruned.push_back({layer.name, losses.at(layer.weight).pruning});
-    if (const auto& kept = pruning.at(layer.name).kept) report.kept.push_back({layer.name, *kept});
+    model.require_no_other_parts(layer.name);
+    weights[layer.weight] = &jobs.at(layer.name);
+    biases.insert(layer.bias);
   }
+  const std::optional<DType> dtype = options.model.dtype;
+  if (dtype == DType::fp16 && source.is_folder()) require_fp16_range(model, weights);
+
+  StepCounter counter{progress, "Packing", std::ssize(model.tensors())};
+  for (const SafetensorsFile& shard : source.shards()) {
+    PackedHeader header{.source_metadata = model.metadata_of(shard)};
+    std::vector<OutputPiece> pieces;
+    for (const ModelTensor* tensor : model.tensors_of(shard)) {
+      if (const auto found = weights.find(tensor); found != weights.end()) {
+        header.layers.push_back(found->second->layer->record());
+        pieces.push_back(packed_piece(*found->second));
+      } else {
+        pieces.push_back(plain_piece(*tensor, biases.contains(tensor) ? dtype : std::nullopt));
+      }
+    }
+    output.write_shard(shard, to_metadata(header), pieces, counter);
+  }
+
+  PackReport report{survey_of(selection), output.commit(dtype)};
+  for (const SourceLayer& layer : selection.layers) report.layers.push_back(jobs.at(layer.name).report);
   return report;
 }
 
-WriteSummary unpack_model(const std::filesystem::path& packed, const std::filesystem::path& output,
-                          const Progress& progress) {
-  const Checkpoint source(packed);
-  return is_packed(source) ? write_unpacked(source, output, progress) : write_decoded(source, output, progress);
+WriteSummary unpack_model(const fs::path& packed, const fs::path& output, const Progress& progress) {
+  Checkpoint source(packed);
+  return is_packed(source) ? write_unpacked(PackedReader(std::move(source)), output, progress)
+                           : write_decoded(source, output, progress);
 }
 
 }  // namespace nmgen

@@ -14,27 +14,18 @@ struct PackOptions {
   bool permute = false;              ///< First looks for an order of each layer's inputs in which pruning keeps more.
 };
 
-struct LayerLoss {
+/// What packing cost one layer. Each is absent if that step was not taken.
+struct LayerReport {
   std::string name;
-  double loss = 0;  ///< What quantising changed, as a fraction of the pruned weight in the Frobenius norm.
-};
-
-struct PrunedLayer {
-  std::string name;
-  PruneLoss loss;
-};
-
-struct LayerKept {
-  std::string name;
-  KeptMagnitude kept;
+  std::optional<KeptMagnitude> permuting = {};
+  std::optional<PruneLoss> pruning = {};
+  std::optional<Loss> quantising = {};  ///< Of the pruned weight.
 };
 
 struct PackReport {
   ModelSurvey survey;  ///< Its layers are those that were packed.
   WriteSummary summary;
-  std::vector<PrunedLayer> pruned;
-  std::vector<LayerLoss> losses;  ///< Of the layers that were quantised here.
-  std::vector<LayerKept> kept;    ///< Of the layers whose permutation was searched for.
+  std::vector<LayerReport> layers;
 };
 
 /// Throws, and writes nothing, if no layer would be packed.

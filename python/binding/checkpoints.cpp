@@ -9,7 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "models/pack/layer_writer.hpp"
+#include "models/layers/selection.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
 
@@ -32,11 +32,11 @@ class SourceReader {
   std::vector<LayerRecord> records() const {
     std::vector<LayerRecord> records;
     records.reserve(layers_.size());
-    for (const auto& [name, layer] : layers_) records.push_back(record_of(layer));
+    for (const auto& [name, layer] : layers_) records.push_back(layer.record());
     return records;
   }
 
-  PackedWeight pack(const std::string& tensor) const { return pack_layer(layers_.at(tensor)); }
+  PackedWeight pack(const std::string& tensor) const { return layers_.at(tensor).compress().weight; }
 
   /// The tensors that are no layer's weight and are stored as they are, by their shard.
   std::map<fs::path, std::vector<std::string>> stored_tensors() const {

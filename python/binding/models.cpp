@@ -10,7 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "formats/weight/activation.hpp"
-#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_reader.hpp"
 #include "models/import/forms.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/names.hpp"
@@ -51,20 +51,23 @@ std::map<std::string, std::string> patterns_by_layer(const std::vector<std::pair
   rules.reserve(given.size());
   for (const auto& [glob, pattern] : given) rules.push_back({Pattern::parse(pattern), glob});
   std::map<std::string, std::string> patterns;
-  for (size_t i = 0; const Pattern& pattern : prune_patterns(rules, layers, argument_names)) {
-    if (!pattern.is_dense()) patterns[layers[i]] = pattern.text();
-    ++i;
-  }
+  for (const auto& [layer, pattern] : prune_patterns(rules, layers, argument_names)) patterns[layer] = pattern.text();
   return patterns;
 }
 
-/// For each kernel: the names of its layers, its activation, and whether it is gated.
-auto fused(const std::map<std::string, WeightInfo>& infos, const ConfigTexts& config, std::optional<bool> fuse) {
+using Infos = std::map<std::string, WeightInfo>;
+
+std::vector<NamedWeight> layers_of(const Infos& infos) {
   std::vector<NamedWeight> layers;
   layers.reserve(infos.size());
   for (const auto& [name, info] : infos) layers.push_back({name, info});
+  return layers;
+}
+
+/// For each kernel: the names of its layers, its activation, and whether it is gated.
+auto fused(const Infos& infos, const ConfigTexts& config, std::optional<bool> fuse) {
   std::vector<std::tuple<std::vector<std::string>, std::string_view, bool>> kernels;
-  for (const FusedLayer& layer : fuse_layers(layers, config, fuse)) {
+  for (const FusedLayer& layer : fuse_layers(layers_of(infos), config, fuse)) {
     kernels.emplace_back(layer.sources, name_of(layer.epilogue.activation), layer.epilogue.gated);
   }
   return kernels;
@@ -72,16 +75,13 @@ auto fused(const std::map<std::string, WeightInfo>& infos, const ConfigTexts& co
 
 /// The layers in each shard, checked against their tensors' types and shapes. Every tensor's checksum is verified.
 std::map<fs::path, std::vector<LayerRecord>> read_records(const fs::path& path) {
-  const Checkpoint checkpoint(path);
-  const Checksums checksums(checkpoint);
+  const PackedReader reader(path);
   ModelTensors others;
   std::map<fs::path, std::vector<LayerRecord>> records;
-  for (const SafetensorsFile& shard : checkpoint.shards()) {
-    const PackedHeader header = read_packed_header(shard);
-    records[shard.path] = header.layers;
-    for (const Tensor* tensor : ordinary_tensors(shard, header)) others.emplace(tensor->name, ModelTensor{*tensor});
-    for (const LayerRecord& record : records[shard.path]) find_packed_weight(checkpoint, record);
-    checksums.verify(shard);
+  for (const PackedShard& shard : reader.shards()) {
+    reader.verify(shard);
+    records[shard.file->path] = shard.header.layers;
+    for (const Tensor* tensor : shard.ordinary) others.emplace(tensor->name, ModelTensor{*tensor});
   }
   with_context(path.string(), [&] { refuse_stray_parts(others); });
   return records;
@@ -111,6 +111,7 @@ void bind_models(nb::module_& module) {
   module.def("reasons_to_skip", reasons_to_skip);
   module.def("prune_patterns", patterns_by_layer);
   module.def("up_projection_of", up_projection_of);
+  module.def("permutation_sharers", [](const Infos& infos) { return permutation_sharers(layers_of(infos)); });
   module.def("fuse_layers", fused, nb::arg(), nb::arg(), nb::arg().none());
   module.def("read_records", read_records, WithoutGil());
   module.def("packed_metadata", packed_metadata);

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "compress/activations.hpp"
+#include "compress/compress.hpp"
 #include "compress/detection.hpp"
 #include "compress/permutation_search.hpp"
 #include "compress/pruning.hpp"
@@ -36,8 +37,6 @@ std::span<const std::byte> span_of(const BytesIn& tensor, int64_t expected, std:
   return std::as_bytes(bytes);
 }
 
-SharedBytes copy_of(std::span<const std::byte> bytes) { return SharedBytes::own({bytes.begin(), bytes.end()}); }
-
 /// The tensor shares the bytes, which must be in a vector and not in a read-only file.
 BytesOut tensor_of(const SharedBytes& shared) {
   const nb::gil_scoped_acquire gil;
@@ -61,16 +60,41 @@ auto describe_parts(const WeightInfo& info) {
   return parts;
 }
 
+DenseRows rows_of(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
+  return {{span_of(dense, info.dense_bytes(), name)}, info, name};
+}
+
 std::string detect(const BytesIn& dense, const WeightInfo& info) {
-  return detect_pattern(span_of(dense, info.dense_bytes(), "the weight"), info, info.dtype).text();
+  return detect_pattern(rows_of(dense, info, "the weight"), info.dtype, info.quant).text();
 }
 
 PackedWeight pack(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
-  return pack_weight(span_of(dense, info.dense_bytes(), name), info, name);
+  return pack_rows(rows_of(dense, info, name), occupied_grains);
 }
 
 PackedWeight prune(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
-  return prune_weight(span_of(dense, info.dense_bytes(), name), info, name);
+  return pack_rows(rows_of(dense, info, name), largest_grains);
+}
+
+using OptionalText = std::optional<std::string_view>;
+
+/// With what pruning removed, and the relative loss of quantising. `info` gives the matrix's shape and dtype.
+auto compressed(const BytesIn& dense, const WeightInfo& info, std::string_view name, const Permutation& permutation,
+                OptionalText prune_to, const std::optional<BytesIn>& scores, OptionalText pattern, OptionalText dtype,
+                std::string_view quant, std::optional<float> input_scale) {
+  CompressOptions options{.permutation = permutation, .input_scale = input_scale};
+  Permutation sorted = permutation;
+  std::ranges::sort(sorted);
+  if (!sorted.empty() && sorted != identity_permutation(info.k)) {
+    fail("the permutation of {} must name each of its {} columns once", name, info.k);
+  }
+  if (prune_to) options.prune = Pattern::parse(*prune_to);
+  if (scores) options.scores = rows_of(*scores, {info.n, info.k, DType::fp32}, name);
+  if (pattern) options.pattern = Pattern::parse(*pattern);
+  options.dtype = dtype ? parse_dtype(*dtype) : info.dtype;
+  options.quant = Quant::parse(quant, *options.dtype);
+  const Compressed result = compress(rows_of(dense, info, name), options);
+  return std::tuple(result.weight, result.pruning, result.quantising.relative());
 }
 
 /// `pruned` came from `dense`, and is neither converted nor quantised yet.
@@ -84,8 +108,7 @@ PruneLoss prune_loss(const BytesIn& dense, const PackedWeight& pruned) {
 auto search(const std::vector<std::tuple<BytesIn, WeightInfo, std::string>>& matrices) {
   std::vector<DenseRows> weights;
   weights.reserve(matrices.size());
-  for (const auto& [dense, info, name] : matrices)
-    weights.push_back({span_of(dense, info.dense_bytes(), name), info, name});
+  for (const auto& [dense, info, name] : matrices) weights.push_back(rows_of(dense, info, name));
   FoundPermutation found = search_permutation(weights);
   std::vector<std::pair<double, double>> kept;
   kept.reserve(found.kept.size());
@@ -113,7 +136,7 @@ bool always_stages_x(const WeightInfo& info) {
 PackedWeight of_parts(const std::vector<BytesIn>& tensors, const WeightInfo& info, std::string_view name) {
   PackedWeight weight{info};
   for (size_t index = 0; const WeightPart& part : parts_of(info)) {
-    weight.*part.bytes = copy_of(span_of(tensors.at(index++), part.size_in_bytes(), name));
+    weight.*part.bytes = SharedBytes::copy_of(span_of(tensors.at(index++), part.size_in_bytes(), name));
   }
   check_weight(weight, name);
   return weight;
@@ -233,9 +256,13 @@ void bind_weights(nb::module_& module) {
       .def_static("between", prune_loss, WithoutGil())
       .def("add", &PruneLoss::add)
       .def_prop_ro("share_removed", &PruneLoss::share_removed)
-      .def_prop_ro("error", &PruneLoss::error);
+      .def_prop_ro("error", [](const PruneLoss& loss) { return loss.relative(); });
   module.attr("LARGE_PRUNING_ERROR") = PruneLoss::large_error;
 
+  module.def("compress", compressed, nb::arg(), nb::arg(), nb::arg(), nb::arg("permutation") = Permutation{},
+             nb::arg("prune") = nb::none(), nb::arg("scores") = nb::none(), nb::arg("pattern") = nb::none(),
+             nb::arg("dtype") = nb::none(), nb::arg("quant") = "none", nb::arg("input_scale") = nb::none(),
+             WithoutGil());
   module.def("detect_pattern", detect, WithoutGil());
   module.def("search_permutation", search, WithoutGil());
   module.attr("OUTLIER_THRESHOLD") = outlier_threshold;

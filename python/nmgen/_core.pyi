@@ -178,6 +178,20 @@ class SourceReader:
 
 def add_library_folder(folder: str, /) -> None: ...
 def number_formats() -> dict[str, NumberFormat]: ...
+def compress(
+    dense: Tensor,
+    info: WeightInfo,
+    name: str,
+    /,
+    permutation: Sequence[int] = (),
+    prune: str | None = None,
+    scores: Tensor | None = None,
+    pattern: str | None = None,
+    dtype: str | None = None,
+    quant: str = "none",
+    input_scale: float | None = None,
+) -> tuple[PackedWeight, PruneLoss, float]: ...
+def permutation_sharers(pruned: Mapping[str, WeightInfo], /) -> list[list[str]]: ...
 def detect_pattern(dense: Tensor, info: WeightInfo, /) -> str: ...
 def reasons_to_skip(
     known: Mapping[str, str], has_config: bool, only: Sequence[str], skip: Sequence[str], /

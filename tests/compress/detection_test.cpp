@@ -10,7 +10,7 @@ using namespace nmgen;
 namespace {
 
 std::string detected(const std::vector<std::byte>& dense, int64_t n, int64_t k, DType dtype = DType::bf16) {
-  return detect_pattern(dense, {n, k, dtype}, dtype).text();
+  return detect_pattern({{dense}, {n, k, dtype}}, dtype).text();
 }
 
 std::string detected(std::string_view pattern, int64_t n, int64_t k) {
@@ -49,7 +49,7 @@ TEST_CASE("an unstructured weight gets an N:M that it fits") {
   std::ranges::replace_if(
       values, [](float value) { return value < 1.3F; }, 0.0F);
   const auto dense = from_floats(values, DType::fp32);
-  Pattern pattern = detect_pattern(dense, {200, 640}, DType::fp32);
+  Pattern pattern = detect_pattern({{dense}, {200, 640}}, DType::fp32);
   CHECK(pattern.group == 64);
   CHECK(unpack_weight(pack_weight(dense, {200, 640, DType::fp32, pattern}, "w")) == dense);
   --pattern.keep;

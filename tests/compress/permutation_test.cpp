@@ -22,7 +22,7 @@ using Floats = std::vector<float>;
 
 FoundPermutation search(const Floats& values, int64_t k, std::string_view pattern) {
   const DenseRows rows{
-      std::as_bytes(std::span(values)), {std::ssize(values) / k, k, DType::fp32, Pattern::parse(pattern)}, "w"};
+      {std::as_bytes(std::span(values))}, {std::ssize(values) / k, k, DType::fp32, Pattern::parse(pattern)}, "w"};
   return search_permutation({&rows, 1});
 }
 
@@ -35,8 +35,9 @@ double magnitude(const Floats& values) {
 double kept_fraction(const Floats& values, const Permutation& order, std::string_view pattern) {
   const WeightInfo info{std::ssize(values) / std::ssize(order), std::ssize(order), DType::fp32,
                         Pattern::parse(pattern)};
-  const auto permuted = permute_columns(std::as_bytes(std::span(values)), info.dtype, order);
-  return magnitude(to_floats(unpack_weight(prune_weight(permuted, info, "w")), info.dtype)) / magnitude(values);
+  const DenseRows rows{{std::as_bytes(std::span(values))}, info, "w"};
+  const PackedWeight kept = compress(rows, {.permutation = order, .prune = info.pattern}).weight;
+  return magnitude(to_floats(kept.values.bytes, info.dtype)) / magnitude(values);
 }
 
 struct PermutedFile {
@@ -111,7 +112,8 @@ TEST_CASE("a permuted weight unpacks, multiplies, converts and slices in the cal
   const Permutation order = permutation_of(weight);
   REQUIRE(!std::ranges::is_sorted(order));
   const std::vector<std::byte> dense = unpack_weight(weight);
-  CHECK((permute_columns(dense, info.dtype, order) == unpack_weight(with_permutation(weight, {}))));
+  const DenseRows stored = DenseRows{{dense}, info}.permuted(order).slice(0, info.n);
+  CHECK((copy_of(stored.values.bytes) == unpack_weight(with_permutation(weight, {}))));
 
   const Floats x = random_floats(2 * info.k, 2);
   const auto found = linear_reference(weight, {.x = x}).values;

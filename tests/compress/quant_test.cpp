@@ -149,7 +149,7 @@ TEST_CASE("rounding keeps zeros exact under every quant and pattern, and reports
     const auto [weight, loss] = quantised(matrix, info_of(131, 333, pattern, text));
     check_weight(weight, "w");
     const Floats values = decoded(weight);
-    QuantLoss found;
+    Loss found;
     int moved_zeros = 0;
     for (size_t i = 0; i < values.size(); ++i) {
       found.add({std::pow(values[i] - matrix[i], 2), std::pow(matrix[i], 2)});
@@ -264,9 +264,9 @@ TEST_CASE("packing in slabs gives what quantising the whole layer gives") {
     const PackReport report =
         pack_model({{.path = folder / "source", .quant = text}, folder / "packed", {{info.pattern}}, input_scale});
     const Quantised whole =
-        quantise(prune_weight(tensor.bytes, without_quant(info), "w"), info.quant, {"w", input_scale});
+        quantise(pack_rows({{tensor.bytes}, without_quant(info), "w"}, largest_grains), info.quant, {"w", input_scale});
     CHECK(is_same(PackedReader(folder / "packed").layer("fc").weight, whole.weight));
-    CHECK(std::abs(report.losses.at(0).loss - whole.loss.relative()) < 1e-12);
+    CHECK(std::abs(report.layers.at(0).quantising->relative() - whole.loss.relative()) < 1e-12);
   }
 }
 

@@ -30,7 +30,8 @@ PackedWeight packed(const Floats& values, const WeightInfo& info) {
 }
 
 Floats pruned(const Floats& values, const WeightInfo& info) {
-  return to_floats(unpack_weight(prune_weight(from_floats(values, info.dtype), info, "w")), info.dtype);
+  return to_floats(unpack_weight(pack_rows({{from_floats(values, info.dtype)}, info, "w"}, largest_grains)),
+                   info.dtype);
 }
 
 std::vector<int> position_bytes(const PackedWeight& weight) {
@@ -84,7 +85,7 @@ TEST_CASE("weights of any size, pattern and dtype pack and unpack bit for bit") 
   const PackedWeight weight = random_weight(info, 5);
   check_positions(weight, "w");
   const std::vector<std::byte> dense = unpack_weight(weight);
-  for (const PackedWeight& again : {pack_weight(dense, info, "w"), prune_weight(dense, info, "w")}) {
+  for (const PackedWeight& again : {pack_weight(dense, info, "w"), pack_rows({{dense}, info, "w"}, largest_grains)}) {
     CHECK(std::ranges::equal(again.values.bytes, weight.values.bytes));
     CHECK(std::ranges::equal(again.positions.bytes, weight.positions.bytes));
   }

@@ -151,7 +151,8 @@ TEST_CASE_METHOD(Files, "only pruning removes a weight, and a wider pattern may 
   const Pattern prune = Pattern::parse(GENERATE("2:4", "1:4", "1:4/3x1"));
   pack_model({{.path = source, .pattern = Pattern{2, 4}}, packed, {{prune}}});
   CHECK(PackedReader(packed).info("fc").pattern == Pattern{2, 4});
-  CHECK((matrix("fc") == unpack_weight(prune_weight(dense.bytes, {700, 1000, DType::bf16, prune}, "fc"))));
+  CHECK((matrix("fc") ==
+         unpack_weight(pack_rows({{dense.bytes}, {700, 1000, DType::bf16, prune}, "fc"}, largest_grains))));
 }
 
 TEST_CASE_METHOD(Files, "a dtype converts the packed layers, their biases and the config, and nothing else") {
@@ -278,9 +279,9 @@ TEST_CASE_METHOD(Files, "pruning's loss is that of the source's values, whatever
   put_checkpoint(source, {float_tensor("fc.weight", {600, 1024}, values), weight_tensor("fits.weight", 8, 64)});
   const std::string quant = GENERATE("none", "w4a16", "w8a16-int8,tensor");
   const PackReport report = pack_model({{.path = source, .dtype = DType::fp16, .quant = quant}, packed, {{{2, 4}}}});
-  REQUIRE(report.pruned.size() == 2);
-  CHECK(report.pruned[0].loss.share_removed() == 1.0 / 3);
-  CHECK(std::abs(report.pruned[0].loss.error() - 1.0 / 9) < 1e-12);
-  CHECK(report.pruned[1].loss.share_removed() == 0);
-  CHECK(report.pruned[1].loss.error() == 0);
+  REQUIRE(report.layers.size() == 2);
+  CHECK(report.layers[0].pruning->share_removed() == 1.0 / 3);
+  CHECK(std::abs(report.layers[0].pruning->relative() - 1.0 / 9) < 1e-12);
+  CHECK(report.layers[1].pruning->share_removed() == 0);
+  CHECK(report.layers[1].pruning->relative() == 0);
 }

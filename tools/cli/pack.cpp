@@ -22,15 +22,16 @@ void print_summary(std::string_view action, const std::filesystem::path& output,
 
 std::string percent(double fraction) { return fmt::format("{:.2f}%", 100 * fraction); }
 
-void print_pruned(const std::vector<PrunedLayer>& layers) {
+void print_pruned(const std::vector<LayerReport>& layers) {
   Table table({{"pruned"}, {"weights removed", Table::Align::right}, {"error", Table::Align::right}});
   const auto add_row = [&](const std::string& name, const PruneLoss& loss) {
-    table.add_row({name, percent(loss.share_removed()), percent(loss.error())});
+    table.add_row({name, percent(loss.share_removed()), percent(loss.relative())});
   };
   PruneLoss total;
-  for (const auto& [name, loss] : layers) {
-    add_row(name, loss);
-    total.add(loss);
+  for (const LayerReport& layer : layers) {
+    if (!layer.pruning) continue;
+    add_row(layer.name, *layer.pruning);
+    total.add(*layer.pruning);
   }
   add_row("total", total);
   fmt::print(
@@ -40,8 +41,9 @@ void print_pruned(const std::vector<PrunedLayer>& layers) {
       table.text());
 }
 
-void print_large_pruning(const std::vector<PrunedLayer>& layers) {
-  const int64_t count = std::ranges::count_if(layers, &PruneLoss::is_large, &PrunedLayer::loss);
+void print_large_pruning(const std::vector<LayerReport>& layers) {
+  const int64_t count = std::ranges::count_if(
+      layers, [](const LayerReport& layer) { return layer.pruning && layer.pruning->is_large(); });
   if (count == 0) return;
   fmt::print(
       "Pruning changed {} by {:.0f}% or more. The model's answers will change, and may be far worse: measure its\n"
@@ -49,17 +51,20 @@ void print_large_pruning(const std::vector<PrunedLayer>& layers) {
       counted(count, "layer"), 100 * PruneLoss::large_error);
 }
 
-void print_losses(const std::vector<LayerLoss>& losses) {
+void print_losses(const std::vector<LayerReport>& layers) {
   Table table({{"quantised"}, {"loss", Table::Align::right}});
-  for (const auto& [name, loss] : losses) table.add_row({name, percent(loss)});
+  for (const LayerReport& layer : layers) {
+    if (layer.quantising) table.add_row({layer.name, percent(layer.quantising->relative())});
+  }
   fmt::print("{}\nLoss is the change that rounding made to a weight, relative to it in the Frobenius norm.\n",
              table.text());
 }
 
-void print_kept(const std::vector<LayerKept>& layers) {
+void print_kept(const std::vector<LayerReport>& layers) {
   Table table({{"magnitude kept"}, {"unpermuted", Table::Align::right}, {"permuted", Table::Align::right}});
-  for (const auto& [name, kept] : layers) {
-    table.add_row({name, percent(kept.unpermuted), percent(kept.permuted)});
+  for (const LayerReport& layer : layers) {
+    if (const auto& kept = layer.permuting)
+      table.add_row({layer.name, percent(kept->unpermuted), percent(kept->permuted)});
   }
   fmt::print("{}\n", table.text());
 }
@@ -76,15 +81,17 @@ auto interruptibly(Work work) {
 void run_pack(const PackOptions& options) {
   refuse_to_replace_results(options.output);
   const PackReport report = interruptibly([&](const Progress& progress) { return pack_model(options, progress); });
-  int64_t layers = 0;
-  for (const LayerKind& kind : report.survey.layers) layers += kind.count;
+  const auto any_has = [&](auto step) {
+    return std::ranges::any_of(report.layers, [&](const LayerReport& layer) { return (layer.*step).has_value(); });
+  };
   fmt::print("{}\n", survey_text(report.survey));
-  if (!report.kept.empty()) print_kept(report.kept);
-  if (!report.pruned.empty()) print_pruned(report.pruned);
-  if (!report.losses.empty()) print_losses(report.losses);
-  print_summary((options.prune.empty() ? "Packed " : "Pruned and packed ") + counted(layers, "layer"), options.output,
-                report.summary);
-  print_large_pruning(report.pruned);
+  if (any_has(&LayerReport::permuting)) print_kept(report.layers);
+  if (any_has(&LayerReport::pruning)) print_pruned(report.layers);
+  if (any_has(&LayerReport::quantising)) print_losses(report.layers);
+  print_summary(
+      (options.prune.empty() ? "Packed " : "Pruned and packed ") + counted(std::ssize(report.layers), "layer"),
+      options.output, report.summary);
+  print_large_pruning(report.layers);
 }
 
 void run_unpack(const UnpackOptions& options) {
