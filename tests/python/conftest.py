@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -11,6 +13,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    # A collection would go through the million objects of PyTorch and transformers, and some libraries ask for many.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,17 +1,22 @@
 """Layers, models and comparisons. Tests share a few shapes, since each new one compiles kernels."""
 
 import copy
+import multiprocessing
 import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import nn
 
+import _nmgen_command
 import nmgen
 
 N, K = 96, 64
 NORM_LIMITS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-ENTRY_POINT = [sys.executable, "-c", "import _nmgen_command; _nmgen_command.main()"]  # The wheel's.
+
+# New processes are forks of one that has imported these, which takes seconds, and has done nothing else.
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
 
 
 def prune_(matrix, keep=2, group=4):
@@ -88,6 +93,13 @@ def sparse_names(model):
 
 
 def run_command(*arguments):
-    result = subprocess.run([*ENTRY_POINT, *map(str, arguments)], capture_output=True, text=True)
+    command = [_nmgen_command.PROGRAM, *map(str, arguments)]
+    result = subprocess.run(command, env=_nmgen_command.environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def run_in_new_process(code, **names):
+    """It raises what the code does."""
+    with ProcessPoolExecutor(1, FORK_SERVER) as process:
+        process.submit(exec, code, names).result()

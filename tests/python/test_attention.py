@@ -59,11 +59,12 @@ def test_kinds_of_graph_give_the_right_bits_every_time(device, make_edges, size)
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_banded_mask_matches_pytorchs_attention(device, dtype):
-    tokens = torch.arange(3000, device=device)  # Large enough that the cost model prefers the tensor cores.
+    length = 3000 if device == "cuda" else 300  # On a GPU, enough that the cost model prefers the tensor cores.
+    tokens = torch.arange(length, device=device)
     mask = (tokens[:, None] - tokens).abs() <= 100
     csr = mask.to_sparse_csr()
     graph = nmgen.Graph.from_csr(csr.crow_indices(), csr.col_indices())
-    qkv = torch.randn(3, 3000, 2, 64, device=device, dtype=dtype, requires_grad=True)
+    qkv = torch.randn(3, length, 2, 64, device=device, dtype=dtype, requires_grad=True)
     doubles = qkv.detach().double().requires_grad_()
     found = nmgen.sparse_attention(*qkv, graph)
     expected = torch.nn.functional.scaled_dot_product_attention(*doubles.transpose(1, 2), mask).transpose(0, 1)

@@ -21,6 +21,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,9 @@ import torch
 from safetensors.torch import save_file
 
 import _nmgen_command
-from support import ENTRY_POINT, K, assert_near, exact, layer_pair, pruned_linear, run_command
+from support import K, assert_near, exact, layer_pair, pruned_linear, run_command
 
+ENTRY_POINT = [sys.executable, "-c", "import _nmgen_command; _nmgen_command.main()"]  # The wheel's.
 COMPILE = [str(_nmgen_command.PROGRAM), "compile", "--shape=64x64", "--batch=1", "--gpu=H100", "--json"]
 
 
@@ -98,6 +100,11 @@ def test_kernels_compile_with_no_home_and_no_toolkit(home: dict[str, str], tmp_p
     assert json.loads(output)["compiled"] > 0
     emit = [str(_nmgen_command.PROGRAM), "emit", "--shape=64x64", "--batch=1", "--gpu=H100"]
     assert b"__global__" in subprocess.check_output(emit, env=environment)
+
+
+def test_the_installed_command_finds_nvrtc(tmp_path: Path) -> None:
+    output = subprocess.check_output([*ENTRY_POINT, *COMPILE[1:], f"--db={tmp_path / 'tuning.db'}"])
+    assert json.loads(output)["compiled"] > 0
 
 
 def test_the_installed_command_ends_quietly_when_its_reader_has_gone() -> None:

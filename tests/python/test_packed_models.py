@@ -3,8 +3,6 @@
 import copy
 import json
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nmgen
-from support import assert_near, logits, model_pair, run_command, sparse_names, tiny_model
+from support import assert_near, logits, model_pair, run_command, run_in_new_process, sparse_names, tiny_model
 
 
 def packed_by_command(model, folder, *options, **saving):
@@ -279,13 +277,14 @@ def test_weights_that_transformers_merges_load_dense_with_a_warning(tmp_path):
 
 
 MEASURE_PEAK = """
-import re, sys, nmgen
+import re, nmgen
 def kilobytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-nmgen.load(sys.argv[1])  # Everything is imported after this.
+nmgen.load(small)  # Everything is imported after this.
 before = kilobytes("VmRSS")
-model = nmgen.load(sys.argv[2])
-print(1024 * (kilobytes("VmHWM") - before))
+model = nmgen.load(large)
+peak = 1024 * (kilobytes("VmHWM") - before)
+assert peak < limit, (peak, limit)
 """
 
 
@@ -293,8 +292,8 @@ def test_peak_memory_stays_near_the_packed_size(tmp_path):
     small = packed_by_command(tiny_model("llama"), tmp_path / "small")
     model = tiny_model("llama", hidden_size=768, intermediate_size=768, num_hidden_layers=12)
     large = packed_by_command(model, tmp_path / "large")
-    peak = int(subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, small, large]))
-    assert peak < 1.3 * (large / "nmgen-model.safetensors").stat().st_size
+    limit = 1.3 * (large / "nmgen-model.safetensors").stat().st_size
+    run_in_new_process(MEASURE_PEAK, small=small, large=large, limit=limit)
 
 
 def test_bad_folders_are_refused(tmp_path):

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import nmgen
-from support import K, assert_near, logits, model_pair, run_command, sparse_names, tiny_model
+from support import K, assert_near, logits, model_pair, run_command, run_in_new_process, sparse_names, tiny_model
 
 
 def converted(name="llama", dtype=torch.float32, seed=0, **options):
@@ -54,10 +52,10 @@ def test_save_pretrained_writes_what_only_nmgen_loads(device, name, options, tmp
 
 def test_from_pretrained_fails_in_a_process_without_nmgen(tmp_path):
     converted().save_pretrained(tmp_path)
-    code = "import sys, transformers; transformers.LlamaForCausalLM.from_pretrained(sys.argv[1])"
-    result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "open it with nmgen.load" in result.stderr
+    code = "import sys, transformers; assert 'nmgen' not in sys.modules\n"
+    code += "transformers.LlamaForCausalLM.from_pretrained(folder)"
+    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
+        run_in_new_process(code, folder=tmp_path)
 
 
 def test_a_model_that_was_put_together_by_hand_comes_back(tmp_path):

@@ -242,6 +242,7 @@ def test_averages_over_the_state_dict_or_the_buffers_give_the_dense_models():
 
 
 def train_on_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
     gradients = []
     for which in (0, 1):
@@ -259,6 +260,5 @@ def train_on_rank(rank, folder):
     os._exit(0)  # Gloo's threads may abort a process whose interpreter shuts down around them.
 
 
-def test_distributed_ranks_take_the_first_ones_weight_and_never_send_it_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
+def test_distributed_ranks_take_the_first_ones_weight_and_never_send_it_again(tmp_path):
+    torch.multiprocessing.start_processes(train_on_rank, (tmp_path,), nprocs=2, start_method="forkserver")

@@ -355,7 +355,7 @@ def test_what_it_cannot_honour_is_refused_by_name():
 
 WITHOUT_GEOMETRIC = """
 import sys, torch, nmgen
-assert "torch_geometric" not in sys.modules and "TransformerConv" in dir(nmgen)
+assert not {"torch_geometric", "transformers"} & sys.modules.keys() and "TransformerConv" in dir(nmgen)
 sys.modules["torch_geometric"] = None
 convs, *arguments = torch.load(sys.argv[1], weights_only=False)
 results = [conv(*arguments) for conv in convs]
