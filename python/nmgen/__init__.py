@@ -10,7 +10,7 @@ from ._core import Error, __version__
 from ._library import Plan
 from ._linear.fusion import call_together
 from ._linear.layer import SparseLinear
-from ._linear.pruning import mask
+from ._linear.packing import mask
 from ._models.loading import load
 from ._models.report import ConvertedLayer, Pruning, Report
 from ._models.saving import save

@@ -43,7 +43,7 @@ def test_the_loss_of_pruning_is_what_pytorch_measures(dtype):
     matrix = (torch.randn(37, 70) * (torch.rand(37, 70) < 0.8)).to(dtype)
     permutation = torch.randperm(70).tolist()
     prune_(kept := matrix[:, permutation])
-    loss = packing.prune_loss(matrix, packing.pack(matrix, "fc", prune="2:4", permutation=permutation))
+    _, loss, _ = packing.compress(matrix, "fc", prune="2:4", permutation=permutation)
     assert loss.share_removed == pytest.approx(1 - kept.count_nonzero().item() / matrix.count_nonzero().item())
     assert loss.error == pytest.approx(
         ((matrix[:, permutation] - kept).double().norm() / matrix.double().norm()).item()

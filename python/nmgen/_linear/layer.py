@@ -10,9 +10,8 @@ from .._library import Plan, dtype_name
 from . import compute, dense_layers, state_dicts
 from .kind import Kind
 from .packed_module import PackedModule
-from .packing import pack
+from .packing import best_permutation, compress
 from .product import expand_operator, product
-from .pruning import find_permutations
 from .read_only import READ_ONLY, WeightView
 
 
@@ -90,10 +89,9 @@ class SparseLinear(PackedModule, nn.Linear):
         if permute:
             if prune is None:
                 raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
-            (found,) = find_permutations({"the weight": prune}, lambda _: matrix).values()
-            permutation = found.columns
-        weight = pack(matrix, "the weight", pattern, prune, quant, permutation)
-        weight, _ = weight.quantised(quant, "the weight", input_scale)
+            permutation, _ = best_permutation({"the weight": matrix}, prune)
+        options = {"prune": prune, "pattern": pattern, "quant": quant, "input_scale": input_scale}
+        weight, _, _ = compress(matrix, "the weight", permutation=permutation, **options)
         layer = cls._holding(weight, dense_layers.bias_of(linear), matrix.device, activation, exact_fp32)
         layer._has_changed = prune is not None or quant != "none" or getattr(linear, "_has_changed", False)
         return layer._in_place_of(linear)
@@ -235,10 +233,8 @@ class SparseLinear(PackedModule, nn.Linear):
             raise Error(f"{name} is {list(matrix.shape)}, but the layer's weight is {[kind.n, kind.k]}")
         if kind.is_static:
             raise Error(f"{name} is dense, so it lacks the input scale of a static quant; use SparseLinear.from_linear")
-        weight = pack(matrix, name, kind.pattern, permutation=self._permutation())
-        if kind.quant != "none":
-            weight, _ = weight.converted(kind.info.dtype, name).quantised(kind.quant, name, None)
-        return weight
+        options = {} if kind.quant == "none" else {"quant": kind.quant, "dtype": kind.info.dtype}
+        return compress(matrix, name, pattern=kind.pattern, permutation=self._permutation(), **options)[0]
 
     # What follows overrides nn.Module.
 

@@ -13,7 +13,7 @@ from .._core import Error, PackedWeight, WeightInfo
 from .._library import dtype_name, host_bytes
 from . import state_dicts
 from .kind import Kind
-from .packing import pack
+from .packing import compress
 from .read_only import fixed, plain
 
 # Called whenever a weight is stored, as by converting or unpickling. Any model may then come to hold it.
@@ -63,7 +63,7 @@ class PackedModule(nn.Module):
         kind = self._kind
         zeros = torch.zeros(kind.n, kind.k, dtype=kind.dtype, device="cpu")
         input_scale = 1.0 if kind.is_static else None
-        weight, _ = pack(zeros, "the weight", kind.pattern).quantised(kind.quant, "the weight", input_scale)
+        weight, _, _ = compress(zeros, "the weight", pattern=kind.pattern, quant=kind.quant, input_scale=input_scale)
         self._store(weight, self._packed.device)
 
     def _finish_writing(self) -> None:

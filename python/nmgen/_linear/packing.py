@@ -1,13 +1,17 @@
 """Between tensors and the library's packed weights, on the host."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core import Error, PackedWeight, PruneLoss, WeightInfo, detect_pattern
+from .._core import Error, PackedWeight, PruneLoss, WeightInfo, search_permutation
+from .._core import compress as compress_bytes
 from .._library import DTYPES, SAFETENSORS_DTYPES, dtype_name, host_bytes
+from .dense_layers import values_of
+
+Kept = tuple[float, float]  # The fraction of a matrix's magnitude that pruning keeps: unpermuted, and permuted.
 
 
 class Part(NamedTuple):
@@ -27,39 +31,33 @@ def parts_of(info: WeightInfo) -> list[Part]:
     return [Part(name, SAFETENSORS_DTYPES[dtype], shape) for name, dtype, shape in info.parts]
 
 
-def info_of(matrix: Tensor, pattern: str, quant: str = "none") -> WeightInfo:
+def info_of(matrix: Tensor, pattern: str) -> WeightInfo:
     n, k = matrix.shape
-    return WeightInfo(n, k, dtype_name(matrix.dtype), pattern, quant)
+    return WeightInfo(n, k, dtype_name(matrix.dtype), pattern, "none")
 
 
-def pack(
-    matrix: Tensor,
-    name: str,
-    pattern: str | None = None,
-    prune: str | None = None,
-    for_quant: str = "none",
-    permutation: Sequence[int] = (),
-) -> PackedWeight:
-    """Stores an [n, k] matrix under `pattern`, or else under `prune`, or else under the pattern that it has.
+def compress(matrix: Tensor, name: str, **options: Any) -> tuple[PackedWeight, PruneLoss, float]:
+    """An [n, k] matrix as `_core.compress` packs it, with what pruning removed and the loss of quantising."""
+    return compress_bytes(host_bytes(matrix), info_of(matrix, "dense"), name, **options)
 
-    It is not quantised yet, but its own pattern is taken only if that would also shrink the codes of `for_quant`. With
-    a `permutation`, the patterns are those of `matrix[:, permutation]`.
+
+def mask(weight: Tensor, pattern: str) -> Tensor:
+    """True for each weight that pruning to `pattern` keeps, as a bool tensor on the weight's device.
+
+    Args:
+        weight: [out_features, in_features], as in nn.Linear. That of a Conv1D must be transposed first.
+        pattern: Such as "2:4" or "8:32/32x1". Every group keeps its N largest blocks, even those that are zero.
     """
-    if permutation:
-        stored = pack(matrix[:, permutation], f"{name}, in its permuted order,", pattern, prune, for_quant)
-        return stored.with_permutation(permutation)
-    dense = host_bytes(matrix)
-    if prune is not None:
-        pruned = PackedWeight.prune(dense, info_of(matrix, prune), name)
-        return pruned if pattern is None else PackedWeight.pack(pruned.dense(), info_of(matrix, pattern), name)
-    if pattern is None:
-        pattern = detect_pattern(dense, info_of(matrix, "dense", for_quant))
-    return PackedWeight.pack(dense, info_of(matrix, pattern), name)
+    if weight.dim() != 2:
+        raise Error(f"the weight is {list(weight.shape)}, but must be a matrix of [out_features, in_features]")
+    pruned, _, _ = compress(values_of(weight), "the weight", prune=pattern)
+    return pruned.mask().view(torch.bool).view(weight.shape).to(weight.device)
 
 
-def prune_loss(matrix: Tensor, pruned: PackedWeight) -> PruneLoss:
-    """What was removed from `matrix`, in any way, to leave `pruned`, which is not quantised yet."""
-    return PruneLoss.between(host_bytes(matrix), pruned)
+def best_permutation(scores: Mapping[str, Tensor], pattern: str) -> tuple[list[int], list[Kept]]:
+    """The one order of their columns in which pruning keeps the most of these matrices, or none if no order gains."""
+    matrices = [(host_bytes(matrix), info_of(matrix, pattern), name) for name, matrix in scores.items()]
+    return search_permutation(matrices)
 
 
 def unpack(weight: PackedWeight) -> Tensor:

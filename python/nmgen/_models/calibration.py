@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from .._core import OUTLIER_THRESHOLD, Error, WeightInfo
 from .._library import NUMBER_FORMATS
-from .._linear.packing import pack, unpack
 from .padding import Batch, KeyPadding, inner_batches
 
 SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
@@ -62,11 +61,6 @@ def static_scale(maxima: Tensor, info: WeightInfo, name: str) -> float:
 def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:
     """On the CPU. A score's magnitude says how much its weight matters."""
     return matrix.cpu().float() * norms.cpu().clamp_min(SMALLEST_NORM)
-
-
-def prune_by_scores(matrix: Tensor, scores: Tensor, pattern: str, permutation: Sequence[int], name: str) -> Tensor:
-    """The matrix on the CPU, with zeros in place of the weights that matter least."""
-    return matrix.cpu().masked_fill(unpack(pack(scores, name, prune=pattern, permutation=permutation)) == 0, 0)
 
 
 def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:

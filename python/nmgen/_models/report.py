@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from .._core import LARGE_PRUNING_ERROR, PruneLoss
+from .._linear.layer import SparseLinear
+from .._linear.packing import Kept
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,14 @@ class ConvertedLayer:
     packed_bytes: int
     quant: str
     loss: float
-    kept: tuple[float, float] | None = None
+    kept: Kept | None = None
     pruning: Pruning | None = None
+
+    @classmethod
+    def _of(cls, layer: SparseLinear, loss: float, kept: Kept | None, pruning: Pruning | None) -> "ConvertedLayer":
+        kind, whole = layer._kind, layer._holder._kind
+        sizes = kind.n * kind.x_row_bytes, whole.layout_bytes * kind.n // whole.n
+        return cls(kind.n, kind.k, kind.dtype, kind.pattern, *sizes, kind.quant, loss, kept, pruning)
 
 
 @dataclass(frozen=True, repr=False)

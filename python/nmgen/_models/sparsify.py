@@ -1,17 +1,16 @@
 """Converts a model in place."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._core import Error, PruneLoss, WeightInfo, prune_patterns
-from .._linear import dense_layers
-from .._linear.layer import SparseLinear
-from .._linear.packing import pack, prune_loss
-from .._linear.pruning import FoundPermutation, find_permutations
+from .._core import Error, PruneLoss, WeightInfo, permutation_sharers, prune_patterns
+from .._library import host_bytes
+from .._linear.dense_layers import is_linear, matrix_of
+from .._linear.packing import Kept, best_permutation, compress, info_of
 from .adapters import Adapters, adapt_to_sparse_layers
-from .calibration import input_sizes, prune_by_scores, scores_by_norms, static_scale
+from .calibration import input_sizes, scores_by_norms, static_scale
 from .conversion import Replacement, convert
 from .report import ConvertedLayer, Pruning, Report, table
 from .selection import as_list, select_layers
@@ -58,7 +57,7 @@ def sparsify_(
     measures_scales = quant_info.is_static and input_scale is None
     if measures_scales and calibration is None:
         raise Error("a static quant needs the scale of its inputs; give calibration batches, or an input_scale")
-    if dense_layers.is_linear(model):
+    if is_linear(model):
         raise Error("a lone layer cannot be replaced in place; use SparseLinear.from_linear")
     if not isinstance(prune, str | Mapping | None):
         raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
@@ -77,49 +76,52 @@ def sparsify_(
     sizes = {} if calibration is None else input_sizes(model, layers, calibration)
 
     def scores_of(name: str) -> Tensor:
-        matrix = dense_layers.matrix_of(layers[name])
+        matrix = matrix_of(layers[name])
         return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
 
-    found = find_permutations(patterns, scores_of) if permute else {}
+    permutations, kept = _permutations(layers, patterns, scores_of) if permute else ({}, {})
     losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
     def replacement_of(name: str) -> Replacement | None:
-        matrix = original = dense_layers.matrix_of(layers[name])
-        permutation = found[name].columns if name in found else []
-        if name in patterns and name in sizes:
-            matrix = prune_by_scores(matrix, scores_of(name), patterns[name], permutation, f"{name}.weight")
-        weight = pack(matrix, f"{name}.weight", pattern, patterns.get(name), quant, permutation)
-        if patterns.get(name, "dense") != "dense":
-            removed = prune_loss(original, weight)
+        matrix = matrix_of(layers[name])
+        weight, removed, losses[name] = compress(
+            matrix,
+            f"{name}.weight",
+            permutation=permutations.get(name, ()),
+            prune=patterns.get(name),
+            scores=host_bytes(scores_of(name)) if name in patterns and name in sizes else None,
+            pattern=pattern,
+            quant=quant,
+            input_scale=static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale,
+        )
+        if name in patterns:
             whole_pruning.add(removed)
             prunings[name] = Pruning.of(removed)
-        scale = static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale
-        weight, losses[name] = weight.quantised(quant, f"{name}.weight", scale)
         if weight.info.pattern == "dense" and quant == "none":
             skipped[name] = "dense, so it gains nothing"
             return None
-        return Replacement(layers[name], weight, original.device)
+        return Replacement(layers[name], weight, matrix.device)
 
     converted = convert(model, layers, replacement_of, fuse, exact_fp32)
     if not converted:
         advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
+    adapt_to_sparse_layers(model)
+    summaries = {}
     for name, sparse in converted.items():
         sparse._has_changed = losses[name] > 0 or (name in prunings and prunings[name].error > 0)
-    adapt_to_sparse_layers(model)
-    summaries = {
-        name: _summary(sparse, losses[name], prunings.get(name), found.get(name)) for name, sparse in converted.items()
-    }
+        summaries[name] = ConvertedLayer._of(sparse, losses[name], kept.get(name), prunings.get(name))
     return Report(summaries, skipped, Pruning.of(whole_pruning) if prunings else None)
 
 
-def _summary(
-    layer: SparseLinear, loss: float, pruning: Pruning | None, found: FoundPermutation | None
-) -> ConvertedLayer:
-    kind, whole = layer._kind, layer._holder._kind
-    dense_bytes = kind.n * kind.x_row_bytes
-    packed_bytes = whole.layout_bytes * kind.n // whole.n
-    kept = None if found is None else (found.kept_unpermuted, found.kept_permuted)
-    return ConvertedLayer(
-        kind.n, kind.k, kind.dtype, kind.pattern, dense_bytes, packed_bytes, kind.quant, loss, kept, pruning
-    )
+def _permutations(
+    layers: Mapping[str, nn.Module], patterns: Mapping[str, str], scores_of: Callable[[str], Tensor]
+) -> tuple[dict[str, list[int]], dict[str, Kept]]:
+    """By layer: its order of inputs, and what pruning keeps without and with it."""
+    permutations: dict[str, list[int]] = {}
+    kept: dict[str, Kept] = {}
+    for sharers in permutation_sharers({name: info_of(matrix_of(layers[name]), patterns[name]) for name in patterns}):
+        columns, shares = best_permutation({name: scores_of(name) for name in sharers}, patterns[sharers[0]])
+        permutations |= dict.fromkeys(sharers, columns)
+        kept |= dict(zip(sharers, shares, strict=True))
+    return permutations, kept
