@@ -13,7 +13,6 @@
 #include "models/checkpoint/packed_reader.hpp"
 #include "models/import/forms.hpp"
 #include "models/layers/fusion.hpp"
-#include "models/layers/names.hpp"
 #include "models/layers/selection.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
@@ -110,7 +109,6 @@ void bind_models(nb::module_& module) {
       .def_ro("transposed", &LayerRecord::transposed);
   module.def("reasons_to_skip", reasons_to_skip);
   module.def("prune_patterns", patterns_by_layer);
-  module.def("up_projection_of", up_projection_of);
   module.def("permutation_sharers", [](const Infos& infos) { return permutation_sharers(layers_of(infos)); });
   module.def("fuse_layers", fused, nb::arg(), nb::arg(), nb::arg().none());
   module.def("read_records", read_records, WithoutGil());

@@ -10,10 +10,8 @@
 
 #include "compress/activations.hpp"
 #include "compress/compress.hpp"
-#include "compress/detection.hpp"
 #include "compress/permutation_search.hpp"
 #include "compress/pruning.hpp"
-#include "compress/quantise.hpp"
 #include "formats/weight/check.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/conversion.hpp"
@@ -64,18 +62,6 @@ DenseRows rows_of(const BytesIn& dense, const WeightInfo& info, std::string_view
   return {{span_of(dense, info.dense_bytes(), name)}, info, name};
 }
 
-std::string detect(const BytesIn& dense, const WeightInfo& info) {
-  return detect_pattern(rows_of(dense, info, "the weight"), info.dtype, info.quant).text();
-}
-
-PackedWeight pack(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
-  return pack_rows(rows_of(dense, info, name), occupied_grains);
-}
-
-PackedWeight prune(const BytesIn& dense, const WeightInfo& info, std::string_view name) {
-  return pack_rows(rows_of(dense, info, name), largest_grains);
-}
-
 using OptionalText = std::optional<std::string_view>;
 
 /// With what pruning removed, and the relative loss of quantising. `info` gives the matrix's shape and dtype.
@@ -95,13 +81,6 @@ auto compressed(const BytesIn& dense, const WeightInfo& info, std::string_view n
   options.quant = Quant::parse(quant, *options.dtype);
   const Compressed result = compress(rows_of(dense, info, name), options);
   return std::tuple(result.weight, result.pruning, result.quantising.relative());
-}
-
-/// `pruned` came from `dense`, and is neither converted nor quantised yet.
-PruneLoss prune_loss(const BytesIn& dense, const PackedWeight& pruned) {
-  const WeightInfo& info = pruned.info;
-  if (!info.quant.is_none()) fail("the loss of pruning is measured before the weight is quantised");
-  return PruneLoss::between(span_of(dense, info.dense_bytes(), "the weight"), pruned.values.bytes, info.dtype);
 }
 
 /// The permutation, and what pruning keeps of each matrix without it and with it.
@@ -182,13 +161,6 @@ BytesOut rounded_input(const PackedWeight& weight, const BytesIn& bytes) {
   return tensor_of(SharedBytes::own(from_floats(rounded, DType::fp32)));
 }
 
-/// With its relative loss.
-std::pair<PackedWeight, double> quantised(const PackedWeight& plain, std::string_view quant, std::string_view name,
-                                          std::optional<float> input_scale) {
-  Quantised result = quantise(plain, Quant::parse(quant, plain.info.dtype), {name, input_scale});
-  return {std::move(result.weight), result.loss.relative()};
-}
-
 PackedWeight converted(const PackedWeight& weight, std::string_view dtype, std::string_view name) {
   return convert_weight(weight, parse_dtype(dtype), name);
 }
@@ -231,29 +203,24 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("layout_bytes", [](Info info) { return layout_bytes(info); });
 
   nb::class_<PackedWeight>(module, "PackedWeight")
-      .def_static("pack", pack, WithoutGil())
-      .def_static("prune", prune, WithoutGil())
       .def_static("of_parts", of_parts, WithoutGil())
       .def_static("of_layout", of_layout, nb::arg(), nb::arg(), nb::arg("gated") = false, WithoutGil())
       .def_static(
           "stacked", [](const std::vector<PackedWeight>& weights) { return stack_weights(weights); }, WithoutGil())
       .def_prop_ro("info", [](const PackedWeight& weight) { return weight.info; })
       .def_prop_ro("permutation", permutation_of)
-      .def("with_permutation", with_permutation)
       .def("parts", tensors_of)
       .def("mask", mask_of, WithoutGil())
       .def("layout", layout_of, nb::arg("gated") = false, WithoutGil())
       .def("dense", dense_of, WithoutGil())
       .def("decoded", decoded, WithoutGil())
       .def("rounded_input", rounded_input, WithoutGil())
-      .def("quantised", quantised, nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
       .def("converted", converted, WithoutGil())
       .def("sliced", sliced, WithoutGil())
       .def("unstacked", unstack_weight, WithoutGil());
 
   nb::class_<PruneLoss>(module, "PruneLoss")
       .def(nb::init<>())
-      .def_static("between", prune_loss, WithoutGil())
       .def("add", &PruneLoss::add)
       .def_prop_ro("share_removed", &PruneLoss::share_removed)
       .def_prop_ro("error", [](const PruneLoss& loss) { return loss.relative(); });
@@ -263,7 +230,6 @@ void bind_weights(nb::module_& module) {
              nb::arg("prune") = nb::none(), nb::arg("scores") = nb::none(), nb::arg("pattern") = nb::none(),
              nb::arg("dtype") = nb::none(), nb::arg("quant") = "none", nb::arg("input_scale") = nb::none(),
              WithoutGil());
-  module.def("detect_pattern", detect, WithoutGil());
   module.def("search_permutation", search, WithoutGil());
   module.attr("OUTLIER_THRESHOLD") = outlier_threshold;
 }
