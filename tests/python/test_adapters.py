@@ -9,7 +9,7 @@ import torch
 import nmgen
 from support import assert_near, model_pair, sparse_names, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fan_in_fan_out", "ignore:Unsupported layer type")
 
 SOME = ["q_proj", "v_proj", "up_proj"]
 CASES = {
@@ -21,6 +21,8 @@ CASES = {
     "loha": ("llama", peft.LoHaConfig(target_modules=SOME)),
     "modules_to_save": ("llama", peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["k_proj", "mlp"])),
     "modules_to_save on Conv1D": ("gpt2", peft.LoraConfig(target_modules=["c_attn"], modules_to_save=["c_fc"])),
+    "LN tuning": ("llama", peft.LNTuningConfig(target_modules=["input_layernorm", "k_proj", "mlp"])),
+    "LN tuning on Conv1D": ("gpt2", peft.LNTuningConfig(target_modules=["c_fc"])),
     "p-tuning": ("llama", peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)),
 }
 each_case = pytest.mark.parametrize(("name", "config"), CASES.values(), ids=CASES)
@@ -58,7 +60,7 @@ def test_converting_leaves_the_adapters_as_they_were(device, name, config):
     torch.testing.assert_close(trainable(sparse), trainable(dense), rtol=0, atol=0)
     plain = {layer.removeprefix("base_model.").removeprefix("model.") for layer in sparse_names(sparse)}
     expected = nmgen.sparsify_(tiny_model(name), prune="2:4").converted
-    copied = getattr(config, "modules_to_save", None) or []
+    copied = getattr(config, "target_modules" if config.peft_type == "LN_TUNING" else "modules_to_save", None) or []
     assert len(plain) == sum(not set(layer.split(".")) & set(copied) for layer in expected)
     assert_same_training(dense, sparse, device)
 

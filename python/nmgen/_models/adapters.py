@@ -16,6 +16,8 @@ from .checkpoints import ADAPTER_CONFIG
 from .saving import guard_save_pretrained
 
 WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
+# These wrappers train a copy of that child, and would silently leave out a sparse weight, which is fixed.
+COPIED = {("ModulesToSaveWrapper", "original_module"), ("LNTuningLayer", "base_layer")}
 
 
 class Adapters:
@@ -46,7 +48,7 @@ def _own_modules(module: nn.Module, name: str, plain_name: str) -> Iterator[tupl
     if not is_wrapper:
         yield name, plain_name
     for key, child in module._modules.items():
-        if child is not None and (key in WRAPPED or not is_wrapper):
+        if child is not None and (not is_wrapper or (key in WRAPPED and (type(module).__name__, key) not in COPIED)):
             plain = plain_name if is_wrapper else f"{plain_name}.{key}".lstrip(".")
             yield from _own_modules(child, f"{name}.{key}".lstrip("."), plain)
 
@@ -113,10 +115,7 @@ def apply_adapter(model: Any, folder: Path) -> None:
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
     if name == "base_model" and _is_pefts(parent) and sparse_layers(child):
         guard_save_pretrained()
-    # `modules_to_save` trains a copy of a module, and would silently leave out a sparse weight, which is fixed.
-    if name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper":
-        return _with_dense_layers(child)
-    return None
+    return _with_dense_layers(child) if (type(parent).__name__, name) in COPIED else None
 
 
 def _with_dense_layers(module: nn.Module) -> nn.Module:
@@ -125,7 +124,7 @@ def _with_dense_layers(module: nn.Module) -> nn.Module:
             module.register_module(name, _with_dense_layers(child))
         return module
     if module.activation is not None:
-        raise Error(f"modules_to_save needs a dense layer to train, and none applies {module.activation} as this does")
+        raise Error(f"modules_to_save and LN tuning need a dense layer to train, and none applies {module.activation}")
     weight = module.weight.clone()
     with torch.device("meta"):
         if module._was_transposed:
