@@ -115,13 +115,43 @@ def test_a_model_of_the_users_may_give_its_masks_any_names():
     assert_same_sizes(Siamese(), batch, unpadded)
 
 
-def test_the_mask_of_a_text_does_not_hide_as_many_patches_of_an_image():
-    blocks = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1, "num_attention_heads": 2}
-    images = blocks | {"image_size": 8, "patch_size": 4}
-    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=blocks, vision_config=images))
-    rows, pixels = sequences([5, 2]), torch.randn(2, 3, 8, 8)
-    unpadded = [{"input_ids": row[None], "pixel_values": own[None]} for row, own in zip(rows, pixels, strict=True)]
-    assert_same_sizes(model, padded(rows) | {"pixel_values": pixels}, unpadded, inside="layers")
+BLOCKS = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 2, "num_attention_heads": 2}
+IMAGES = BLOCKS | {"image_size": 12, "patch_size": 4}  # With the class token, an image is 10 tokens.
+
+
+@pytest.mark.parametrize("lengths", [[10, 2], [5, 2, 3, 4]], ids=["a text for each", "more texts"])
+def test_the_mask_of_a_text_does_not_hide_as_many_patches_of_an_image(lengths):
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=BLOCKS, vision_config=IMAGES))
+    rows, pixels = sequences(lengths), torch.randn(2, 3, 12, 12)
+    batch = padded(rows) | {"pixel_values": pixels}
+    texts = [{"input_ids": row[None], "pixel_values": pixels} for row in rows]
+    assert_same_sizes(model, batch, texts, inside="text_model.encoder")
+    assert_same_sizes(model, batch, texts[:1], inside="vision_model.encoder")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "images"),
+    [
+        ("git", BLOCKS | {"vision_config": IMAGES}, ("pixel_values", 3, 12, 12)),
+        ("vilt", IMAGES, ("pixel_values", 3, 12, 12)),
+        ("visual_bert", BLOCKS | {"visual_embedding_dim": 8}, ("visual_embeds", 7, 8)),
+    ],
+)
+def test_a_text_that_is_joined_to_the_patches_of_its_image(model_type, settings, images):
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+    rows, (name, *shape) = sequences(), images
+    values = torch.randn(len(rows), *shape)
+    unpadded = [{"input_ids": row[None], name: own[None]} for row, own in zip(rows, values, strict=True)]
+    assert_same_sizes(model, padded(rows) | {name: values}, unpadded)
+
+
+def test_images_that_are_as_many_as_the_texts_but_belong_to_one():
+    text = BLOCKS | {"model_type": "llama", "vocab_size": 101}
+    config = transformers.LlavaConfig(text_config=text, vision_config=IMAGES, image_token_index=100)
+    model, (first, second), pixels = transformers.LlavaModel(config), sequences([3, 5]), torch.randn(2, 3, 12, 12)
+    first = torch.cat([torch.full((18,), 100), first])
+    unpadded = [{"input_ids": first[None], "pixel_values": pixels}, {"input_ids": second[None]}]
+    assert_same_sizes(model, padded([first, second]) | {"pixel_values": pixels}, unpadded, inside="layers")
 
 
 def test_speech_with_its_transcript():

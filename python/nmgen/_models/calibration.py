@@ -66,7 +66,8 @@ def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:
 def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:
     """A layer may see its tokens flattened, reordered or routed, so the sure way is to run them with no padding."""
     if batch.is_padded and (sequences := batch.sequences()) is not None:
-        with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # Some models take only one length.
+        # Some models take only one length, and a batch's images need not be one for each sequence.
+        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
             return _measure(layers, batch, sequences, _all_rows)
     with inner_batches(batch) as inner:
         sizes = _measure(layers, batch, [batch.arguments], batch.tokens_of if batch.is_padded else _all_rows)

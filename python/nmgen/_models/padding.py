@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from .._core import Error
 
 # A batch may have several streams of tokens. Their arguments begin with these.
-MAIN, DECODER, ENCODER = "", "decoder_", "encoder_"
+MAIN, DECODER, ENCODER, VISUAL = "", "decoder_", "encoder_", "visual_"
+PIXELS = "pixel_"  # No mask of tokens applies to these, though some models put their patches among the tokens.
 IGNORED_LABEL = -100
 SETTING = int | float | str | None  # An argument that is the same for every sequence.
 
@@ -26,7 +27,7 @@ class Batch:
             name.startswith(DECODER) for name in self.arguments
         )
         self._masks: dict[str, Tensor] = {}  # By stream: true for a token, and false for padding.
-        for stream in (MAIN, DECODER, ENCODER):
+        for stream in (MAIN, DECODER, ENCODER, VISUAL):
             if isinstance(mask := self.arguments.get(f"{stream}attention_mask"), Tensor):
                 self._masks[stream] = _visible(mask)
         labels = self.arguments.get("labels")
@@ -36,7 +37,7 @@ class Batch:
         self.is_padded = not all(mask.all() for mask in self._masks.values())
 
     def sequences(self) -> list[dict[str, Any]] | None:
-        """The arguments of each sequence alone, with no padding. None if any, such as images, cannot be divided."""
+        """The arguments of each sequence alone, with no padding. None if any cannot be divided among them."""
         count = len(next(iter(self._masks.values())))
         if any(mask.dim() != 2 or len(mask) != count for mask in self._masks.values()):
             return None
@@ -59,7 +60,7 @@ class Batch:
     def _mask_for(self, name: str) -> Tensor | None:
         if name == "labels" and self.has_decoder:
             return self._masks.get(DECODER)
-        return self._masks.get(DECODER if name.startswith(DECODER) else ENCODER if name.startswith(ENCODER) else MAIN)
+        return self._masks.get(next(filter(name.startswith, (DECODER, ENCODER, VISUAL, PIXELS, MAIN))))
 
     def _is_divisible(self, name: str, count: int) -> bool:
         value, mask = self.arguments[name], self._mask_for(name)
