@@ -3,7 +3,6 @@
 import sys
 from typing import TYPE_CHECKING
 
-from . import _attention, _linear, _models
 from ._attention.call import sparse_attention
 from ._attention.graph import Graph
 from ._core import Error, __version__
@@ -17,23 +16,27 @@ from ._models.saving import save
 from ._models.sparsify import sparsify_
 from ._models.tuning import tune, warm_up
 
-# The modules that pickles of 0.1.0 name. A pickle names a class's file, so moving one needs an entry here.
+# A pickle names a class's module, so one that moves after a release needs an entry: where its classes are found now.
 _MOVED = {
-    _linear: ("_kind", "_fusion"),
-    _attention: ("_graph", "_transformer_conv"),
-    _models: ("_epilogues", "_report"),
+    "nmgen._kind": "nmgen._linear.kind",
+    "nmgen._fusion": "nmgen._linear.fusion",
+    "nmgen._epilogues": "nmgen._models.epilogues",
+    **dict.fromkeys(("nmgen._graph", "nmgen._report", "nmgen._transformer_conv"), "nmgen"),
 }
-sys.modules.update({f"nmgen.{old}": new for new, names in _MOVED.items() for old in names})
+sys.modules.update({old: sys.modules[new] for old, new in _MOVED.items()})
 
 if TYPE_CHECKING:
     from ._attention.transformer_conv import TransformerConv
 else:
 
     def __getattr__(name: str) -> type:
+        """TransformerConv imports PyTorch Geometric, which takes seconds, so only its users wait for that."""
         if name != "TransformerConv":
             raise AttributeError(f"module 'nmgen' has no attribute {name!r}")
-        globals()[name] = _attention.TransformerConv  # It is imported on its first use.
-        return globals()[name]
+        from ._attention.transformer_conv import TransformerConv
+
+        globals()[name] = TransformerConv
+        return TransformerConv
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -8,6 +8,7 @@ import nmgen
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    torch.set_num_threads(1)  # The tensors are small, and other tests may run beside these.
 
 
 def pytest_runtest_setup(item):

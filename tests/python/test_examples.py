@@ -37,7 +37,7 @@ def run(monkeypatch, capsys, device):
 
 
 def errors(output):
-    """The peer's and nmgen's, in each row."""
+    """The baseline's and nmgen's, in each row."""
     return [float(error) for pair in re.findall(r"× \| (\S+) \| (\S+) \|", output) for error in pair]
 
 

@@ -113,7 +113,7 @@ def test_reduce_overhead_mode():
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_compiled_kernels_that_overlap_wait_for_every_earlier_layer():
+def test_compiled_kernels_under_pdl_wait_for_every_earlier_layer():
     """The first layer is slow, and the sum may start with it still running."""
     k = 32768
     dense_first, first = layer_pair("cuda", torch.bfloat16, n=K, k=k)

@@ -54,9 +54,7 @@ def load(
         untrained: Names of modules, such as a new head, that start at random. Any other that the folder lacks is an
             error.
         exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
-        fuse: Whether layers that read the same input, such as q_proj, k_proj and v_proj, run as one kernel. By default
-            they do in the architectures that are known. True joins them in any other too, where the source of their
-            parent's `forward` shows that it calls them all on one unchanged input.
+        fuse: Whether layers that read the same input run as one kernel, as in `sparsify_`.
     """
     adapter = Path(path) if Path(path, ADAPTER_CONFIG).is_file() else None
     base = base_of(adapter) if adapter and not (adapter / "config.json").is_file() else path
