@@ -1,2 +1,3 @@
 add_executable(call_latency call_latency.cpp)
 target_link_libraries(call_latency PRIVATE nmgen_tuner)
+target_precompile_headers(call_latency REUSE_FROM nmgen_headers)

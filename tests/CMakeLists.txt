@@ -1,8 +1,15 @@
 find_package(Catch2 REQUIRED)
 
-add_library(nmgen_test_support STATIC support/main.cpp)
-target_include_directories(nmgen_test_support PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(nmgen_test_support PUBLIC Catch2::Catch2)
+add_subdirectory(emulator)
+
+# Test bodies gain nothing from optimisation, and Catch2's macros are slow to optimise.
+add_compile_options(-O0)
+include_directories(${PROJECT_SOURCE_DIR})
+nmgen_add_headers(nmgen_test_headers <fstream> <tests/support/catch.hpp>)
+target_link_libraries(nmgen_test_headers PRIVATE Catch2::Catch2)
+
+add_library(nmgen_test_support STATIC support/skip.cpp)
+target_link_libraries(nmgen_test_support PUBLIC Catch2::Catch2WithMain)
 target_compile_definitions(nmgen_test_support PUBLIC NMGEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # Makes the program test_<folder> of the tests in that folder.
@@ -10,10 +17,9 @@ function(nmgen_add_tests folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE nmgen_test_support ${ARGN})
-  # Test bodies gain nothing from optimisation, and Catch2's macros are slow to optimise.
-  target_compile_options(test_${folder} PRIVATE -O0)
+  target_precompile_headers(test_${folder} REUSE_FROM nmgen_test_headers)
   add_test(NAME ${folder} COMMAND test_${folder})
-  set_tests_properties(${folder} PROPERTIES SKIP_RETURN_CODE 77)
+  set_tests_properties(${folder} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped all [0-9]+ tests")
 endfunction()
 
 nmgen_add_tests(formats nmgen_models nmgen_reference)
@@ -21,7 +27,6 @@ nmgen_add_tests(compress nmgen_models nmgen_reference)
 nmgen_add_tests(reference nmgen_models nmgen_reference)
 nmgen_add_tests(models nmgen_models nmgen_reference)
 nmgen_add_tests(cache nmgen_cache)
-add_subdirectory(emulator)
 nmgen_add_tests(emulator nmgen_emulator nmgen_runtime)
 nmgen_add_tests(generator nmgen_generator nmgen_reference)
 nmgen_add_tests(kernels nmgen_tuner nmgen_emulator)

@@ -16,6 +16,7 @@ list(FILTER sources EXCLUDE REGEX "_test\\.cpp$")
 add_library(nmgen_emulator STATIC ${sources} host_headers.cpp)
 target_include_directories(nmgen_emulator PRIVATE ${PROJECT_SOURCE_DIR}/templates)
 target_link_libraries(nmgen_emulator PUBLIC nmgen_generator PRIVATE Boost::context Threads::Threads)
+target_precompile_headers(nmgen_emulator REUSE_FROM nmgen_headers)
 
 # Only kernels call the instructions, so the linker would neither keep nor export them.
 target_link_options(nmgen_emulator INTERFACE
@@ -25,4 +26,4 @@ target_link_options(nmgen_emulator INTERFACE
 target_compile_options(nmgen_emulator PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=asan-use-after-return=0>)
 
 # Most of a test's time is spent here, on arrays of fixed size, in loops that sanitizers would keep from vectorising.
-set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all" SKIP_PRECOMPILE_HEADERS ON)
