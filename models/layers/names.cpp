@@ -20,8 +20,6 @@ bool is_router(std::string_view part) {
 
 }  // namespace
 
-bool is_inside_block(std::string_view name) { return std::ranges::any_of(name_parts(name), is_number); }
-
 std::string up_projection_of(std::string_view gate) {
   const std::string_view last = name_parts(gate).back();
   const std::string_view up = last == "gate_proj" ? "up_proj" : last == "gate" ? "up" : last == "w1" ? "w3" : "";

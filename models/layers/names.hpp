@@ -6,9 +6,6 @@
 
 namespace nmgen {
 
-/// A model's blocks are a numbered list.
-bool is_inside_block(std::string_view name);
-
 /// The name that the up projection of a gated MLP would have, if this is its gate's. Otherwise it is empty.
 std::string up_projection_of(std::string_view gate);
 

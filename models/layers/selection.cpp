@@ -9,6 +9,13 @@
 namespace nmgen {
 namespace {
 
+constexpr std::string_view glob_advice = "a glob matches the whole name, as '*.q_proj' does";
+
+/// Whether the glob matches the layer's whole name, with or without `.weight`.
+bool names_layer(const std::string& glob, const std::string& layer) {
+  return fnmatch(glob.c_str(), layer.c_str(), 0) == 0 || fnmatch(glob.c_str(), (layer + ".weight").c_str(), 0) == 0;
+}
+
 SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor) {
   SourceLayer layer{layer_name_of(tensor.name), &tensor};
   layer.bias = model.find(layer.name + ".bias");
@@ -65,37 +72,41 @@ WeightInfo ModelChoice::applied_to(const WeightInfo& own, std::string_view layer
   return info;
 }
 
-bool names_layer(const std::string& glob, const std::string& layer) {
-  return fnmatch(glob.c_str(), layer.c_str(), 0) == 0 || fnmatch(glob.c_str(), (layer + ".weight").c_str(), 0) == 0;
+void add_usual_reasons(Reasons& reasons, bool has_config) {
+  for (auto& [tensor, reason] : reasons) {
+    const std::string name = layer_name_of(tensor);
+    // Beside an `up`, a `gate` is half of a gated MLP and no router.
+    const bool gates_mlp = name.ends_with("gate") && reasons.contains(name.substr(0, name.size() - 4) + "up.weight");
+    if (const std::string_view role = special_role(name); !role.empty() && !gates_mlp) {
+      reason = role;
+    } else if (has_config && name == tensor) {
+      reason = "not a linear layer";
+    } else if (has_config && std::ranges::none_of(name_parts(name), is_number)) {  // Blocks are a numbered list.
+      reason = "outside the model's blocks";
+    }
+  }
 }
 
-bool LayerFilter::matches(const std::vector<std::string>& globs, const std::string& name) {
-  bool matched = false;
-  for (const std::string& glob : globs) {
-    if (names_layer(glob, name)) {
-      matched_globs_.insert(glob);
+void apply_globs(Reasons& reasons, const ModelChoice& choice, GlobOptionNames names) {
+  // Returns whether the glob names any.
+  const auto give_reason = [&](const std::string& glob, std::string_view given) {
+    bool matched = false;
+    for (auto& [tensor, reason] : reasons) {
+      if (!names_layer(glob, layer_name_of(tensor))) continue;
+      reason = given;
       matched = true;
     }
+    return matched;
+  };
+  for (auto& [tensor, reason] : reasons) {
+    if (!choice.only.empty() && reason.empty()) reason = fmt::format("not named by {}", names.only);
   }
-  return matched;
-}
-
-std::string LayerFilter::reason_to_skip(const std::string& name, std::string_view usual_reason) {
-  const bool named_by_only = matches(choice_.only, name);
-  if (matches(choice_.skip, name)) return fmt::format("named by {}", names_.skip);
-  if (named_by_only) return {};
-  if (choice_.only.empty() || !usual_reason.empty()) return std::string(usual_reason);
-  return fmt::format("not named by {}", names_.only);
-}
-
-void LayerFilter::check_globs() const {
-  for (const std::string& glob : choice_.only) {
-    if (!matched_globs_.contains(glob)) fail("{} '{}' matches no layer; {}", names_.only, glob, glob_advice);
+  for (const std::string& glob : choice.only) {
+    if (!give_reason(glob, "")) fail("{} '{}' matches no layer; {}", names.only, glob, glob_advice);
   }
-  for (const std::string& glob : choice_.skip) {
-    if (!matched_globs_.contains(glob)) {
-      warn(fmt::format("{} '{}' matches no layer; {}", names_.skip, glob, glob_advice));
-    }
+  for (const std::string& glob : choice.skip) {
+    if (give_reason(glob, fmt::format("named by {}", names.skip))) continue;
+    warn(fmt::format("{} '{}' matches no layer; {}", names.skip, glob, glob_advice));
   }
 }
 
@@ -130,17 +141,6 @@ std::map<std::string, Pattern> prune_patterns(std::vector<PruneRule> rules, cons
   return patterns;
 }
 
-std::string_view usual_reason(const std::string& tensor, bool has_config,
-                              const std::function<bool(const std::string&)>& has_tensor) {
-  const std::string name = layer_name_of(tensor);
-  // Beside an `up`, a `gate` is half of a gated MLP and no router.
-  const bool gates_mlp = name.ends_with("gate") && has_tensor(name.substr(0, name.size() - 4) + "up.weight");
-  if (const std::string_view role = special_role(name); !role.empty() && !gates_mlp) return role;
-  if (has_config && name == tensor) return "not a linear layer";
-  if (has_config && !is_inside_block(name)) return "outside the model's blocks";
-  return {};
-}
-
 DenseRows SourceLayer::rows() const {
   const WeightInfo source{info.n, info.k, source_dtype()};
   if (transposed)
@@ -158,13 +158,17 @@ Compressed SourceLayer::compress(CompressOptions options, const WriteSlab& write
 }
 
 LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress) {
-  const auto has_tensor = [&](const std::string& name) { return model.find(name) != nullptr; };
-  LayerFilter filter(choice);
-  LayerSelection selection;
+  Reasons reasons;
   for (const auto& [name, tensor] : model.tensors()) {
-    if (tensor.shape.size() != 2) continue;
+    if (tensor.shape.size() == 2) reasons[name] = "";
+  }
+  add_usual_reasons(reasons, /*has_config=*/!model.model_type().empty());
+  apply_globs(reasons, choice);
+
+  LayerSelection selection;
+  for (auto& [name, reason] : reasons) {
+    const ModelTensor& tensor = *model.find(name);
     SourceLayer layer = as_layer(model, tensor);
-    std::string reason = filter.reason_to_skip(layer.name, usual_reason(name, !model.model_type().empty(), has_tensor));
     if (reason.empty()) reason = obstacle(model, layer);
     if (reason.empty()) {
       layer.info = chosen_info(layer, choice);
@@ -174,7 +178,6 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
       selection.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, reason});
     }
   }
-  filter.check_globs();
   std::ranges::sort(selection.layers, natural_less, &SourceLayer::name);
   std::ranges::sort(selection.skipped, natural_less, &SkippedMatrix::name);
   if (!choice.pattern) detect_patterns(selection.layers, progress);

@@ -1,8 +1,6 @@
 // Which of a model's matrices are layers, which of those the user chose, and what their patterns are to be.
 #pragma once
 
-#include <set>
-
 #include "compress/detection.hpp"
 #include "models/checkpoint/packed_format.hpp"
 #include "models/import/coded_matrix.hpp"
@@ -34,11 +32,6 @@ struct SkippedMatrix {
   std::string reason;
 };
 
-/// Whether the glob matches the layer's whole name, with or without `.weight`.
-bool names_layer(const std::string& glob, const std::string& layer);
-
-constexpr std::string_view glob_advice = "a glob matches the whole name, as '*.q_proj' does";
-
 /// What messages call the options that take globs.
 struct GlobOptionNames {
   std::string_view only = "--only";
@@ -46,24 +39,15 @@ struct GlobOptionNames {
   std::string_view prune = "--prune";
 };
 
-/// Applies `--only` and `--skip`.
-class LayerFilter {
- public:
-  explicit LayerFilter(const ModelChoice& choice, GlobOptionNames names = {}) : choice_(choice), names_(names) {}
+/// For each matrix, by the name of its tensor: why it is skipped. An empty reason selects it.
+using Reasons = std::map<std::string, std::string>;
 
-  /// Why the layer is skipped, or nothing. `usual_reason` is the answer when no glob has a say.
-  std::string reason_to_skip(const std::string& name, std::string_view usual_reason);
+/// Adds what the names say, which comes before any other reason.
+void add_usual_reasons(Reasons& reasons, bool has_config);
 
-  /// Call this after the last layer. A glob that matched none is a mistake: an error in `--only`, else a warning.
-  void check_globs() const;
-
- private:
-  bool matches(const std::vector<std::string>& globs, const std::string& name);
-
-  const ModelChoice& choice_;
-  GlobOptionNames names_;
-  std::set<std::string> matched_globs_;
-};
+/// `--only` overrules those reasons, and `--skip` wins over it. A glob that matches nothing is a mistake: an error in
+/// `--only`, else a warning.
+void apply_globs(Reasons& reasons, const ModelChoice& choice, GlobOptionNames names = {});
 
 struct PruneRule {
   Pattern pattern;  ///< `dense` removes nothing.
@@ -107,10 +91,6 @@ struct LayerSelection {
   std::vector<SourceLayer> layers;  ///< Dense ones too, in natural order.
   std::vector<SkippedMatrix> skipped;
 };
-
-/// Why the matrix of this name is left alone unless `--only` names it, or nothing.
-std::string_view usual_reason(const std::string& tensor, bool has_config,
-                              const std::function<bool(const std::string&)>& has_tensor);
 
 /// Reads every selected weight to find its pattern, unless `choice` names one.
 LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress);

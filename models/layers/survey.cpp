@@ -49,22 +49,23 @@ std::vector<LayerKind> group_by_kind(std::vector<NamedWeight> layers, const Mode
   return kinds;
 }
 
-/// Applies the choice to layers that need no reading. `usual_reason` says why a name is skipped by default.
+/// Applies the choice to layers that need no reading. Only those of a config are also skipped for their names.
 ModelSurvey survey_listed(const std::vector<NamedWeight>& layers, const ModelChoice& choice,
-                          const std::filesystem::path& config,
-                          std::string_view (*usual_reason)(std::string_view) = nullptr) {
+                          const std::filesystem::path& config) {
+  Reasons reasons;
+  for (const NamedWeight& layer : layers) reasons[layer.name + ".weight"] = "";
+  if (is_config(choice.path)) add_usual_reasons(reasons, /*has_config=*/true);
+  apply_globs(reasons, choice);
+
   ModelSurvey survey;
-  LayerFilter filter(choice);
   std::vector<NamedWeight> chosen;
-  for (const auto& [name, info, stored_bytes] : layers) {
-    const std::string reason = filter.reason_to_skip(name, usual_reason == nullptr ? "" : usual_reason(name));
-    if (reason.empty()) {
-      chosen.push_back({name, choice.applied_to(info, name), stored_bytes});
+  for (const NamedWeight& layer : layers) {
+    if (const std::string& reason = reasons.at(layer.name + ".weight"); reason.empty()) {
+      chosen.emplace_back(layer).info = choice.applied_to(layer.info, layer.name);
     } else {
-      survey.skipped.push_back({name, {info.n, info.k}, reason});
+      survey.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, reason});
     }
   }
-  filter.check_globs();
   survey.layers = group_by_kind(std::move(chosen), choice, config);
   return survey;
 }
@@ -90,9 +91,7 @@ ModelSurvey survey_config(const ModelChoice& choice) {
     const WeightInfo dense{shape.n, shape.k, dtype, {}, quant};
     layers.push_back({name, {shape.n, shape.k, dtype, two_of_four, quant}, dense.packed_bytes()});
   }
-  return survey_listed(layers, choice, choice.path, [](std::string_view name) {
-    return usual_reason(std::string(name) + ".weight", /*has_config=*/true, [](const std::string&) { return false; });
-  });
+  return survey_listed(layers, choice, choice.path);
 }
 
 ModelSurvey survey_packed(const PackedReader& reader, const ModelChoice& choice) {

@@ -1,6 +1,8 @@
 // The layers of whatever the command line calls MODEL.
 #pragma once
 
+#include <set>
+
 #include "models/layers/fusion.hpp"
 #include "models/layers/selection.hpp"
 

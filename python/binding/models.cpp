@@ -25,21 +25,11 @@ namespace fs = std::filesystem;
 
 constexpr GlobOptionNames argument_names{.only = "`only`", .skip = "`skip`", .prune = "`prune`"};
 
-/// By a matrix's name. An empty reason selects it.
-using Reasons = std::map<std::string, std::string>;
-
-/// `known` has every matrix, with any reason that its name does not reveal.
-Reasons reasons_to_skip(const Reasons& known, bool has_config, const std::vector<std::string>& only,
+/// `reasons` has every matrix, with any reason that its name does not reveal.
+Reasons reasons_to_skip(Reasons reasons, bool has_config, const std::vector<std::string>& only,
                         const std::vector<std::string>& skip) {
-  const ModelChoice choice{.only = only, .skip = skip};
-  const auto has_tensor = [&](const std::string& name) { return known.contains(name); };
-  LayerFilter filter(choice, argument_names);
-  Reasons reasons;
-  for (const auto& [tensor, known_reason] : known) {
-    const std::string_view usual = usual_reason(tensor, has_config, has_tensor);
-    reasons[tensor] = filter.reason_to_skip(layer_name_of(tensor), usual.empty() ? known_reason : usual);
-  }
-  filter.check_globs();
+  add_usual_reasons(reasons, has_config);
+  apply_globs(reasons, {.only = only, .skip = skip}, argument_names);
   return reasons;
 }
 
