@@ -1,10 +1,10 @@
 #include "nmgen/linear.hpp"
 
 #include "compress/compress.hpp"
+#include "formats/weight/slicing.hpp"
 #include "models/checkpoint/packed_reader.hpp"
 #include "runtime/cuda_device.hpp"
 #include "runtime/planned_layer.hpp"
-#include "runtime/stacked_layers.hpp"
 
 namespace nmgen {
 

@@ -75,13 +75,13 @@ PackedWeight plain_columns_of(const PackedWeight& weight, IndexRange columns) {
   return pack_weight(part, info, "the slice");
 }
 
-bool can_follow(const PackedWeight& weight, const PackedWeight& before) {
-  WeightInfo like = before.info;
-  like.n = weight.info.n;
-  const auto agrees = [&](const WeightPart& part) {
-    return part.rows_covered > 0 || std::ranges::equal((weight.*part.bytes).bytes, (before.*part.bytes).bytes);
-  };
-  return like == weight.info && before.info.n % row_step(like) == 0 && std::ranges::all_of(parts_of(like), agrees);
+void give_each_row_its_scale(PackedWeight& weight) {
+  weight.info.quant.scales = ScaleShape::channel;
+  for (SharedBytes* part : {&weight.scales, &weight.zero_points}) {
+    std::vector<std::byte> bytes;
+    for (int64_t row = 0; row < weight.info.n; ++row) bytes.insert(bytes.end(), part->bytes.begin(), part->bytes.end());
+    *part = SharedBytes::own(std::move(bytes));
+  }
 }
 
 }  // namespace
@@ -111,11 +111,44 @@ PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRang
   return slice.weight();
 }
 
+std::string stacking_obstacle(const PackedLayer& first, const PackedLayer& second, bool gated,
+                              std::string_view first_name, std::string_view second_name) {
+  const auto differ = [&](SharedBytes PackedWeight::*part) {
+    return !std::ranges::equal((first.weight.*part).bytes, (second.weight.*part).bytes);
+  };
+  const auto different = [&](std::string_view what) {
+    return fmt::format("{} and {} have different {}, so they must run as two layers", first_name, second_name, what);
+  };
+  const WeightInfo& info = first.weight.info;
+  WeightInfo other = second.weight.info;
+  if (!gated) other.n = info.n;
+
+  if (differ(&PackedWeight::permutation)) return different("permutations");
+  if (info != other || (gated && first.bias.bytes.size() != second.bias.bytes.size())) {
+    return fmt::format("{} and {} must have the same shape, dtype, pattern and quant, and both or neither a bias",
+                       first_name, second_name);
+  }
+  if (info.n % info.pattern.grain_rows != 0) {
+    return fmt::format("{} has {} rows, so its last grain of {} would run into {}", first_name, info.n,
+                       info.pattern.grain_rows, second_name);
+  }
+  if (info.quant.scales == ScaleShape::block && info.n % Quant::block_size != 0) {
+    return fmt::format("{} has {} rows, so its last block of {} would share a scale with {}", first_name, info.n,
+                       Quant::block_size, second_name);
+  }
+  if (differ(&PackedWeight::group_ids)) return different("group ids");
+  if (differ(&PackedWeight::input_scale)) return different("input scales");
+  const bool has_tensor_scale = info.quant.scales == ScaleShape::tensor;
+  return has_tensor_scale && (differ(&PackedWeight::scales) || differ(&PackedWeight::zero_points))
+             ? different("tensor scales")
+             : "";
+}
+
 std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights) {
   if (weights.empty()) return std::nullopt;
   WeightInfo info = weights.front().info;
   for (size_t i = 1; i < weights.size(); ++i) {
-    if (!can_follow(weights[i], weights[i - 1])) return std::nullopt;
+    if (!stacking_obstacle({weights[i - 1]}, {weights[i]}, /*gated=*/false).empty()) return std::nullopt;
     info.n += weights[i].info.n;
   }
   const WeightBuilder whole({info});
@@ -124,6 +157,18 @@ std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights)
     first += weight.info.n;
   }
   return whole.weight();
+}
+
+PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view gate, std::string_view up) {
+  if (first.weight.info.quant.scales == ScaleShape::tensor && second.weight.info.quant.scales == ScaleShape::tensor) {
+    give_each_row_its_scale(first.weight);
+    give_each_row_its_scale(second.weight);
+  }
+  if (const std::string reason = stacking_obstacle(first, second, /*gated=*/true, gate, up); !reason.empty())
+    fail("{}", reason);
+  std::vector<std::byte> bias(first.bias.bytes.begin(), first.bias.bytes.end());
+  bias.insert(bias.end(), second.bias.bytes.begin(), second.bias.bytes.end());
+  return {stack_weights(std::array{first.weight, second.weight}).value(), SharedBytes::own(std::move(bias))};
 }
 
 PackedWeight unstack_weight(const PackedWeight& whole, int64_t first, int64_t n) {

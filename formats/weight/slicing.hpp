@@ -15,8 +15,18 @@ struct IndexRange {
 /// group, and both at a block or group of scales. The columns of a quantised weight also end at a group of the pattern.
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns);
 
-/// Nothing unless they differ only in their rows: a permutation, group ids or a single scale must be the same in all.
+/// Why the rows of `second` cannot follow those of `first` in one weight, or nothing. What all rows share, such as a
+/// permutation, must be the same in both, and `gated` asks for the same n and bias too. The layers may lack their
+/// bytes.
+std::string stacking_obstacle(const PackedLayer& first, const PackedLayer& second, bool gated,
+                              std::string_view first_name = {}, std::string_view second_name = {});
+
+/// Nothing if there is an obstacle.
 std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights);
+
+/// The rows of the layer `gate`, and then those of `up`. Scales for a whole tensor become one for each row. Throws at
+/// any other obstacle.
+PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view gate, std::string_view up);
 
 /// One of the weights that were stacked: `n` rows from `first`. It does not keep the whole alive.
 PackedWeight unstack_weight(const PackedWeight& whole, int64_t first, int64_t n);

@@ -1,4 +1,4 @@
-#include "runtime/stacked_layers.hpp"
+#include "formats/weight/slicing.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/small_layer.hpp"
 #include "tests/support/values.hpp"
