@@ -1,4 +1,3 @@
-// The linear layers that transformers builds for each architecture.
 #include "models/layers/architectures.hpp"
 
 #include <fmt/ranges.h>
@@ -9,11 +8,10 @@
 #include "support/text.hpp"
 
 namespace nmgen {
-namespace {
 
-using Layers = std::vector<ConfigLayer>;
+using Layers = std::vector<ModelLayer>;
 
-/// The defaults of one of transformers' config classes.
+/// The defaults of one of transformers' config classes. A zero is none.
 using Presets = std::map<std::string, int64_t>;
 
 class Config {
@@ -49,18 +47,23 @@ class Config {
     }
     Layers all;
     for (int64_t index = 0; index < count; ++index) {
-      for (const auto& [name, shape] : layers) all.push_back({fmt::format("{}.{}.{}", list, index, name), shape});
+      for (const ModelLayer& layer : layers)
+        all.push_back({fmt::format("{}.{}.{}", list, index, layer.name), layer.info});
     }
     return all;
   }
 
  private:
-  bool takes_preset(const std::string& key) const { return !json_.contains(key) && presets_.contains(key); }
+  bool takes_preset(const std::string& key) const {
+    return !json_.contains(key) && presets_.contains(key) && presets_.at(key) > 0;
+  }
 
   const Json& json_;
   std::string source_;
   Presets presets_;
 };
+
+namespace {
 
 Layers operator+(Layers first, const Layers& second) {
   first.insert(first.end(), second.begin(), second.end());
@@ -68,7 +71,7 @@ Layers operator+(Layers first, const Layers& second) {
 }
 
 Layers under(const std::string& prefix, Layers layers) {
-  for (ConfigLayer& layer : layers) layer.name = prefix + '.' + layer.name;
+  for (ModelLayer& layer : layers) layer.name = prefix + '.' + layer.name;
   return layers;
 }
 
@@ -88,7 +91,7 @@ Layers attention(const AttentionNames& names, int64_t hidden) { return attention
 Layers mlp(std::initializer_list<const char*> names, int64_t hidden, int64_t inner) {
   Layers layers;
   for (const char* name : names) layers.push_back({name, {inner, hidden}});
-  layers.back().shape = {hidden, inner};
+  layers.back().info = {hidden, inner};
   return layers;
 }
 
@@ -223,58 +226,58 @@ Layers t5_layers(const Config& config) {
          output_head(config, hidden);
 }
 
-struct Architecture {
-  std::string_view model_type;
-  Layers (*layers)(const Config&);
-  int64_t key_value_heads = 0;  ///< Presets, where they do not follow from the other sizes.
-  int64_t head_size = 0;
-
-  Presets presets() const {
-    Presets sizes = {{"num_key_value_heads", key_value_heads}, {"head_dim", head_size}};
-    std::erase_if(sizes, [](const auto& entry) { return entry.second == 0; });
-    return sizes;
-  }
-};
+constexpr MlpActivation swiglu{"gate_proj", "silu"};
+constexpr MlpActivation geglu{"gate_proj", "gelu_pytorch_tanh"};
+constexpr MlpActivation later_geglu{"gate_proj", "gelu_pytorch_tanh", "hidden_activation"};
+constexpr MlpActivation bert_gelu{"intermediate.dense", "gelu"};
 
 constexpr auto architectures = std::to_array<Architecture>({
-    {"llama", llama_layers},
-    {"mistral", llama_layers, 8},
-    {"mixtral", mixtral_layers, 8},
-    {"qwen2", llama_layers, 32},
-    {"qwen3", llama_layers, 32, 128},
-    {"gemma", llama_layers, 16, 256},
-    {"gemma2", llama_layers, 4, 256},
-    {"gemma3", gemma3_layers},
-    {"gemma3_text", llama_layers, 4, 256},
-    {"phi3", phi3_layers},
-    {"gpt2", gpt2_layers},
+    {"llama", llama_layers, swiglu},
+    {"mistral", llama_layers, swiglu, 8},
+    {"mixtral", mixtral_layers, {}, 8},
+    {"qwen2", llama_layers, swiglu, 32},
+    {"qwen3", llama_layers, swiglu, 32, 128},
+    {"gemma", llama_layers, geglu, 16, 256},
+    {"gemma2", llama_layers, later_geglu, 4, 256},
+    {"gemma3", gemma3_layers, later_geglu},
+    {"gemma3_text", llama_layers, later_geglu, 4, 256},
+    {.model_type = "phi3", .layers = phi3_layers, .fuses = false},
+    {.model_type = "gpt2", .layers = gpt2_layers, .fuses = false},
     {"opt", opt_layers},
     {"t5", t5_layers},
-    {"bert", bert_layers},
-    {"roberta", bert_layers},
-    {"xlm-roberta", bert_layers},
+    {"bert", bert_layers, bert_gelu},
+    {"roberta", bert_layers, bert_gelu},
+    {"xlm-roberta", bert_layers, bert_gelu},
     {"distilbert", distilbert_layers},
     {"vit", vit_layers},
 });
 
 }  // namespace
 
-std::vector<ConfigLayer> config_layers(const std::filesystem::path& path) {
+const Architecture* find_architecture(std::string_view model_type) {
+  const auto* found = std::ranges::find(architectures, model_type, &Architecture::model_type);
+  return found == architectures.end() ? nullptr : found;
+}
+
+std::vector<ModelLayer> config_layers(const std::filesystem::path& path) {
   const std::string model_type = config_model_type(path);
   const Json json = read_json_object(path);
   if (json.contains("weight_map")) fail("{} is an index of shards; name its folder", path.string());
-  const auto* architecture = std::ranges::find(architectures, model_type, &Architecture::model_type);
-  if (architecture == architectures.end()) {
+  const Architecture* architecture = find_architecture(model_type);
+  if (architecture == nullptr) {
     std::vector<std::string_view> known(architectures.size());
     std::ranges::transform(architectures, known.begin(), &Architecture::model_type);
     fail("{} has {}, and layers are known only for {}; name the checkpoint instead, or each shape with --shape NxK",
          path.string(), model_type.empty() ? "no model_type" : fmt::format("the model_type '{}'", model_type),
          fmt::join(known, ", "));
   }
-  Layers layers = architecture->layers(Config(json, path.string(), architecture->presets()));
-  for (const auto& [name, shape] : layers) {
-    if (std::max(shape.n, shape.k) > Shape::max_size || std::min(shape.n, shape.k) < 1) {
-      fail("{} makes {} {}x{}, but a size is from 1 to {}", path.string(), name, shape.n, shape.k, Shape::max_size);
+  const Presets presets = {{"num_key_value_heads", architecture->key_value_heads},
+                           {"head_dim", architecture->head_size}};
+  Layers layers = architecture->layers(Config(json, path.string(), presets));
+  for (const ModelLayer& layer : layers) {
+    const int64_t n = layer.info.n, k = layer.info.k;
+    if (std::max(n, k) > Shape::max_size || std::min(n, k) < 1) {
+      fail("{} makes {} {}x{}, but a size is from 1 to {}", path.string(), layer.name, n, k, Shape::max_size);
     }
   }
   return layers;

@@ -1,18 +1,51 @@
+// The architectures of transformers that nmgen knows. Each is one row of a table, which the commands and the Python
+// package all read.
 #pragma once
 
 #include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
 
-constexpr int64_t max_config_layers = 100'000;
+/// What a kernel does to its product.
+struct Epilogue {
+  Activation activation = Activation::none;
+  bool gated = false;
 
-/// A linear layer, under the name that it has in the model's checkpoint.
-struct ConfigLayer {
-  std::string name;
-  Shape shape;
+  bool operator==(const Epilogue&) const = default;
 };
 
-/// Throws for an architecture that is not known.
-std::vector<ConfigLayer> config_layers(const std::filesystem::path& path);
+struct ModelLayer {
+  std::string name;  ///< As in the model's checkpoint.
+  WeightInfo info;
+  int64_t stored_bytes = 0;               ///< What its checkpoint spends on it.
+  std::vector<std::string> sources = {};  ///< Once fused: the layers whose rows it holds, in order, or itself alone.
+  Epilogue epilogue = {};
+};
+
+/// The activation of a block's MLP.
+struct MlpActivation {
+  std::string_view after = {};  ///< How the name ends of the layer that it directly follows. Empty if it is not known.
+  std::string_view usual = {};  ///< Its name in transformers, where the config gives none under `key`.
+  const char* key = "hidden_act";
+};
+
+class Config;
+
+struct Architecture {
+  std::string_view model_type;
+  std::vector<ModelLayer> (*layers)(const Config&);  ///< The linear layers that transformers builds.
+  MlpActivation activation = {};
+  int64_t key_value_heads = 0;  ///< The defaults of its config class, where they do not follow from the other sizes.
+  int64_t head_size = 0;
+  bool fuses = true;  ///< Its code gives the members of each `Fusion` the same x. The package's tests run them all.
+};
+
+/// Null if it is not known.
+const Architecture* find_architecture(std::string_view model_type);
+
+constexpr int64_t max_config_layers = 100'000;
+
+/// The layers' names and shapes. Throws for an architecture that is not known.
+std::vector<ModelLayer> config_layers(const std::filesystem::path& path);
 
 }  // namespace nmgen

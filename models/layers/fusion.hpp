@@ -1,39 +1,20 @@
 // Which of a model's layers run as one kernel. The commands and the Python package both ask here.
 #pragma once
 
-#include "formats/weight/packed_weight.hpp"
 #include "models/checkpoint/config.hpp"
+#include "models/layers/architectures.hpp"
 
 namespace nmgen {
-
-struct NamedWeight {
-  std::string name;
-  WeightInfo info;
-  int64_t stored_bytes = 0;  ///< What its checkpoint spends on it.
-};
-
-/// What a kernel does to its product.
-struct Epilogue {
-  Activation activation = Activation::none;
-  bool gated = false;
-
-  bool operator==(const Epilogue&) const = default;
-};
-
-struct FusedLayer : NamedWeight {
-  std::vector<std::string> sources;  ///< The layers whose rows it holds, in order. There may be only one.
-  Epilogue epilogue = {};
-};
 
 /// Joins the layers of a block that read the same x: query, key and value, and gate and up. They stay apart unless
 /// they differ in nothing but n. Where the architecture is known, an activation moves into the layer before it.
 ///
 /// Only a layer's name says what it reads. So without `fuse`, nothing is joined in an architecture that is not known.
-std::vector<FusedLayer> fuse_layers(const std::vector<NamedWeight>& layers, const ConfigTexts& config,
+std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const ConfigTexts& config,
                                     std::optional<bool> fuse);
 
 /// The layers that are searched for one permutation: a gate with its up projection if they are alike, so that they can
 /// run as one kernel, and any other alone. Each info has the pattern to prune to.
-std::vector<std::vector<std::string>> permutation_sharers(const std::vector<NamedWeight>& pruned);
+std::vector<std::vector<std::string>> permutation_sharers(const std::vector<ModelLayer>& pruned);
 
 }  // namespace nmgen

@@ -1,6 +1,7 @@
 #include "models/layers/names.hpp"
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "support/text.hpp"
@@ -18,13 +19,25 @@ bool is_router(std::string_view part) {
          is_one_of(part, {"gate", "moe_gate", "gate_network", "gating_network"});
 }
 
-}  // namespace
+const std::array<Fusion, 9> fusions = {{
+    {"qkv_proj", {"q_proj", "k_proj", "v_proj"}},
+    {"qkv_proj", {"query", "key", "value"}},
+    {"qkv_proj", {"q_lin", "k_lin", "v_lin"}},
+    {"qkv_proj", {"q", "k", "v"}},
+    {"qkv_proj", {"wq", "wk", "wv"}},
+    {"gate_up_proj", {"gate_proj", "up_proj"}, true, true},
+    {"gate_up_proj", {"gate", "up"}, true, true},
+    {"gate_up_proj", {"w1", "w3"}, true, true},
+    {"gate_up_proj", {"wi_0", "wi_1"}, true},
+}};
 
-std::string up_projection_of(std::string_view gate) {
-  const std::string_view last = name_parts(gate).back();
-  const std::string_view up = last == "gate_proj" ? "up_proj" : last == "gate" ? "up" : last == "w1" ? "w3" : "";
-  return up.empty() ? "" : std::string(gate.substr(0, gate.size() - last.size())).append(up);
+bool ends_with_any(std::string_view name, Words endings) {
+  return std::ranges::any_of(endings, [&](std::string_view ending) {
+    return name == ending || name.ends_with(std::string(".").append(ending));
+  });
 }
+
+}  // namespace
 
 std::string_view special_role(std::string_view name) {
   const std::string lower = lower_case(name);
@@ -46,6 +59,59 @@ std::string_view special_role(std::string_view name) {
     return "not a linear layer";
   }
   return {};
+}
+
+std::optional<Fusion> fusion_with(std::string_view layer) {
+  const std::vector<std::string_view> parts = name_parts(layer);
+  const auto* found = std::ranges::find_if(
+      fusions, [&](const Fusion& one) { return std::ranges::count(one.members, parts.back()) > 0; });
+  if (found == fusions.end()) return std::nullopt;
+  Fusion fusion = *found;
+  // Cross-attention's queries come from another x than its keys and values.
+  if (!fusion.is_gate_and_up && any_among(parts, {"crossattention", "cross_attn", "encoder_attn", "EncDecAttention"})) {
+    if (parts.back() == fusion.members[0]) return std::nullopt;
+    fusion = {"kv_proj", {fusion.members[1], fusion.members[2]}};
+  }
+  const std::string_view parent = layer.substr(0, layer.size() - parts.back().size());
+  fusion.name.insert(0, parent);
+  for (std::string& member : fusion.members) member.insert(0, parent);
+  return fusion;
+}
+
+std::string up_projection_of(std::string_view gate) {
+  const std::optional<Fusion> fusion = fusion_with(gate);
+  return fusion && fusion->shares_permutation && fusion->members[0] == gate ? fusion->members[1] : "";
+}
+
+bool begins_block(std::string_view layer) {
+  return ends_with_any(layer, {"q_proj",
+                               "k_proj",
+                               "v_proj",
+                               "qkv_proj",
+                               "kv_proj",
+                               "gate_proj",
+                               "up_proj",
+                               "gate_up_proj",
+                               "query",
+                               "key",
+                               "value",
+                               "query_key_value",
+                               "intermediate.dense",
+                               "dense_h_to_4h",
+                               "c_attn",
+                               "c_fc",
+                               "fc1",
+                               "wq",
+                               "wk",
+                               "wv",
+                               "w1",
+                               "w3",
+                               "lm_head"});
+}
+
+bool ends_block(std::string_view layer) {
+  return ends_with_any(
+      layer, {"o_proj", "out_proj", "down_proj", "output.dense", "dense_4h_to_h", "c_proj", "fc2", "wo", "w2"});
 }
 
 }  // namespace nmgen

@@ -1,15 +1,32 @@
 // What a name such as `model.layers.0.mlp.up_proj` says about a layer.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace nmgen {
 
-/// The name that the up projection of a gated MLP would have, if this is its gate's. Otherwise it is empty.
-std::string up_projection_of(std::string_view gate);
-
 /// What the matrix is, as in "an embedding". Empty for an ordinary linear layer.
 std::string_view special_role(std::string_view name);
+
+/// The layers of a block that read the same x, if their names are to be trusted.
+struct Fusion {
+  std::string name;
+  std::vector<std::string> members;
+  bool is_gate_and_up = false;
+  bool shares_permutation = false;
+};
+
+/// The one that has this layer, with whole names.
+std::optional<Fusion> fusion_with(std::string_view layer);
+
+/// Empty unless this is a gate that shares its permutation.
+std::string up_projection_of(std::string_view gate);
+
+// Megatron-LM splits the layers that begin a block by their outputs, and those that end one by their inputs.
+bool begins_block(std::string_view layer);
+bool ends_block(std::string_view layer);
 
 }  // namespace nmgen

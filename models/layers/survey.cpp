@@ -4,7 +4,7 @@
 
 #include "models/checkpoint/packed_reader.hpp"
 #include "models/import/quant_config.hpp"
-#include "models/layers/architectures.hpp"
+#include "models/layers/fusion.hpp"
 #include "models/layers/names.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"
@@ -21,7 +21,7 @@ std::string common_name(std::string_view name, std::string_view other) {
   return fmt::to_string(fmt::join(parts, "."));
 }
 
-std::string kind_key(const FusedLayer& layer) {
+std::string kind_key(const ModelLayer& layer) {
   std::vector<std::string_view> parts = name_parts(layer.name);
   std::ranges::replace_if(parts, is_number, "*");
   const WeightInfo& info = layer.info;
@@ -30,13 +30,13 @@ std::string kind_key(const FusedLayer& layer) {
 }
 
 /// `config` is empty where the model has none.
-std::vector<LayerKind> group_by_kind(std::vector<NamedWeight> layers, const ModelChoice& choice,
+std::vector<LayerKind> group_by_kind(std::vector<ModelLayer> layers, const ModelChoice& choice,
                                      const std::filesystem::path& config) {
-  for (NamedWeight& layer : layers) layer.info.permuted |= choice.permuted;
+  for (ModelLayer& layer : layers) layer.info.permuted |= choice.permuted;
   const ConfigTexts texts = config.empty() || choice.fuse == false ? ConfigTexts{} : config_texts(config);
   std::vector<LayerKind> kinds;
   std::map<std::string, size_t> index_of;
-  for (const FusedLayer& layer : fuse_layers(layers, texts, choice.fuse)) {
+  for (const ModelLayer& layer : fuse_layers(layers, texts, choice.fuse)) {
     const auto [entry, is_new] = index_of.emplace(kind_key(layer), kinds.size());
     if (is_new) kinds.push_back({.name = layer.name, .info = layer.info, .epilogue = layer.epilogue});
     LayerKind& kind = kinds[entry->second];
@@ -50,16 +50,16 @@ std::vector<LayerKind> group_by_kind(std::vector<NamedWeight> layers, const Mode
 }
 
 /// Applies the choice to layers that need no reading. Only those of a config are also skipped for their names.
-ModelSurvey survey_listed(const std::vector<NamedWeight>& layers, const ModelChoice& choice,
+ModelSurvey survey_listed(const std::vector<ModelLayer>& layers, const ModelChoice& choice,
                           const std::filesystem::path& config) {
   Reasons reasons;
-  for (const NamedWeight& layer : layers) reasons[layer.name + ".weight"] = "";
+  for (const ModelLayer& layer : layers) reasons[layer.name + ".weight"] = "";
   if (is_config(choice.path)) add_usual_reasons(reasons, /*has_config=*/true);
   apply_globs(reasons, choice);
 
   ModelSurvey survey;
-  std::vector<NamedWeight> chosen;
-  for (const NamedWeight& layer : layers) {
+  std::vector<ModelLayer> chosen;
+  for (const ModelLayer& layer : layers) {
     if (const std::string& reason = reasons.at(layer.name + ".weight"); reason.empty()) {
       chosen.emplace_back(layer).info = choice.applied_to(layer.info, layer.name);
     } else {
@@ -71,7 +71,7 @@ ModelSurvey survey_listed(const std::vector<NamedWeight>& layers, const ModelCho
 }
 
 ModelSurvey survey_shapes(const ModelChoice& choice) {
-  std::vector<NamedWeight> layers;
+  std::vector<ModelLayer> layers;
   layers.reserve(choice.shapes.size());
   for (const auto& [n, k] : choice.shapes) {
     const WeightInfo info{n, k, choice.dtype.value_or(DType::bf16), two_of_four};
@@ -81,21 +81,20 @@ ModelSurvey survey_shapes(const ModelChoice& choice) {
 }
 
 ModelSurvey survey_config(const ModelChoice& choice) {
-  const std::vector<ConfigLayer> listed = config_layers(choice.path);
+  std::vector<ModelLayer> layers = config_layers(choice.path);
   const QuantConfig quants = choice.quant ? QuantConfig{} : QuantConfig::read(choice.path);
   const DType dtype = choice.dtype ? *choice.dtype : config_dtype(choice.path).value_or(DType::fp32);
   const Quant quant = quants.only_quant(dtype);
-  std::vector<NamedWeight> layers;
-  layers.reserve(listed.size());
-  for (const auto& [name, shape] : listed) {
-    const WeightInfo dense{shape.n, shape.k, dtype, {}, quant};
-    layers.push_back({name, {shape.n, shape.k, dtype, two_of_four, quant}, dense.packed_bytes()});
+  for (ModelLayer& layer : layers) {
+    layer.info = {layer.info.n, layer.info.k, dtype, {}, quant};
+    layer.stored_bytes = layer.info.packed_bytes();
+    layer.info.pattern = two_of_four;
   }
   return survey_listed(layers, choice, choice.path);
 }
 
 ModelSurvey survey_packed(const PackedReader& reader, const ModelChoice& choice) {
-  std::vector<NamedWeight> layers;
+  std::vector<ModelLayer> layers;
   for (const std::string& name : reader.layer_names()) {
     layers.push_back({name, reader.info(name), reader.info(name).packed_bytes()});
   }
@@ -120,11 +119,28 @@ ModelSurvey survey_checkpoint(const ModelChoice& choice, const Progress& progres
   return survey_of(select_layers(model, choice, progress), choice, checkpoint.config_path());
 }
 
+/// Why `size` cannot be cut into parts of whole `step`s, or nothing if it can.
+std::string obstacle(int64_t size, std::string_view what, int gpus, int64_t step) {
+  if (size % (gpus * step) == 0) return {};
+  return fmt::format("its {} {} do not make {} equal parts{}", size, what, gpus,
+                     step > 1 ? fmt::format(" that are multiples of {}", step) : "");
+}
+
+std::string obstacle_in_outputs(const WeightInfo& info, int gpus) {
+  return obstacle(info.n, "outputs", gpus, row_step(info));
+}
+
+std::string obstacle_in_inputs(const WeightInfo& info, int gpus) {
+  if (info.permuted) return "its inputs are permuted";
+  if (info.quant.group_ids) return "group-ids scatter its groups over its inputs";
+  return obstacle(info.k, "inputs", gpus, column_step(info));
+}
+
 }  // namespace
 
 ModelSurvey survey_of(const LayerSelection& selection, const ModelChoice& choice, const std::filesystem::path& config) {
   ModelSurvey survey{.skipped = selection.skipped};
-  std::vector<NamedWeight> layers;
+  std::vector<ModelLayer> layers;
   layers.reserve(selection.layers.size());
   for (const SourceLayer& layer : selection.layers) {
     layers.push_back({layer.name, layer.info, layer.weight->stored_bytes()});
@@ -158,6 +174,26 @@ std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& p
         choice.path.string());
   }
   return layers;
+}
+
+std::vector<LayerKind> tensor_parallel_parts(const std::vector<LayerKind>& layers, int gpus) {
+  if (gpus == 1) return layers;
+  std::vector<LayerKind> parts;
+  for (const LayerKind& layer : layers) {
+    const size_t before = parts.size();
+    std::string reason;
+    const auto split = [&](int64_t WeightInfo::*size, std::string found) {
+      if (found.empty()) parts.emplace_back(layer).info.*size /= gpus;
+      reason = std::move(found);
+    };
+    if (!ends_block(layer.name)) split(&WeightInfo::n, obstacle_in_outputs(layer.info, gpus));
+    if (!begins_block(layer.name)) split(&WeightInfo::k, obstacle_in_inputs(layer.info, gpus));
+    if (parts.size() == before) {
+      fail("--tp {} cannot split {}, since {}; leave it out with --skip, and name its part with --shape", gpus,
+           layer.name, reason);
+    }
+  }
+  return parts;
 }
 
 }  // namespace nmgen

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "models/layers/fusion.hpp"
+#include "models/layers/architectures.hpp"
 #include "models/layers/selection.hpp"
 
 namespace nmgen {
@@ -40,8 +40,11 @@ struct ModelSurvey {
 /// All that `model_layers` chooses from.
 ModelSurvey survey_model(const ModelChoice& choice, const Progress& progress = {});
 
-struct LayerSelection;
 ModelSurvey survey_of(const LayerSelection& selection, const ModelChoice& choice = {},
                       const std::filesystem::path& config = {});
+
+/// What one of `gpus` holds of each layer, split as in Megatron-LM: those that end a block by their inputs, and those
+/// that begin one by their outputs. A layer whose name says neither is split each way that it can be.
+std::vector<LayerKind> tensor_parallel_parts(const std::vector<LayerKind>& layers, int gpus);
 
 }  // namespace nmgen

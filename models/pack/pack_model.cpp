@@ -3,6 +3,7 @@
 #include "compress/quantise.hpp"
 #include "formats/weight/conversion.hpp"
 #include "models/checkpoint/packed_reader.hpp"
+#include "models/layers/fusion.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {
@@ -85,11 +86,11 @@ Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOp
   skip_dense_layers(source, selection);
 
   Jobs jobs;
-  std::vector<NamedWeight> pruned;
+  std::vector<ModelLayer> pruned;
   for (SourceLayer& layer : selection.layers) {
     LayerJob& job = jobs[layer.name] = {&layer, {.input_scale = options.input_scale}, {layer.name}};
     if (!prunes.contains(layer.name)) continue;
-    job.options.prune = pruned.emplace_back(NamedWeight{layer.name, layer.info}).info.pattern = prunes.at(layer.name);
+    job.options.prune = pruned.emplace_back(ModelLayer{layer.name, layer.info}).info.pattern = prunes.at(layer.name);
   }
   if (!options.permute) return jobs;
   const auto searches = permutation_sharers(pruned);

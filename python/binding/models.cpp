@@ -46,8 +46,8 @@ std::map<std::string, std::string> patterns_by_layer(const std::vector<std::pair
 
 using Infos = std::map<std::string, WeightInfo>;
 
-std::vector<NamedWeight> layers_of(const Infos& infos) {
-  std::vector<NamedWeight> layers;
+std::vector<ModelLayer> layers_of(const Infos& infos) {
+  std::vector<ModelLayer> layers;
   layers.reserve(infos.size());
   for (const auto& [name, info] : infos) layers.push_back({name, info});
   return layers;
@@ -56,7 +56,7 @@ std::vector<NamedWeight> layers_of(const Infos& infos) {
 /// For each kernel: the names of its layers, its activation, and whether it is gated.
 auto fused(const Infos& infos, const ConfigTexts& config, std::optional<bool> fuse) {
   std::vector<std::tuple<std::vector<std::string>, std::string_view, bool>> kernels;
-  for (const FusedLayer& layer : fuse_layers(layers_of(infos), config, fuse)) {
+  for (const ModelLayer& layer : fuse_layers(layers_of(infos), config, fuse)) {
     kernels.emplace_back(layer.sources, name_of(layer.epilogue.activation), layer.epilogue.gated);
   }
   return kernels;

@@ -19,12 +19,12 @@ WeightInfo info_of(int64_t n, std::string_view pattern = "2:4", std::string_view
 }
 
 Lines fused_block(const WeightInfo& info, const ConfigTexts& config, std::optional<bool> fuse = std::nullopt) {
-  std::vector<NamedWeight> layers;
+  std::vector<ModelLayer> layers;
   for (const char* name : {"h.q_proj", "h.k_proj", "h.v_proj", "h.gate_proj", "h.up_proj"}) {
     layers.push_back({name, info});
   }
   Lines lines;
-  for (const FusedLayer& layer : fuse_layers(layers, config, fuse)) {
+  for (const ModelLayer& layer : fuse_layers(layers, config, fuse)) {
     lines.push_back(fmt::format("{} {} {}{}", layer.name, layer.info.n, name_of(layer.epilogue.activation),
                                 layer.epilogue.gated ? " gated" : ""));
   }

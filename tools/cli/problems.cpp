@@ -8,7 +8,6 @@
 #include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/progress_bar.hpp"
-#include "tools/cli/tensor_parallel.hpp"
 
 namespace nmgen {
 namespace {
