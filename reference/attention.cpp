@@ -1,6 +1,7 @@
 #include "reference/attention.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "support/errors.hpp"
@@ -8,6 +9,9 @@
 
 namespace nmgen {
 namespace {
+
+/// A term below fp32's normal range may be flushed to zero, and only then be multiplied by large operands.
+constexpr double underflow_slack = 0x1p-80;
 
 /// Tensor cores take exp(score - top) in the 16-bit dtype, where a small one is subnormal.
 double rounding_slack(double probability, double reciprocal, DType dtype) {
@@ -52,11 +56,24 @@ class WeightedSum {
   explicit WeightedSum(int head_dim) : sums_(head_dim) {}
 
   /// Starts a sum of that many terms.
-  void restart(int64_t terms);
-  void add(Estimate weight, HeadVector vector);
+  void restart(int64_t terms) {
+    std::ranges::fill(sums_, Estimate{});
+    relative_slack_ = summation_slack(terms);
+  }
+
+  void add(Estimate weight, HeadVector vector) {
+    const double slack = weight.slack + relative_slack_ * std::abs(weight.value);
+    for (int i = 0; i < std::ssize(sums_); ++i) {
+      sums_[i].value += weight.value * vector.at(i);
+      sums_[i].slack += slack * vector.magnitude(i);
+    }
+  }
 
   /// `item` counts heads from the start of the tensor.
-  void store(ExpectedTensor& tensor, int64_t item) const;
+  void store(ExpectedTensor& tensor, int64_t item) const {
+    int64_t index = item * std::ssize(sums_);
+    for (const Estimate& sum : sums_) tensor.set(index++, sum.value, sum.slack + underflow_slack);
+  }
 
  private:
   std::vector<Estimate> sums_;
@@ -66,10 +83,26 @@ class WeightedSum {
 class AttentionTerms {
  public:
   /// Throws unless the sizes of the operands and the ends of the edges fit the graph.
-  AttentionTerms(const HostGraph& graph, const AttentionInputs& inputs);
+  AttentionTerms(const HostGraph& graph, const AttentionInputs& inputs) : graph_(graph), inputs_(inputs) {
+    if (inputs.heads < 1 || inputs.head_dim < 1) fail("there cannot be {} heads of {}", inputs.heads, inputs.head_dim);
+    if (graph.targets.size() != graph.sources.size()) {
+      fail("the graph has {} sources but {} targets", graph.sources.size(), graph.targets.size());
+    }
+    check_ends("target", graph.targets, graph.rows);
+    check_ends("source", graph.sources, graph.columns);
+    check_features("q", inputs.q, graph.rows);
+    check_features("k", inputs.k, graph.columns);
+    check_features("v", inputs.v, graph.columns);
+    if (!inputs.edge_key.empty()) check_features("edge_key", inputs.edge_key, graph.edges());
+    if (!inputs.edge_value.empty()) check_features("edge_value", inputs.edge_value, graph.edges());
+    if (!inputs.bias.empty()) check_size("bias", inputs.bias, graph.edges(), inputs.heads);
+    if (!inputs.dropout_factors.empty()) check_size("dropout", inputs.dropout_factors, graph.edges(), inputs.heads);
+  }
 
   /// Throws unless `operand` has head_dim values for each head of `count` nodes or edges.
-  void check_features(std::string_view name, std::span<const float> operand, int64_t count) const;
+  void check_features(std::string_view name, std::span<const float> operand, int64_t count) const {
+    check_size(name, operand, count, int64_t{inputs_.heads} * inputs_.head_dim);
+  }
 
   /// The place of a node's or an edge's head among all of them.
   int64_t item(int64_t index, int head) const { return index * inputs_.heads + head; }
@@ -83,10 +116,55 @@ class AttentionTerms {
     return inputs_.dropout_factors.empty() ? 1 : inputs_.dropout_factors[item(edge, head)];
   }
 
-  Estimate dot(HeadVector left, HeadVector right) const;
+  Estimate dot(HeadVector left, HeadVector right) const {
+    double sum = 0;
+    double magnitude = 0;
+    for (int i = 0; i < inputs_.head_dim; ++i) {
+      sum += left.at(i) * right.at(i);
+      magnitude += left.magnitude(i) * right.magnitude(i);
+    }
+    return {sum, summation_slack(inputs_.head_dim) * magnitude};
+  }
 
   /// `edges` are all those of `row`. Reuses the memory of `result`.
-  void softmax(int64_t row, int head, std::span<const int32_t> edges, Softmax& result) const;
+  void softmax(int64_t row, int head, std::span<const int32_t> edges, Softmax& result) const {
+    constexpr double masked = -std::numeric_limits<double>::infinity();
+    // Past this a score's error says nothing about its probability, and the slack only needs to stay finite.
+    constexpr double widest_score_slack = 16;
+    const double step_slack = summation_slack(0);
+
+    std::vector<Estimate>& terms = result.probabilities;  // First scores, then their exponentials.
+    terms.clear();
+    double top = masked;
+    for (const int32_t edge : edges) {
+      const Estimate product = dot(vector(inputs_.q, row, head), key(edge, head));
+      const double bias = inputs_.bias.empty() ? 0 : inputs_.bias[item(edge, head)];
+      terms.push_back({inputs_.scale * product.value + bias,
+                       std::abs(inputs_.scale) * product.slack + step_slack * std::abs(bias)});
+      top = std::max(top, terms.back().value);
+    }
+    if (top == masked) {
+      std::ranges::fill(terms, Estimate{});
+      result.top = std::numeric_limits<float>::lowest();
+      result.reciprocal = 0;
+      return;
+    }
+
+    Estimate sum{};
+    for (Estimate& term : terms) {
+      const double exponential = std::exp(term.value - top);
+      const double score_slack = std::min(term.slack + step_slack * (top - term.value), widest_score_slack);
+      term = {exponential, exponential * std::expm1(score_slack)};
+      sum.value += term.value;
+      sum.slack += term.slack;
+    }
+    const double shared_slack = sum.slack / sum.value + summation_slack(std::ssize(edges));
+    for (Estimate& term : terms) {
+      term = {term.value / sum.value, (term.slack + (term.value + term.slack) * shared_slack) / sum.value};
+    }
+    result.top = static_cast<float>(top);
+    result.reciprocal = static_cast<float>(1 / sum.value);
+  }
 
  private:
   HeadVector at_source(std::span<const float> of_nodes, std::span<const float> of_edges, int64_t edge, int head) const {
@@ -97,93 +175,6 @@ class AttentionTerms {
   const HostGraph& graph_;
   const AttentionInputs& inputs_;
 };
-
-void WeightedSum::restart(int64_t terms) {
-  std::ranges::fill(sums_, Estimate{});
-  relative_slack_ = summation_slack(terms);
-}
-
-void WeightedSum::add(Estimate weight, HeadVector vector) {
-  const double slack = weight.slack + relative_slack_ * std::abs(weight.value);
-  for (int i = 0; i < std::ssize(sums_); ++i) {
-    sums_[i].value += weight.value * vector.at(i);
-    sums_[i].slack += slack * vector.magnitude(i);
-  }
-}
-
-void WeightedSum::store(ExpectedTensor& tensor, int64_t item) const {
-  int64_t index = item * std::ssize(sums_);
-  for (const Estimate& sum : sums_) tensor.set(index++, sum.value, sum.slack);
-}
-
-AttentionTerms::AttentionTerms(const HostGraph& graph, const AttentionInputs& inputs) : graph_(graph), inputs_(inputs) {
-  if (inputs.heads < 1 || inputs.head_dim < 1) fail("there cannot be {} heads of {}", inputs.heads, inputs.head_dim);
-  if (graph.targets.size() != graph.sources.size()) {
-    fail("the graph has {} sources but {} targets", graph.sources.size(), graph.targets.size());
-  }
-  check_ends("target", graph.targets, graph.rows);
-  check_ends("source", graph.sources, graph.columns);
-  check_features("q", inputs.q, graph.rows);
-  check_features("k", inputs.k, graph.columns);
-  check_features("v", inputs.v, graph.columns);
-  if (!inputs.edge_key.empty()) check_features("edge_key", inputs.edge_key, graph.edges());
-  if (!inputs.edge_value.empty()) check_features("edge_value", inputs.edge_value, graph.edges());
-  if (!inputs.bias.empty()) check_size("bias", inputs.bias, graph.edges(), inputs.heads);
-  if (!inputs.dropout_factors.empty()) check_size("dropout", inputs.dropout_factors, graph.edges(), inputs.heads);
-}
-
-void AttentionTerms::check_features(std::string_view name, std::span<const float> operand, int64_t count) const {
-  check_size(name, operand, count, int64_t{inputs_.heads} * inputs_.head_dim);
-}
-
-Estimate AttentionTerms::dot(HeadVector left, HeadVector right) const {
-  double sum = 0;
-  double magnitude = 0;
-  for (int i = 0; i < inputs_.head_dim; ++i) {
-    sum += left.at(i) * right.at(i);
-    magnitude += left.magnitude(i) * right.magnitude(i);
-  }
-  return {sum, summation_slack(inputs_.head_dim) * magnitude};
-}
-
-void AttentionTerms::softmax(int64_t row, int head, std::span<const int32_t> edges, Softmax& result) const {
-  constexpr double masked = -std::numeric_limits<double>::infinity();
-  // Past this a score's error says nothing about its probability, and the slack only needs to stay finite.
-  constexpr double widest_score_slack = 16;
-  const double step_slack = summation_slack(0);
-
-  std::vector<Estimate>& terms = result.probabilities;  // First scores, then their exponentials.
-  terms.clear();
-  double top = masked;
-  for (const int32_t edge : edges) {
-    const Estimate product = dot(vector(inputs_.q, row, head), key(edge, head));
-    const double bias = inputs_.bias.empty() ? 0 : inputs_.bias[item(edge, head)];
-    terms.push_back(
-        {inputs_.scale * product.value + bias, std::abs(inputs_.scale) * product.slack + step_slack * std::abs(bias)});
-    top = std::max(top, terms.back().value);
-  }
-  if (top == masked) {
-    std::ranges::fill(terms, Estimate{});
-    result.top = std::numeric_limits<float>::lowest();
-    result.reciprocal = 0;
-    return;
-  }
-
-  Estimate sum{};
-  for (Estimate& term : terms) {
-    const double exponential = std::exp(term.value - top);
-    const double score_slack = std::min(term.slack + step_slack * (top - term.value), widest_score_slack);
-    term = {exponential, exponential * std::expm1(score_slack)};
-    sum.value += term.value;
-    sum.slack += term.slack;
-  }
-  const double shared_slack = sum.slack / sum.value + summation_slack(std::ssize(edges));
-  for (Estimate& term : terms) {
-    term = {term.value / sum.value, (term.slack + (term.value + term.slack) * shared_slack) / sum.value};
-  }
-  result.top = static_cast<float>(top);
-  result.reciprocal = static_cast<float>(1 / sum.value);
-}
 
 /// What an edge and head multiplies its row's vectors by, on their way to its column.
 struct EdgeWeights {
@@ -245,7 +236,8 @@ class Backward {
       // The two may cancel, but their slacks do not.
       const Estimate score_gradient =
           probability * Estimate{probability_gradient.value - delta.value, probability_gradient.slack + delta.slack};
-      if (!inputs_.bias.empty()) gradients_.bias.set(item, score_gradient.value, score_gradient.slack);
+      if (!inputs_.bias.empty())
+        gradients_.bias.set(item, score_gradient.value, score_gradient.slack + underflow_slack);
       weights_[item] = {scaled(score_gradient, inputs_.scale), scaled(probability, factor)};
       scratch.sum.add(weights_[item].of_query, terms_.key(edges[i], head));
     }

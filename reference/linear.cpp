@@ -10,6 +10,10 @@
 namespace nmgen {
 namespace {
 
+// Linear layers have these limits in place of their dtype's.
+constexpr double fp8_norm_limit = 5e-3;
+constexpr double accurate_fp32_norm_limit = 1e-6;
+
 /// What an fp32 sum may lose in any order, relative to the Cauchy-Schwarz bound on its terms.
 constexpr double summation_slack = 0x1p-19;
 
@@ -32,10 +36,32 @@ bool may_round_weights(const WeightInfo& info) { return !info.quant.quantises_x(
 class Panels {
  public:
   Panels() = default;
-  Panels(std::span<const double> matrix, int64_t rows);
+  Panels(std::span<const double> matrix, int64_t rows)
+      : rows_(rows), width_(rows == 0 ? 0 : std::ssize(matrix) / rows), panels_(ceil_div(rows, lanes) * width_) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < width_; ++column) {
+        panels_[row / lanes * width_ + column][row % lanes] = matrix[row * width_ + column];
+      }
+    }
+  }
 
   /// One sparse row times each row of the matrix.
-  std::vector<double> multiply(std::span<const int64_t> columns, std::span<const double> values) const;
+  std::vector<double> multiply(std::span<const int64_t> columns, std::span<const double> values) const {
+    std::vector<double> results(round_up(rows_, lanes));
+    for (int64_t first_row = 0; first_row < rows_; first_row += lanes) {
+      const Lanes* panel = panels_.data() + first_row / lanes * width_;
+      Lanes sums{};
+      for (size_t i = 0; i < values.size(); ++i) {
+        const double value = values[i];
+        const Lanes& column = panel[columns[i]];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < lanes; ++lane) sums[lane] += value * column[lane];
+      }
+      std::ranges::copy(sums, &results[first_row]);
+    }
+    results.resize(rows_);
+    return results;
+  }
 
  private:
   static constexpr int lanes = 16;
@@ -50,16 +76,72 @@ class Panels {
 class ReferenceSums {
  public:
   /// `x` is [rows, k]. It is quantised here if the weight's quant says so.
-  ReferenceSums(const PackedWeight& weight, std::span<const float> x, int64_t rows, bool splits_fp32);
+  ReferenceSums(const PackedWeight& weight, std::span<const float> x, int64_t rows, bool splits_fp32)
+      : info_(weight.info), splits_fp32_(splits_fp32) {
+    const Quant& quant = info_.quant;
+    const int64_t k = info_.k;
+    std::vector<double> values(x.begin(), x.end());
+    std::vector<double> outliers(quant.outliers > 0 ? x.size() : 0);
+    if (quant.quantises_x() && rows > 0) {
+      const QuantisedActivations quantised = quantise_activations(x, k, quant, input_scale_of(weight));
+      const std::vector<float> codes = to_floats(quantised.codes, quant.activations);
+      for (int64_t i = 0; i < rows * k; ++i) values[i] = double{codes[i]} * quantised.scales[i / k];
+      for (int64_t row = 0; row < rows; ++row) {
+        for (const int32_t column : quantised.outlier_columns) outliers[row * k + column] = x[row * k + column];
+      }
+    }
+    x_ = Panels(values, rows);
+    if (quant.outliers > 0) outliers_ = Panels(outliers, rows);
+    if (quant.activations == numbers::fp8 || splits_fp32) squares_ = Panels(squares_of(values), rows);
+    for (size_t i = 0; i < outliers.size(); ++i) values[i] += outliers[i];
+    for (int64_t row = 0; row < rows; ++row) norms_.push_back(euclidean_norm(std::span(values).subspan(row * k, k)));
+  }
 
   /// One row of W times every row of x, plus its bias.
-  std::vector<Estimate> multiply(const DecodedRow& weights, double bias) const;
+  std::vector<Estimate> multiply(const DecodedRow& weights, double bias) const {
+    const double weight_norm = euclidean_norm(weights.values);
+    std::vector<Estimate> sums;
+    sums.reserve(norms_.size());
+    for (const double sum : x_.multiply(weights.columns, weights.values)) {
+      sums.push_back({sum, summation_slack * (weight_norm * norms_[sums.size()] + std::abs(bias))});
+    }
+    if (may_round_weights(info_)) allow_rounded_weights(weights, sums);
+    if (info_.quant.activations == numbers::fp8) allow_short_fp8_sums(weights, sums);
+    if (splits_fp32_) allow_split_products(weights, sums);
+    const std::vector<double> outlier_sums = outliers_.multiply(weights.columns, weights.values);
+    for (size_t row = 0; row < outlier_sums.size(); ++row) sums[row].value += outlier_sums[row];
+    for (Estimate& sum : sums) sum.value += bias;
+    return sums;
+  }
 
  private:
-  void allow_rounded_weights(const DecodedRow& weights, std::span<Estimate> sums) const;
-  void allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const;
+  /// A kernel rounds all of a row's weights or none, so the difference that it makes is known exactly.
+  void allow_rounded_weights(const DecodedRow& weights, std::span<Estimate> sums) const {
+    std::vector<double> changes(weights.values.begin(), weights.values.end());
+    with_element(info_.dtype, [&]<class Element>(Element) {
+      for (double& value : changes) value -= Element::to_float(Element::from_float(static_cast<float>(value)));
+    });
+    const std::vector<double> differences = x_.multiply(weights.columns, changes);
+    for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += std::abs(differences[row]);
+  }
 
-  void allow_split_products(const DecodedRow& weights, std::span<Estimate> sums) const;
+  /// Hopper cuts each product to 13 bits below the leading one of the sum so far, and kernels promote that sum after
+  /// 128 products. The cuts are towards zero, so they cancel as the products' signs do: what remains is a random walk,
+  /// of which this allows about seven deviations, and a drift where one sign outnumbers the other.
+  void allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const {
+    constexpr size_t longest_run = 128;
+    const double step = 0x1p-13 * std::sqrt(static_cast<double>(std::min(weights.values.size(), longest_run)));
+    const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
+    for (size_t row = 0; row < sums.size(); ++row) {
+      sums[row].slack += 3 * step * (std::sqrt(squares[row]) + std::abs(sums[row].value));
+    }
+  }
+
+  /// As three products in bf16, a term loses at most 2⁻¹⁵ of itself, which is also seven deviations of that loss.
+  void allow_split_products(const DecodedRow& weights, std::span<Estimate> sums) const {
+    const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
+    for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += 0x1p-15 * std::sqrt(squares[row]);
+  }
 
   WeightInfo info_;
   bool splits_fp32_;
@@ -68,97 +150,6 @@ class ReferenceSums {
   Panels squares_;   ///< Of `x_`, and only for fp8 and split fp32.
   std::vector<double> norms_;
 };
-
-Panels::Panels(std::span<const double> matrix, int64_t rows)
-    : rows_(rows), width_(rows == 0 ? 0 : std::ssize(matrix) / rows), panels_(ceil_div(rows, lanes) * width_) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < width_; ++column) {
-      panels_[row / lanes * width_ + column][row % lanes] = matrix[row * width_ + column];
-    }
-  }
-}
-
-std::vector<double> Panels::multiply(std::span<const int64_t> columns, std::span<const double> values) const {
-  std::vector<double> results(round_up(rows_, lanes));
-  for (int64_t first_row = 0; first_row < rows_; first_row += lanes) {
-    const Lanes* panel = panels_.data() + first_row / lanes * width_;
-    Lanes sums{};
-    for (size_t i = 0; i < values.size(); ++i) {
-      const double value = values[i];
-      const Lanes& column = panel[columns[i]];
-#pragma GCC unroll 16
-      for (int lane = 0; lane < lanes; ++lane) sums[lane] += value * column[lane];
-    }
-    std::ranges::copy(sums, &results[first_row]);
-  }
-  results.resize(rows_);
-  return results;
-}
-
-ReferenceSums::ReferenceSums(const PackedWeight& weight, std::span<const float> x, int64_t rows, bool splits_fp32)
-    : info_(weight.info), splits_fp32_(splits_fp32) {
-  const Quant& quant = info_.quant;
-  const int64_t k = info_.k;
-  std::vector<double> values(x.begin(), x.end());
-  std::vector<double> outliers(quant.outliers > 0 ? x.size() : 0);
-  if (quant.quantises_x() && rows > 0) {
-    const QuantisedActivations quantised = quantise_activations(x, k, quant, input_scale_of(weight));
-    const std::vector<float> codes = to_floats(quantised.codes, quant.activations);
-    for (int64_t i = 0; i < rows * k; ++i) values[i] = double{codes[i]} * quantised.scales[i / k];
-    for (int64_t row = 0; row < rows; ++row) {
-      for (const int32_t column : quantised.outlier_columns) outliers[row * k + column] = x[row * k + column];
-    }
-  }
-  x_ = Panels(values, rows);
-  if (quant.outliers > 0) outliers_ = Panels(outliers, rows);
-  if (quant.activations == numbers::fp8 || splits_fp32) squares_ = Panels(squares_of(values), rows);
-  for (size_t i = 0; i < outliers.size(); ++i) values[i] += outliers[i];
-  for (int64_t row = 0; row < rows; ++row) norms_.push_back(euclidean_norm(std::span(values).subspan(row * k, k)));
-}
-
-std::vector<Estimate> ReferenceSums::multiply(const DecodedRow& weights, double bias) const {
-  const double weight_norm = euclidean_norm(weights.values);
-  std::vector<Estimate> sums;
-  sums.reserve(norms_.size());
-  for (const double sum : x_.multiply(weights.columns, weights.values)) {
-    sums.push_back({sum, summation_slack * (weight_norm * norms_[sums.size()] + std::abs(bias))});
-  }
-  if (may_round_weights(info_)) allow_rounded_weights(weights, sums);
-  if (info_.quant.activations == numbers::fp8) allow_short_fp8_sums(weights, sums);
-  if (splits_fp32_) allow_split_products(weights, sums);
-  const std::vector<double> outlier_sums = outliers_.multiply(weights.columns, weights.values);
-  for (size_t row = 0; row < outlier_sums.size(); ++row) sums[row].value += outlier_sums[row];
-  for (Estimate& sum : sums) sum.value += bias;
-  return sums;
-}
-
-/// A kernel rounds all of a row's weights or none, so the difference that it makes is known exactly.
-void ReferenceSums::allow_rounded_weights(const DecodedRow& weights, std::span<Estimate> sums) const {
-  std::vector<double> changes(weights.values.begin(), weights.values.end());
-  with_element(info_.dtype, [&]<class Element>(Element) {
-    for (double& value : changes) value -= Element::to_float(Element::from_float(static_cast<float>(value)));
-  });
-  const std::vector<double> differences = x_.multiply(weights.columns, changes);
-  for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += std::abs(differences[row]);
-}
-
-/// As three products in bf16, a term loses at most 2⁻¹⁵ of itself, which is also seven deviations of that loss.
-void ReferenceSums::allow_split_products(const DecodedRow& weights, std::span<Estimate> sums) const {
-  const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
-  for (size_t row = 0; row < sums.size(); ++row) sums[row].slack += 0x1p-15 * std::sqrt(squares[row]);
-}
-
-/// Hopper cuts each product to 13 bits below the leading one of the sum so far, and kernels promote that sum after 128
-/// products. The cuts are towards zero, so they cancel as the products' signs do: what remains is a random walk, of
-/// which this allows about seven deviations, and a drift where one sign outnumbers the other.
-void ReferenceSums::allow_short_fp8_sums(const DecodedRow& weights, std::span<Estimate> sums) const {
-  constexpr size_t longest_run = 128;
-  const double step = 0x1p-13 * std::sqrt(static_cast<double>(std::min(weights.values.size(), longest_run)));
-  const std::vector<double> squares = squares_.multiply(weights.columns, squares_of(weights.values));
-  for (size_t row = 0; row < sums.size(); ++row) {
-    sums[row].slack += 3 * step * (std::sqrt(squares[row]) + std::abs(sums[row].value));
-  }
-}
 
 Estimate activated(Activation activation, const Estimate& input) {
   const double value = activate(activation, input.value);
@@ -190,51 +181,6 @@ int64_t checked_rows(const WeightInfo& info, const ReferenceInputs& inputs, int6
   return rows;
 }
 
-constexpr int64_t fewest_with_rounded_terms = 256;
-
-Tally check_row(const Reference& reference, int64_t reference_row, std::span<const std::byte> bytes) {
-  const int64_t start = reference_row * reference.columns;
-  return tally_row(bytes, reference.dtype, &reference.values[start], &reference.bounds[start]);
-}
-
-/// The rows of y, each with the number of the reference row that it should be.
-struct Output {
-  std::span<const std::byte> bytes;
-  std::span<const int> row_order;
-  int64_t row_bytes;
-  int64_t stride_bytes;
-
-  int64_t rows() const { return std::ssize(row_order); }
-  std::span<const std::byte> row(int64_t index) const { return bytes.subspan(index * stride_bytes, row_bytes); }
-};
-
-/// Most rows of a large y repeat an earlier one bit for bit, and cost only a comparison.
-std::vector<Tally> check_rows(const Reference& reference, const Output& y) {
-  std::vector<int64_t> first_use(std::ssize(reference.values) / reference.columns, -1);
-  for (int64_t row = y.rows() - 1; row >= 0; --row) {
-    const int reference_row = y.row_order[row];
-    if (reference_row < 0 || reference_row >= std::ssize(first_use)) fail("the reference has no row {}", reference_row);
-    first_use[reference_row] = row;
-  }
-  const int64_t rows_per_task = ceil_div(1 << 15, reference.columns);
-  std::vector<Tally> tallies(y.rows());
-  parallel_runs(std::ssize(first_use), rows_per_task, [&](int64_t first, int64_t end) {
-    for (int64_t reference_row = first; reference_row < end; ++reference_row) {
-      const int64_t row = first_use[reference_row];
-      if (row >= 0) tallies[row] = check_row(reference, reference_row, y.row(row));
-    }
-  });
-  parallel_runs(y.rows(), 16 * rows_per_task, [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < end; ++row) {
-      const int64_t original = first_use[y.row_order[row]];
-      if (original == row) continue;
-      const bool repeats = std::memcmp(y.row(row).data(), y.row(original).data(), y.row_bytes) == 0;
-      tallies[row] = repeats ? tallies[original] : check_row(reference, y.row_order[row], y.row(row));
-    }
-  });
-  return tallies;
-}
-
 }  // namespace
 
 Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs) {
@@ -247,10 +193,8 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
     for (int64_t i = 0; i < info.k; ++i) x_in_stored_order[first + i] = inputs.x[first + callers_column(weight, i)];
   }
   const ReferenceSums x(weight, x_in_stored_order, rows, splits_fp32);
-  const Precision precision = precision_of(info.dtype);
 
-  Reference reference{info.dtype, columns, std::vector<double>(rows * columns), std::vector<double>(rows * columns)};
-  reference.norm_limit = norm_limit(info, splits_fp32);
+  Reference reference{ExpectedTensor::zeros(info.dtype, rows, columns), norm_limit(info, splits_fp32)};
   reference.has_rounded_terms =
       info.quant.activations == numbers::fp8 || may_round_weights(info) || info.dtype == DType::fp32;
   parallel_runs(columns, 32, [&](int64_t first_column, int64_t end_column) {
@@ -266,40 +210,11 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
         Estimate output = activated(inputs.activation, sums[row]);
         if (inputs.gated) output = output * up[row];
         if (!inputs.residual.empty()) output.value += inputs.residual[index];
-        reference.values[index] = output.value;
-        reference.bounds[index] = precision.ulp * std::abs(output.value) + precision.subnormal + output.slack;
+        reference.set(index, output.value, output.slack);
       }
     }
   });
   return reference;
-}
-
-Verdict compare(const Reference& reference, std::span<const int> row_order, std::span<const std::byte> y,
-                int64_t row_stride) {
-  if (row_order.empty() || reference.columns == 0) return {};
-  const int element_bytes = size_of(reference.dtype);
-  const Output output{y, row_order, reference.columns * element_bytes, row_stride * element_bytes};
-  if (row_stride < 0 || std::ssize(y) < (output.rows() - 1) * output.stride_bytes + output.row_bytes) {
-    fail("y has {} bytes, too few for {} rows of {} that lie {} apart", y.size(), output.rows(), reference.columns,
-         row_stride);
-  }
-
-  const std::vector<Tally> tallies = check_rows(reference, output);
-  const Tally total = total_of(tallies);
-  // A handful of outputs may all have cancelled to nearly zero, which leaves their norm no measure of the rounding.
-  const int64_t outputs = output.rows() * reference.columns;
-  const bool is_only_noise = outputs < 16 && total.error_squares <= total.noise_squares;
-  // Rounded terms use most of the limit on average, so it takes more outputs to tell a fault from bad luck.
-  const bool are_too_few =
-      reference.has_rounded_terms && std::min(outputs, std::ssize(reference.values)) < fewest_with_rounded_terms;
-  Verdict verdict = judge_norm(total, reference.norm_limit, is_only_noise || are_too_few);
-  if (const int64_t row = first_wrong_row(tallies); row >= 0) {
-    const int64_t column = tallies[row].wrong_column;
-    const int64_t index = row_order[row] * reference.columns + column;
-    verdict.fault = describe_element(row, column, to_floats(output.row(row), reference.dtype)[column],
-                                     reference.values[index], reference.bounds[index]);
-  }
-  return verdict;
 }
 
 }  // namespace nmgen

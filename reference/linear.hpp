@@ -18,20 +18,6 @@ struct ReferenceInputs {
   Fp32Products fp32 = Fp32Products::accurate;
 };
 
-struct Reference {
-  DType dtype = DType::fp32;
-  int64_t columns = 0;
-  std::vector<double> values;      ///< [rows, columns]
-  std::vector<double> bounds;      ///< How far each output may be from its value, by rounding alone.
-  double norm_limit = 0;           ///< The relative error allowed in the Frobenius norm.
-  bool has_rounded_terms = false;  ///< An output's error then follows the size of its terms, and not its own.
-};
-
 /// Multiplies exactly decoded weights by x, which it first quantises if the weight's quant says so.
 Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs);
-
-/// Checks `y`, whose rows lie `row_stride` elements apart, and whose row i should be the reference's `row_order[i]`.
-Verdict compare(const Reference& reference, std::span<const int> row_order, std::span<const std::byte> y,
-                int64_t row_stride);
-
 }  // namespace nmgen

@@ -26,11 +26,11 @@ WeightInfo quantised_info(std::string_view quant) {
 }
 
 std::string fault_of(const Reference& reference, const std::vector<int>& order, const Floats& y) {
-  return compare(reference, order, from_floats(y, reference.dtype), reference.columns).fault;
+  return compare(reference, order, from_floats(y, reference.dtype), reference.row_length).fault;
 }
 
 std::string fault_of(const Reference& reference, const Floats& y) {
-  return fault_of(reference, indices_below(std::ssize(y) / reference.columns), y);
+  return fault_of(reference, indices_below(std::ssize(y) / reference.row_length), y);
 }
 
 /// A model of Hopper's sum: an instruction cuts its 32 products and the sum to 13 bits below the largest of them.
@@ -103,7 +103,7 @@ TEST_CASE("an output that cancels is judged by its terms") {
 
 TEST_CASE("an infinity is right only where the value overflows the dtype, on the same side") {
   const auto is_right = [](double wanted, float got) {
-    const Reference reference{.dtype = DType::fp16, .columns = 1, .values = {wanted}, .bounds = {126}};
+    const Reference reference{{.dtype = DType::fp16, .values = {wanted}, .bounds = {126}}};
     return compare(reference, std::vector{0}, from_floats(std::vector{got}, DType::fp16), 1).fault.empty();
   };
   CHECK(is_right(127343, INFINITY));
