@@ -1,8 +1,7 @@
-#include "formats/graph/edge_list_header.hpp"
-
+#include <algorithm>
 #include <cctype>
 
-#include "formats/graph/edge_list_lookalikes.hpp"
+#include "formats/graph/edge_list.hpp"
 #include "support/text.hpp"
 
 namespace nmgen {

@@ -1,9 +1,7 @@
-#include "formats/graph/opening.hpp"
-
 #include <algorithm>
 #include <cctype>
 
-#include "formats/graph/host_graph.hpp"
+#include "formats/graph/edge_list.hpp"
 #include "support/text.hpp"
 
 namespace nmgen {
