@@ -1,5 +1,5 @@
 // Accounts for the tensors that no form has taken, so that none which changes a weight's meaning is passed over.
-#include "models/import/forms.hpp"
+#include "models/import/source_model.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"
 
@@ -60,16 +60,22 @@ std::vector<std::string> names_after(const ModelTensors& tensors, const std::str
   fail("the tensor {} is part of a quantised, compressed or masked weight in a form that nmgen cannot read", name);
 }
 
+/// A converted model leaves a label with the layer's shape in place of each weight. Version 0.1.0 left none.
+[[noreturn]] void refuse_state_dict(const ModelTensors& tensors, const std::string& pattern) {
+  constexpr int64_t label_bytes = 13;
+  const auto label = tensors.find(pattern.substr(0, pattern.rfind('.')));
+  const bool has_label = label != tensors.end() && label->second.shape == std::vector{label_bytes};
+  fail("the tensor {} is from a sparse model's state dict, as save_pretrained writes it{}", pattern,
+       has_label ? "; in Python, make a packed model of it with nmgen.save(nmgen.load(folder), path)"
+                 : ", which lacks the layers' shapes; give it to the converted model's load_state_dict, and write that "
+                   "with nmgen.save");
+}
+
 }  // namespace
 
 void refuse_foreign_forms(const ModelTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
-    if (name.ends_with("weight.pattern")) {
-      fail(
-          "the tensor {} is from a sparse model's state dict, as save_pretrained writes it, which lacks the layers' "
-          "shapes; give it to the converted model's load_state_dict, and write that with nmgen.save",
-          name);
-    }
+    if (name.ends_with("weight.pattern")) refuse_state_dict(tensors, name);
     for (const auto& [suffix, form] : foreign_forms) {
       if (!name.ends_with(suffix)) continue;
       fail(

@@ -197,6 +197,8 @@ TEST_CASE_METHOD(ListedModel, "a form that is not read is refused by name, and n
   const std::string compressed = R"("quant_method": "compressed-tensors", )";
   const std::vector<std::pair<std::string, std::string>> cases = {
       {plain + config(R"("quant_method": "hqq")"), "'hqq'"},
+      {"fc.weight U8 13\nfc.weight.pattern U8 3\n", "nmgen.save(nmgen.load(folder), path)"},
+      {"fc.weight.pattern U8 3\n", "load_state_dict"},
       {plain + config(R"("load_in_4bit": true)"), "'bitsandbytes'"},
       {plain + config(R"("quant_method": "gptq", "bits": 3)"), "3-bit integers"},
       {plain + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")"), "format 'marlin'"},
