@@ -4,15 +4,12 @@
 #include <initializer_list>
 
 #include "models/import/coded_matrix.hpp"
-#include "models/import/model_tensor.hpp"
 #include "models/import/quant_config.hpp"
+#include "models/import/source_model.hpp"
 
 namespace nmgen {
 
-class Checkpoint;
-class Conv1dLayers;
-
-using ModelTensors = std::map<std::string, ModelTensor>;
+using IsConv1d = std::function<bool(std::string_view layer)>;
 
 /// Takes the tensors of one weight out of a model's, which have names that start with `prefix`.
 class Parts {
@@ -104,7 +101,7 @@ void join_bitmasks(ModelTensors& tensors);
 
 /// Joins every quantised weight, as a tensor of `dtype` if one is given. Call it after the two above, whose results may
 /// be its parts. Throws, naming it, at a form that we cannot read.
-void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const IsConv1d& is_conv1d,
                     std::optional<DType> dtype);
 
 // The quantised forms. Each takes the parts of one layer, whose name is their prefix.

@@ -1,6 +1,5 @@
 // The forms that leave plain values: masks, which pruning leaves while a model trains, and bitmasks.
 #include "formats/numbers/codecs.hpp"
-#include "formats/safetensors/file.hpp"
 #include "models/import/forms.hpp"
 #include "support/errors.hpp"
 

@@ -1,7 +1,6 @@
 // Tells which quantised form each layer of a checkpoint has, and refuses those that nmgen cannot read.
 #include "models/checkpoint/config.hpp"
 #include "models/import/forms.hpp"
-#include "models/import/source_model.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {
@@ -83,9 +82,9 @@ bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stor
 
 class QuantisedLayers {
  public:
-  QuantisedLayers(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
+  QuantisedLayers(ModelTensors& tensors, const Checkpoint& checkpoint, const IsConv1d& is_conv1d,
                   std::optional<DType> dtype)
-      : tensors_(tensors), checkpoint_(checkpoint), conv1d_layers_(conv1d_layers), dtype_(dtype) {}
+      : tensors_(tensors), checkpoint_(checkpoint), is_conv1d_(is_conv1d), dtype_(dtype) {}
 
   void join_all() {
     const bool has_config = !checkpoint_.config_path().empty();
@@ -162,9 +161,8 @@ class QuantisedLayers {
       const DType dtype = dtype_for(stored.quant.scale_format);
       ModelTensor tensor{{layer + ".weight", tensor_type(dtype), {stored.shape.n, stored.shape.k}}};
       matrix_shape(tensor);
-      if (conv1d_layers_.contains(layer)) {
+      if (is_conv1d_(layer)) {
         if (form.suffix != awq_form.suffix) fail("it is a Conv1D, whose scales would run along its inputs");
-        tensor.is_transposed = true;
         std::swap(tensor.shape[0], tensor.shape[1]);
       }
       stored.name = tensor.name;
@@ -181,7 +179,7 @@ class QuantisedLayers {
 
   ModelTensors& tensors_;
   const Checkpoint& checkpoint_;
-  const Conv1dLayers& conv1d_layers_;
+  const IsConv1d& is_conv1d_;
   std::optional<DType> dtype_;
   std::optional<DType> config_dtype_;
   QuantConfig config_;
@@ -190,9 +188,9 @@ class QuantisedLayers {
 
 }  // namespace
 
-void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const Conv1dLayers& conv1d_layers,
+void join_quantised(ModelTensors& tensors, const Checkpoint& checkpoint, const IsConv1d& is_conv1d,
                     std::optional<DType> dtype) {
-  QuantisedLayers(tensors, checkpoint, conv1d_layers, dtype).join_all();
+  QuantisedLayers(tensors, checkpoint, is_conv1d, dtype).join_all();
 }
 
 }  // namespace nmgen

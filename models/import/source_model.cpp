@@ -34,31 +34,70 @@ bool configures(std::string_view key, std::string_view part) {
   return !key.empty() && part.starts_with(key) && (part == key || part[key.size()] == '_');
 }
 
-}  // namespace
-
-Conv1dLayers::Conv1dLayers(const std::map<std::string, ModelTensor>& tensors, const std::filesystem::path& config) {
-  if (!config.empty()) model_types_ = config_model_types(config);
-  for (const auto& [name, weight] : tensors) {
-    if (!weight.dtype() || weight.shape.size() != 2 || weight.shape[0] == weight.shape[1]) continue;
-    const std::string layer = layer_name_of(name);
-    const auto bias = tensors.find(layer + ".bias");
-    if (!has_conv1d_name(layer) || bias == tensors.end()) continue;
-    by_shapes_.emplace(block_of(layer), bias->second.shape == std::vector{weight.shape[1]});
-  }
-}
-
-bool Conv1dLayers::contains(std::string_view layer) const {
-  if (!has_conv1d_name(layer)) return false;
-  if (const auto found = by_shapes_.find(block_of(layer)); found != by_shapes_.end()) return found->second;
-  // The innermost module with a config of its own decides. Where names match none, any config does.
-  std::vector<std::string_view> parts = name_parts(layer);
-  std::ranges::reverse(parts);
-  for (const std::string_view part : parts) {
-    for (const auto& [key, type] : model_types_) {
-      if (configures(key, part)) return has_conv1d_layers(type);
+/// transformers' Conv1D layers, which keep their weight as [k, n]. Their names do not tell them from linear ones:
+/// GPT-2's `c_proj` is one, and StarCoder's is not.
+class Conv1dLayers {
+ public:
+  /// Call it before quantised weights are joined. `config` is empty where there is none.
+  Conv1dLayers(const ModelTensors& tensors, const std::filesystem::path& config) {
+    if (!config.empty()) model_types_ = config_model_types(config);
+    for (const auto& [name, weight] : tensors) {
+      if (!weight.dtype() || weight.shape.size() != 2 || weight.shape[0] == weight.shape[1]) continue;
+      const std::string layer = layer_name_of(name);
+      const auto bias = tensors.find(layer + ".bias");
+      if (!has_conv1d_name(layer) || bias == tensors.end()) continue;
+      by_shapes_.emplace(block_of(layer), bias->second.shape == std::vector{weight.shape[1]});
     }
   }
-  return std::ranges::any_of(model_types_, [](const auto& entry) { return has_conv1d_layers(entry.second); });
+
+  bool contains(std::string_view layer) const {
+    if (!has_conv1d_name(layer)) return false;
+    if (const auto found = by_shapes_.find(block_of(layer)); found != by_shapes_.end()) return found->second;
+    // The innermost module with a config of its own decides. Where names match none, any config does.
+    std::vector<std::string_view> parts = name_parts(layer);
+    std::ranges::reverse(parts);
+    for (const std::string_view part : parts) {
+      for (const auto& [key, type] : model_types_) {
+        if (configures(key, part)) return has_conv1d_layers(type);
+      }
+    }
+    return std::ranges::any_of(model_types_, [](const auto& entry) { return has_conv1d_layers(entry.second); });
+  }
+
+ private:
+  std::map<std::string, bool, std::less<>> by_shapes_;  ///< For each block in which a bias shows the orientation.
+  std::multimap<std::string, std::string> model_types_;
+};
+
+int64_t row_count(const TensorInfo& tensor) { return tensor.shape.size() == 2 ? tensor.shape[0] : 1; }
+
+}  // namespace
+
+ReadRows ModelTensor::rows() const {
+  if (decode) return decode;
+  const std::span<const std::byte> bytes = parts.front()->bytes;
+  const int64_t row_bytes = bytes.empty() ? 0 : std::ssize(bytes) / row_count(*this);
+  return [=](int64_t first, int64_t end, std::byte* out) {
+    std::copy_n(bytes.data() + first * row_bytes, (end - first) * row_bytes, out);
+  };
+}
+
+SharedBytes ModelTensor::read() const {
+  if (form.empty()) return parts.front()->shared();
+  const bool is_transposed = is_conv1d && codes != nullptr;
+  const int64_t rows = is_transposed ? shape[1] : row_count(*this);
+  const SharedBytes matrix = read_rows(decode, 0, rows, rows == 0 ? 0 : size_in_bytes() / rows);
+  return is_transposed ? SharedBytes::own(transpose(matrix.bytes, rows, shape[0], dtype().value())) : matrix;
+}
+
+int64_t ModelTensor::stored_bytes() const {
+  int64_t bytes = 0;
+  for (const Tensor* part : parts) bytes += std::ssize(part->bytes);
+  return bytes;
+}
+
+void ModelTensor::release() const {
+  for (const Tensor* part : parts) part->release();
 }
 
 SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtype)
@@ -71,9 +110,11 @@ SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtyp
     join_masks(tensors_);
     join_bitmasks(tensors_);
   });
-  conv1d_layers_ = Conv1dLayers(tensors_, checkpoint.config_path());
-  join_quantised(tensors_, checkpoint, conv1d_layers_, dtype);
-  for (const auto& [name, tensor] : tensors_) {
+  const Conv1dLayers conv1d_layers(tensors_, checkpoint.config_path());
+  join_quantised(
+      tensors_, checkpoint, [&](std::string_view layer) { return conv1d_layers.contains(layer); }, dtype);
+  for (auto& [name, tensor] : tensors_) {
+    tensor.is_conv1d = tensor.shape.size() == 2 && conv1d_layers.contains(layer_name_of(name));
     by_first_part_[tensor.parts.front()] = &tensor;
     is_encoded_ |= !tensor.form.empty();
   }

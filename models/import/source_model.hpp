@@ -1,25 +1,33 @@
+// A checkpoint's tensors as an ordinary one would have them, whichever library wrote it.
 #pragma once
 
+#include "formats/weight/packing.hpp"
 #include "models/checkpoint/checkpoint.hpp"
-#include "models/import/model_tensor.hpp"
 
 namespace nmgen {
 
-/// transformers' Conv1D layers, which keep their weight as [k, n]. Their names do not tell them from linear ones:
-/// GPT-2's `c_proj` is one, and StarCoder's is not.
-class Conv1dLayers {
- public:
-  Conv1dLayers() = default;
+class CodedMatrix;
 
-  /// Call it before quantised weights are joined. `config` is empty where there is none.
-  Conv1dLayers(const std::map<std::string, ModelTensor>& tensors, const std::filesystem::path& config);
+/// A tensor as an ordinary checkpoint would have it, however this one stores it. It points into its checkpoint.
+struct ModelTensor : TensorInfo {
+  std::vector<const Tensor*> parts;          ///< What it is made of. The first decides its shard.
+  std::string form;                          ///< Such as `GPTQ`. Empty if it is stored as it is.
+  ReadRows decode;                           ///< Empty if it is stored as it is. A tensor that is no matrix is one row.
+  std::shared_ptr<const CodedMatrix> codes;  ///< If it is quantised. They are [n, k], even if this is [k, n].
+  bool is_conv1d = false;                    ///< It is [k, n], though `decode` gives [n, k] if it has codes.
 
-  bool contains(std::string_view layer) const;
+  /// `decode`, or else a copy of the stored rows.
+  ReadRows rows() const;
 
- private:
-  std::map<std::string, bool, std::less<>> by_shapes_;  ///< For each block in which a bias shows the orientation.
-  std::multimap<std::string, std::string> model_types_;
+  SharedBytes read() const;
+
+  int64_t stored_bytes() const;
+
+  /// As `Tensor::release`.
+  void release() const;
 };
+
+using ModelTensors = std::map<std::string, ModelTensor>;
 
 /// A checkpoint that is not packed, with each masked, compressed or quantised weight as the one tensor that it stands
 /// for. It points into the checkpoint.
@@ -35,12 +43,10 @@ class SourceModel {
   /// Empty where there is no config, or it names none.
   const std::string& model_type() const { return model_type_; }
 
-  const std::map<std::string, ModelTensor>& tensors() const { return tensors_; }
+  const ModelTensors& tensors() const { return tensors_; }
 
   /// Null where there is none.
   const ModelTensor* find(const std::string& name) const;
-
-  bool is_conv1d(std::string_view layer) const { return conv1d_layers_.contains(layer); }
 
   /// Throws if the layer has a tensor that converting it would pass over.
   void require_no_other_parts(const std::string& layer) const;
@@ -55,9 +61,8 @@ class SourceModel {
  private:
   const Checkpoint& checkpoint_;
   std::string model_type_;
-  std::map<std::string, ModelTensor> tensors_;
+  ModelTensors tensors_;
   std::map<const Tensor*, const ModelTensor*> by_first_part_;
-  Conv1dLayers conv1d_layers_;
   bool is_encoded_ = false;
 };
 

@@ -19,9 +19,8 @@ bool names_layer(const std::string& glob, const std::string& layer) {
 SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor) {
   SourceLayer layer{layer_name_of(tensor.name), &tensor};
   layer.bias = model.find(layer.name + ".bias");
-  layer.transposed = model.is_conv1d(layer.name);
-  layer.info.n = tensor.shape[layer.transposed ? 1 : 0];
-  layer.info.k = tensor.shape[layer.transposed ? 0 : 1];
+  layer.info.n = tensor.shape[tensor.is_conv1d ? 1 : 0];
+  layer.info.k = tensor.shape[tensor.is_conv1d ? 0 : 1];
   return layer;
 }
 
@@ -143,8 +142,9 @@ std::map<std::string, Pattern> prune_patterns(std::vector<PruneRule> rules, cons
 
 DenseRows SourceLayer::rows() const {
   const WeightInfo source{info.n, info.k, source_dtype()};
-  if (transposed)
+  if (weight->is_conv1d && weight->codes == nullptr) {
     return {SharedBytes::own(transpose(weight->read().bytes, info.k, info.n, source.dtype)), source, weight->name};
+  }
   return {weight->decode ? SharedBytes{} : weight->read(), source, weight->name, 0, weight->decode};
 }
 

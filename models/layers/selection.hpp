@@ -69,7 +69,6 @@ struct SourceLayer {
   std::string name;
   const ModelTensor* weight = nullptr;
   const ModelTensor* bias = nullptr;  ///< Null where there is none.
-  bool transposed = false;            ///< The tensor is [k, n].
   WeightInfo info;                    ///< As it would be packed, so the dtype may not be the tensor's.
   std::optional<NearFit> near_fit;
 
@@ -84,7 +83,7 @@ struct SourceLayer {
   /// To the weight that `info` describes, whatever `options` say of its pattern, dtype and quant.
   Compressed compress(CompressOptions options = {}, const WriteSlab& write = {}) const;
 
-  LayerRecord record() const { return {weight->name, info, bias == nullptr ? "" : bias->name, transposed}; }
+  LayerRecord record() const { return {weight->name, info, bias == nullptr ? "" : bias->name, weight->is_conv1d}; }
 };
 
 struct LayerSelection {
