@@ -10,10 +10,9 @@
 
 #include "models/layers/selection.hpp"
 #include "reference/random_weight.hpp"
-#include "runtime/binary_set.hpp"
 #include "runtime/chooser.hpp"
-#include "runtime/cuda_device.hpp"
-#include "runtime/linear_layer.hpp"
+#include "runtime/cuda/cuda_device.hpp"
+#include "runtime/linear/linear_op.hpp"
 #include "runtime/plan.hpp"
 #include "support/errors.hpp"
 
@@ -60,9 +59,9 @@ class NotingFunction : public Function {
   std::vector<Launch>& notes_;
 };
 
-double bare_microseconds(Device& device, const LinearLayer& layer, const LinearCall& call) {
+double bare_microseconds(Device& device, const LinearSpec& spec, const LinearCall& call) {
   Chooser chooser(device.target(), database_path({}));
-  const Recipe recipe = chooser.choose(layer.problem(call.m)).recipe;
+  const Recipe recipe = chooser.choose(LinearProblem(spec, call.m)).recipe;
   BinarySet binaries(device.compiler(), device.target());
   binaries.need(recipe, chooser.user_cache());
   binaries.compile_missing();
@@ -70,7 +69,7 @@ double bare_microseconds(Device& device, const LinearLayer& layer, const LinearC
   const Plan plan(device, recipe, [&](const Kernel& kernel) {
     return std::make_shared<NotingFunction>(device.load(kernel, binaries.binary(binaries.key_of(kernel))), launches);
   });
-  plan.run(layer.bind(call));
+  plan.run(bind(spec, call));
   const double time = host_microseconds(device, [&] {
     for (const Launch& launch : launches) launch.function->launch(launch.blocks, launch.arguments, nullptr);
   });
@@ -98,7 +97,7 @@ void measure(Shape shape, int64_t m) {
   const double launch = microseconds_of([&] { layer.run(call); });
   const double warm = host_microseconds(device, [&] { layer.run(call); });
   fmt::print("{{\"first_us\": {:.1f}, \"first_launch_us\": {:.1f}, \"warm_us\": {:.3f}, \"bare_us\": {:.3f}}}\n",
-             planning + launch, launch, warm, bare_microseconds(device, LinearLayer({packed}), call));
+             planning + launch, launch, warm, bare_microseconds(device, {packed.info}, call));
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 # Writes OUTPUT, a source file that defines FUNCTION, which HEADER declares, to return every .cuh file below FOLDER.
 if(NOT DEFINED FUNCTION)
   set(FUNCTION nmgen::template_files)
-  set(HEADER generator/templates.hpp)
+  set(HEADER generator/source.hpp)
 endif()
 
 file(GLOB_RECURSE names RELATIVE ${FOLDER} ${FOLDER}/*.cuh)

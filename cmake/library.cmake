@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 # It is shared, so that a user's build needs none of the libraries that are used inside it.
 add_library(nmgen_library SHARED)
 add_library(nmgen::nmgen ALIAS nmgen_library)
-foreach(folder support cache formats compress models generator runtime)
+foreach(folder support cache formats compress layouts models generator runtime)
   target_sources(nmgen_library PRIVATE $<TARGET_OBJECTS:nmgen_${folder}>)
 endforeach()
 target_link_libraries(nmgen_library PRIVATE nmgen_runtime)

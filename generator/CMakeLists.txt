@@ -1,4 +1,4 @@
-nmgen_add_folder(generator nmgen_compress PkgConfig::xxhash ${CMAKE_DL_LIBS})
+nmgen_add_folder(generator nmgen_compress nmgen_layouts PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 set(templates_folder ${PROJECT_SOURCE_DIR}/templates)
 set(embed_script ${PROJECT_SOURCE_DIR}/cmake/embed_templates.cmake)
@@ -9,6 +9,3 @@ add_custom_command(
   DEPENDS ${templates} ${embed_script}
   COMMENT "Embedding the templates")
 target_sources(nmgen_generator PRIVATE template_files.cpp)
-
-# The host includes the same layouts and arguments as the kernels.
-target_include_directories(nmgen_generator PUBLIC ${templates_folder})

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "generator/problem.hpp"
+#include "generator/candidate.hpp"
 
 namespace nmgen {
 

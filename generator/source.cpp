@@ -1,8 +1,37 @@
 #include "generator/source.hpp"
 
+#include <algorithm>
+#include <set>
+
 #include <fmt/core.h>
 
+#include "support/errors.hpp"
+
 namespace nmgen {
+namespace {
+
+std::string_view template_text(std::string_view name) {
+  const auto files = template_files();
+  const auto found = std::ranges::find(files, name, &TemplateFile::name);
+  if (found == files.end()) fail("there is no template named {}", name);
+  return found->text;
+}
+
+void append_expanded(std::string_view text, std::set<std::string_view>& included, std::string& out) {
+  constexpr std::string_view directive = "#include \"";
+  while (!text.empty()) {
+    const auto line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+    if (line.starts_with(directive)) {
+      const auto name = line.substr(directive.size(), line.rfind('"') - directive.size());
+      if (included.insert(name).second) append_expanded(template_text(name), included, out);
+    } else if (line != "#pragma once") {
+      out.append(line).push_back('\n');
+    }
+  }
+}
+
+}  // namespace
 
 std::string Instantiation::source() const {
   const std::string config = name + "_config";
@@ -21,6 +50,13 @@ std::string Instantiation::source() const {
                     "  {2}<{3}>(arguments);\n"
                     "}}\n",
                     name, arguments, function, config, threads, resident);
+}
+
+std::string self_contained(std::string_view source) {
+  std::set<std::string_view> included;
+  std::string out;
+  append_expanded(source, included, out);
+  return out;
 }
 
 }  // namespace nmgen

@@ -1,7 +1,7 @@
 // The float64 result that every linear kernel is checked against.
 #pragma once
 
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "formats/weight/packed_weight.hpp"
 #include "reference/verdict.hpp"
 

@@ -1,6 +1,9 @@
 #include "runtime/chooser.hpp"
 
+#include <utility>
+
 #include "support/errors.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen {
 namespace {
@@ -42,6 +45,25 @@ std::optional<Choice> Chooser::winner(const Problem& problem, std::span<const Tr
     if (!fastest_outdated) fastest_outdated = std::move(choice);
   }
   return fastest_outdated;
+}
+
+std::vector<std::string> BinarySet::compile_missing() {
+  const std::map<std::string, Kernel> kernels = std::exchange(missing_, {});
+  std::vector<std::string> keys;
+  for (const auto& [key, kernel] : kernels) {
+    require_compiling_allowed(kernel);
+    keys.push_back(key);
+    binaries_.emplace(key, Compiled{});
+  }
+  parallel_for(std::ssize(keys),
+               [&](int64_t i) { binaries_.at(keys[i]) = compiler_.try_compile(kernels.at(keys[i]), target_); });
+  return keys;
+}
+
+std::span<const std::byte> BinarySet::binary(const std::string& key) const {
+  const Compiled& compiled = binaries_.at(key);
+  if (compiled.binary.empty()) throw Error(compiled.flaw);
+  return compiled.binary;
 }
 
 }  // namespace nmgen

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
-#include "generator/compiler.hpp"
-#include "generator/tensor_map.hpp"
+#include "generator/compiler/compiler.hpp"
+#include "generator/problem.hpp"
 #include "nmgen/error.hpp"
 
 namespace nmgen {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "runtime/binary_set.hpp"
+#include "runtime/chooser.hpp"
 
 namespace nmgen {
 
@@ -49,10 +49,10 @@ void Dispatcher::forget_plans() {
   forgotten_plans_.emplace_back().swap(plans_);
 }
 
-Plan Dispatcher::without_overlap(const Problem& problem) {
+Plan Dispatcher::without_pdl(const Problem& problem) {
   const std::lock_guard lock(mutex_);
   Recipe recipe = chooser_.choose(problem).recipe;
-  for (Step& step : recipe.steps) step.kernel.overlap = false;
+  for (Step& step : recipe.steps) step.kernel.pdl = false;
   load_functions(std::array<const Recipe*, 1>{&recipe});
   return plan_of(recipe);
 }
@@ -79,7 +79,7 @@ Plan Dispatcher::plan_of(const Recipe& recipe) const {
 }
 
 std::pair<std::string, bool> Dispatcher::function_key(const Kernel& kernel) const {
-  return {binary_key(kernel, device_.compiler(), device_.target()), kernel.overlap};
+  return {binary_key(kernel, device_.compiler(), device_.target()), kernel.pdl};
 }
 
 }  // namespace nmgen

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <filesystem>
 #include <list>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <span>
 
 #include "runtime/chooser.hpp"
@@ -35,8 +37,8 @@ class Dispatcher {
   /// Problems resolve afresh after this. The plans given out so far stay valid.
   void forget_plans();
 
-  /// The same plan, but with each launch after the last has ended. Benchmarks use it to show what overlap gains.
-  Plan without_overlap(const Problem& problem);
+  /// The same plan, but with each launch after the last has ended. Benchmarks use it to show what PDL gains.
+  Plan without_pdl(const Problem& problem);
 
  private:
   using Name = std::pair<std::string, std::string>;
@@ -54,7 +56,42 @@ class Dispatcher {
   Chooser chooser_;
   std::map<Name, ResolvedPlan> plans_;
   std::list<std::map<Name, ResolvedPlan>> forgotten_plans_;
-  std::map<std::pair<std::string, bool>, std::shared_ptr<const Function>> functions_;  ///< By binary, and overlap.
+  std::map<std::pair<std::string, bool>, std::shared_ptr<const Function>> functions_;  ///< By binary, and PDL.
+};
+
+/// One layer's plans on each device that has called it. A warm call ends here, and so is not held up while
+/// another layer compiles.
+template <class Key>
+class PlanTable {
+ public:
+  explicit PlanTable(std::filesystem::path database) : database_(std::move(database)) {}
+
+  Dispatcher& dispatcher(Device& device) const { return Dispatcher::shared(device, database_); }
+
+  /// `make_problem` is called only if `key` is new.
+  const ResolvedPlan& resolve(Device& device, const Key& key, const auto& make_problem) {
+    const std::pair<const Device*, Key> place{&device, key};
+    {
+      const std::shared_lock lock(mutex_);
+      if (const auto found = plans_.find(place); found != plans_.end()) return *found->second;
+    }
+    const ResolvedPlan& resolved = dispatcher(device).resolve(make_problem());
+    const std::lock_guard lock(mutex_);
+    plans_.emplace(place, &resolved);
+    return resolved;
+  }
+
+  /// Makes later calls ask the database again, which tuning has changed.
+  void forget(Device& device) {
+    dispatcher(device).forget_plans();
+    const std::lock_guard lock(mutex_);
+    plans_.clear();
+  }
+
+ private:
+  std::filesystem::path database_;
+  std::shared_mutex mutex_;
+  std::map<std::pair<const Device*, Key>, const ResolvedPlan*> plans_;
 };
 
 }  // namespace nmgen

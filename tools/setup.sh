@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source tools/packages.sh
 
-# Whether nmgen will find this library. The places are those of generator/nvidia_library.cpp.
+# Whether nmgen will find this library. The places are those of generator/compiler/nvidia_library.cpp.
 has_library() {
   local folder loader_folders
   IFS=: read -ra loader_folders <<<"${LD_LIBRARY_PATH:-}"

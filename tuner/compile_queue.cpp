@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "generator/binaries.hpp"
+#include "generator/compiler/compiler.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {

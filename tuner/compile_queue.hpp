@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "cache/database.hpp"
-#include "generator/compiler.hpp"
+#include "generator/compiler/compiler.hpp"
 
 namespace nmgen {
 

@@ -5,7 +5,7 @@
 #include "cache/contents.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
-#include "tuner/stored_problem.hpp"
+#include "tuner/operations.hpp"
 
 namespace nmgen {
 namespace {
@@ -21,9 +21,9 @@ std::optional<Target> known_target(std::string_view gpu) try { return Target::na
 /// The trials of one problem.
 struct Record {
   explicit Record(std::span<const Trial> trials) {
-    const std::optional<LinearProblem> problem = linear_problem_of(trials.front().problem);
+    const std::unique_ptr<Problem> problem = problem_of(trials.front().problem);
     const std::optional<Target> target = known_target(trials.front().gpu);
-    const bool can_tell = problem && target && can_run(*target, problem->weight.quant);
+    const bool can_tell = problem && target && problem->runs_on(*target);
     for (const Trial& trial : trials) {
       (!can_tell || current_candidate(trial, *problem, *target) ? current : outdated).push_back(trial);
     }

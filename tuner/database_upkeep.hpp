@@ -4,11 +4,11 @@
 #include <span>
 #include <vector>
 
-#include "cache/trial.hpp"
+#include "cache/contents.hpp"
 
 namespace nmgen {
 
-// Each takes trials in a database's order. Those of attention and of unknown GPUs always count as current.
+// Each takes trials in a database's order. Those of unknown operations and GPUs always count as current.
 
 /// Those of kernels that have changed, for problems that have a winner with a current one. Elsewhere the runtime still
 /// uses them.

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "generator/binaries.hpp"
+#include "generator/compiler/compiler.hpp"
 #include "runtime/chooser.hpp"
 #include "support/errors.hpp"
 

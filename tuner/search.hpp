@@ -26,6 +26,8 @@ struct Job {
 
   /// The keys of problems whose winner's kernel this one takes too, if it is less than 2% slower than the fastest.
   std::vector<std::string> neighbours;
+
+  std::string label;  ///< For people.
 };
 
 /// Finds the fastest candidate that gives the right answer. All that it learns goes to the database, and what is there

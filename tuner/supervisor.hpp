@@ -4,7 +4,7 @@
 #include <chrono>
 #include <functional>
 
-#include "cache/trial.hpp"
+#include "cache/contents.hpp"
 
 namespace nmgen {
 

@@ -4,14 +4,14 @@
 #include <optional>
 #include <span>
 
-#include "generator/attention/attention_problem.hpp"
+#include "generator/attention/problem.hpp"
 #include "generator/source.hpp"
 
 namespace nmgen {
 
 /// One kernel's sweep over an index. A merge of the split rows follows it.
 struct Sweep {
-  std::string_view function;  ///< In the template `attention/<function>.cuh`.
+  std::string_view function;  ///< Its first word names its template in attention/.
   IndexRequest index;
   Constants constants;
   int threads = 0;
@@ -37,5 +37,8 @@ struct AttentionFamily {
 };
 
 std::span<const AttentionFamily> attention_families();
+
+/// Each sweep and its merge, and the preparing step that builds their indices.
+Recipe recipe_of(std::span<const Sweep> sweeps, const AttentionProblem& problem, const Target& target);
 
 }  // namespace nmgen

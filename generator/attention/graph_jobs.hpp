@@ -3,7 +3,7 @@
 
 #include <variant>
 
-#include "generator/fixed_problem.hpp"
+#include "generator/problem.hpp"
 #include "graph/jobs.cuh"
 #include "graph/window_jobs.cuh"
 

@@ -1,6 +1,9 @@
 #include "generator/linear/family.hpp"
 
+#include <algorithm>
 #include <array>
+
+#include "generator/target.hpp"
 
 namespace nmgen {
 
@@ -14,6 +17,48 @@ std::span<const LinearFamily> linear_families() {
 #define NMGEN_MAKE(name) name##_family(),
   static const std::array families{NMGEN_LINEAR_FAMILIES(NMGEN_MAKE)};
   return families;
+}
+
+Axis split_axis(const Target& target) {
+  return {"split", target.has_clusters() ? std::vector{1, 2, 4} : std::vector{1}, 1};
+}
+
+std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Target& target, Constants own) const {
+  constexpr int registers_for_addresses = 32;
+  constexpr int barrier_bytes = 16;
+  const int threads = warps * kernels::warp_size;
+  const int sums_bytes = row_tile * token_tile * static_cast<int>(sizeof(float));
+  const int shared_bytes = warps * std::max(scratch_bytes, sums_bytes) + sums_bytes + barrier_bytes;
+  const int resident = resident_blocks(target, threads, registers + registers_for_addresses, shared_bytes);
+
+  const int64_t row_tiles = ceil_div(problem.weight.n, row_tile);
+  const int64_t blocks = row_tiles * ceil_div(problem.batch, token_tile) * split;
+  const int64_t turns = ceil_div(steps, warps * split);
+  const bool splits_needlessly = split > 1 && (blocks > 8 * target.multiprocessors || warps * split > steps);
+  if (resident == 0 || depth > turns || splits_needlessly) return std::nullopt;
+  // More warps make each one's sum shorter, and every family has 16.
+  if (problem.weight.dtype == DType::fp32 && turns * step_terms > longest_fp32_sum && warps < 16) return std::nullopt;
+
+  const int multiprocessors = reachable_multiprocessors(target, split);
+  const auto busiest = static_cast<double>(ceil_div(blocks, multiprocessors));
+  const auto waves = static_cast<double>(ceil_div(blocks, resident * multiprocessors));
+  const double warp_steps = busiest * static_cast<double>(turns * warps);
+  // A warp's turns follow one another, and with few warps there is nothing to do meanwhile.
+  const double exposed_cycles = waves * static_cast<double>(turns) * (100 + step_cycles);
+  own.insert(
+      own.begin(),
+      {{"row_tile", row_tile}, {"token_tile", token_tile}, {"warps", warps}, {"split", split}, {"depth", depth}});
+  return Design{
+      .constants = std::move(own),
+      .threads = threads,
+      .shared_bytes = shared_bytes,
+      .cluster = split,
+      .resident = static_cast<int>(std::min<double>(resident, busiest)),
+      .cost = {.l2_bytes = warp_steps * step_bytes,
+               .cycles = warp_steps * step_cycles + 2 * exposed_cycles,
+               .round_trips = waves * static_cast<double>(ceil_div(turns, depth)),
+               .idle_cycles = (split > 1 ? 100.0 * split : 0) + warps * sums_bytes / 64.0 + exposed_cycles / 2},
+      .launch = launch_per_token_tile(row_tiles * split, token_tile)};
 }
 
 }  // namespace nmgen

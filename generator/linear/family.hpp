@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "generator/linear/linear_problem.hpp"
+#include "generator/linear/problem.hpp"
 #include "generator/source.hpp"
 #include "support/integers.hpp"
 
@@ -44,19 +44,53 @@ struct Design {
 struct LinearFamily {
   std::string_view name;
 
+  /// It is asked only about layouts that give this. With `tensor`, it gets x in the step's `x_form`, in rows of whole,
+  /// aligned pieces of 16 bytes.
+  Access access;
+
   /// Its search space: none for a problem or GPU that it refuses.
-  std::vector<Axis> (*axes)(const LinearProblem&, const Target&);
+  std::vector<Axis> (*own_axes)(const LinearProblem&, const Target&);
 
   /// Nothing for a tiling that does not fit, or that plainly cannot win.
   std::optional<Design> (*design)(const LinearProblem&, const Target&, const Tiling&);
 
-  /// It then gets the tensor decoder, and x in the weight's `x_form`, with rows of whole, aligned pieces of 16 bytes.
-  bool uses_tensor_cores = false;
-
   /// The type of its kernel's parameter.
   std::string_view arguments = "LinearArguments";
+
+  std::vector<Axis> axes(const LinearProblem& problem, const Target& target) const {
+    return problem.layout->decoder(access) != nullptr ? own_axes(problem, target) : std::vector<Axis>();
+  }
 };
 
+/// An emulated `mma` pays for no more than one group of tokens.
+inline bool suits_mma(const LinearProblem& problem, const Target& target) {
+  return problem.weight.quant.activations != numbers::fp8 || !target.emulates_fp8_mma() || problem.batch <= 8;
+}
+
 std::span<const LinearFamily> linear_families();
+
+/// The host's side of templates/linear/sliced_tile.cuh.
+struct SlicedTile {
+  int row_tile;
+  int token_tile;
+  int warps;
+  int split;
+  int depth;
+
+  int steps;
+  int scratch_bytes = 0;  ///< For each warp.
+  int registers = 0;      ///< That each thread's mainloop holds data in.
+
+  // Of one warp's step.
+  double step_bytes = 0;
+  double step_cycles = 0;  ///< As a share of its multiprocessor's.
+  int step_terms = 0;      ///< That it adds to each sum on the CUDA cores.
+
+  /// `own` are the mainloop's further constants.
+  std::optional<Design> design(const LinearProblem& problem, const Target& target, Constants own = {}) const;
+};
+
+/// How many blocks of a cluster divide k.
+Axis split_axis(const Target& target);
 
 }  // namespace nmgen

@@ -10,7 +10,8 @@
 
 #include "nmgen/device.hpp"
 #include "nmgen/plan_info.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/cuda/cuda_device.hpp"
+#include "runtime/cuda/driver.hpp"
 
 namespace nmgen::python {
 
@@ -24,6 +25,9 @@ class OnGpu {
     cuda::check(cuda::driver().device_at(&wanted, ordinal));
     if (!cuda::driver().context_device(&current).ok() || current != wanted) context_.emplace(ordinal);
   }
+
+  /// It serves for as long as this lives, which for a temporary is the whole statement.
+  Device& device() const { return current_device(); }
 
  private:
   std::optional<Context> context_;

@@ -3,69 +3,48 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "formats/weight/activation.hpp"
-#include "generator/linear/expand_problem.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gpu_calls.hpp"
-#include "runtime/planned_layer.hpp"
+#include "runtime/linear/linear_op.hpp"
 
 namespace nmgen::python {
 namespace {
 
-/// The kernels of all layers of one kind. It holds no weight.
+/// A LinearOp, on the GPU that each call names.
 class Kernels {
  public:
   Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32)
-      : planned_({.weight = {.info = info}}, {.activation = parse_activation(activation),
-                                              .gated = gated,
-                                              .exact_fp32 = exact_fp32,
-                                              .fast_fp32 = fast_fp32}),
-        expand_(info) {}
+      : op_({info, parse_activation(activation), gated, fp32_products(exact_fp32, fast_fp32)}) {}
 
-  size_t workspace_bytes(int64_t m) const { return planned_.layer.problem(m).workspace_bytes(m); }
+  size_t workspace_bytes(int64_t m) const { return op_.workspace_bytes(m); }
 
   void run(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t bias, uintptr_t x, uintptr_t y, int64_t m,
            uintptr_t workspace, uintptr_t x_scales) {
-    const OnGpu on_gpu(gpu);
-    planned_.run({.weights = pointer(weights),
-                  .x = pointer(x),
-                  .y = pointer(y),
-                  .m = m,
-                  .bias = pointer(bias),
-                  .workspace = pointer(workspace),
-                  .workspace_bytes = workspace != 0 ? workspace_bytes(m) : 0,
-                  .stream = pointer(stream),
-                  .x_scales = pointer<const float>(x_scales)});
+    op_.run(OnGpu(gpu).device(), {.weights = pointer(weights),
+                                  .x = pointer(x),
+                                  .y = pointer(y),
+                                  .m = m,
+                                  .bias = pointer(bias),
+                                  .workspace = pointer(workspace),
+                                  .workspace_bytes = workspace != 0 ? workspace_bytes(m) : 0,
+                                  .stream = pointer(stream),
+                                  .x_scales = pointer<const float>(x_scales)});
   }
 
   void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense) {
-    const OnGpu on_gpu(gpu);
-    planned_.dispatcher().resolve(expand_).plan.run(ExpandLaunch{{pointer(stream)}, pointer(weights), pointer(dense)});
+    op_.expansion(OnGpu(gpu).device()).run(ExpandLaunch{{pointer(stream)}, pointer(weights), pointer(dense)});
   }
 
-  void prepare(int gpu, int64_t max_m) {
-    const OnGpu on_gpu(gpu);
-    planned_.prepare(max_m);
-  }
+  void prepare(int gpu, int64_t max_m) { op_.prepare(OnGpu(gpu).device(), max_m); }
 
-  void prepare_expand(int gpu) {
-    const OnGpu on_gpu(gpu);
-    planned_.dispatcher().resolve(expand_);
-  }
+  void prepare_expand(int gpu) { op_.expansion(OnGpu(gpu).device()); }
 
-  PlanFields plan(int gpu, int64_t m) {
-    const OnGpu on_gpu(gpu);
-    return fields_of(planned_.resolve(m).info);
-  }
+  PlanFields plan(int gpu, int64_t m) { return fields_of(op_.resolve(OnGpu(gpu).device(), m).info); }
 
-  void forget_plans(int gpu) {
-    const OnGpu on_gpu(gpu);
-    planned_.forget_plans();
-  }
+  void forget_plans(int gpu) { op_.forget_plans(OnGpu(gpu).device()); }
 
  private:
-  PlannedLayer planned_;
-  ExpandProblem expand_;
+  LinearOp op_;
 };
 
 }  // namespace

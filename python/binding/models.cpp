@@ -9,7 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "models/checkpoint/packed_reader.hpp"
 #include "models/import/forms.hpp"
 #include "models/layers/fusion.hpp"

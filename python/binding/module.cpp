@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
-#include "generator/nvidia_library.hpp"
+#include "generator/compiler/nvidia_library.hpp"
 #include "nmgen/error.hpp"
 #include "python/binding/binding.hpp"
 

@@ -17,8 +17,8 @@
 #include "formats/weight/conversion.hpp"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
-#include "generator/linear/linear_problem.hpp"
-#include "generator/linear/weight_layout.hpp"
+#include "generator/linear/problem.hpp"
+#include "generator/linear/staging.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
 
@@ -107,10 +107,7 @@ BytesOut mask_of(const PackedWeight& weight) {
   return tensor_of(SharedBytes::own(std::move(mask)));
 }
 
-/// Whether even a call whose x is aligned may need a workspace.
-bool always_stages_x(const WeightInfo& info) {
-  return info.quant.quantises_x() || permutes_columns(info) || x_form(info) != XForm::rows;
-}
+bool always_stages_x(const WeightInfo& info) { return StagingSpace(*Layout::of({info})).is_always_used(); }
 
 PackedWeight of_parts(const std::vector<BytesIn>& tensors, const WeightInfo& info, std::string_view name) {
   PackedWeight weight{info};
@@ -129,13 +126,14 @@ std::vector<BytesOut> tensors_of(const PackedWeight& weight) {
 
 PackedWeight of_layout(const BytesIn& bytes, const WeightInfo& info, bool gated) {
   constexpr std::string_view name = "the layer's buffer";
-  PackedWeight weight = from_layout(span_of(bytes, layout_bytes(info), name), info, gated);
+  const auto layout = Layout::of({.weight = info, .gated = gated});
+  PackedWeight weight = layout->read(span_of(bytes, layout->bytes(), name), info);
   check_weight(weight, name);
   return weight;
 }
 
 BytesOut layout_of(const PackedWeight& weight, bool gated) {
-  return tensor_of(SharedBytes::own(to_layout(weight, gated)));
+  return tensor_of(SharedBytes::own(Layout::of({.weight = weight.info, .gated = gated})->write(weight)));
 }
 
 BytesOut dense_of(const PackedWeight& weight) { return tensor_of(SharedBytes::own(unpack_weight(weight))); }
@@ -200,7 +198,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("always_stages_x", always_stages_x)
       .def_prop_ro("outliers", [](Info info) { return info.quant.outliers; })
       .def_prop_ro("parts", describe_parts)
-      .def_prop_ro("layout_bytes", [](Info info) { return layout_bytes(info); });
+      .def_prop_ro("layout_bytes", [](Info info) { return Layout::of({info})->bytes(); });
 
   nb::class_<PackedWeight>(module, "PackedWeight")
       .def_static("of_parts", of_parts, WithoutGil())

@@ -5,14 +5,15 @@
 #include <set>
 
 #include "nmgen/device.hpp"
-#include "runtime/attention_call.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/attention/attention_op.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/graphs.hpp"
 #include "tests/support/temporary_folder.hpp"
-#include "tuner/attention_workload.hpp"
+#include "tuner/attention/workload.hpp"
 #include "tuner/search.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -188,6 +189,44 @@ TEST_CASE("a call that is wrong is refused by the name of its operand") {
   const Plan& plan =
       emulated.dispatcher.resolve(AttentionProblem(options, Pass::forward, graph->kind(false, nullptr))).plan;
   CHECK_THROWS_WITH(plan.run(bind_forward(options, *graph, good)), contains("the workspace has 0 bytes"));
+}
+
+TEST_CASE("an operation prepares, runs and differentiates on the emulator") {
+  const TemporaryFolder folder;
+  Emulated emulated;
+  Device& device = emulated.device;
+  std::vector<std::shared_ptr<std::byte>> memory;
+  const auto on_device = [&](const std::vector<float>& values) {
+    return reinterpret_cast<float*>(memory.emplace_back(uploaded(device, std::as_bytes(std::span(values)))).get());
+  };
+  const auto is_near = [&](const void* result, std::array<float, 2> wanted) {
+    std::array<float, 2> found{};
+    device.download(std::as_writable_bytes(std::span(found)), result);
+    return std::abs(found[0] - wanted[0]) + std::abs(found[1] - wanted[1]) < 1e-4;
+  };
+  // Row 0 attends to both columns, with probabilities of 1/4 and 3/4, and row 1 to none.
+  const auto graph = upload_graph(emulated.dispatcher, {.rows = 2, .columns = 2, .sources = {0, 1}, .targets = {0, 0}});
+  AttentionOp op({.head_dim = 1, .database = folder / "tuning.db"});
+  const size_t bytes = op.prepare(device, *graph, Pass::backward, nullptr);
+  const auto workspace = device.allocate(bytes);
+  const AttentionCall call{.q = on_device({1, 5}),
+                           .k = on_device({0, std::log(3.0F)}),
+                           .v = on_device({10, 50}),
+                           .out = on_device({7, 7}),
+                           .statistics = on_device({7, 7, 7, 7}),
+                           .workspace = workspace.get(),
+                           .workspace_bytes = bytes};
+  op.run(device, *graph, call);
+  CHECK(is_near(call.out, {40, 0}));
+
+  const AttentionGradients gradients{on_device({1, 1}), on_device({7, 7}), on_device({7, 7}), on_device({7, 7})};
+  op.backward(device, *graph, call, gradients);
+  CHECK(is_near(gradients.q, {7.5F * std::log(3.0F), 0}));
+  CHECK(is_near(gradients.k, {-7.5, 7.5}));
+  CHECK(is_near(gradients.v, {0.25, 0.75}));
+
+  emulator::EmulatedDevice other;
+  CHECK_THROWS_WITH(op.run(other, *graph, call), contains("another CUDA context"));
 }
 
 TEST_CASE("the public classes attend over a CSR with strided operands", "[gpu]") {

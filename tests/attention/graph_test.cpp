@@ -3,13 +3,13 @@
 #include <set>
 
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/graphs.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/attention_workload.hpp"
-#include "tuner/operands.hpp"
+#include "tuner/attention/workload.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,15 +1,15 @@
 // Every attention family joins these tests by being in the generator's list. NMGEN_SWEEP=N makes them N times as long.
 #include "generator/attention/family.hpp"
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
-#include "runtime/binary_set.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/chooser.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "support/parallel.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/graphs.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/attention_workload.hpp"
+#include "tuner/attention/workload.hpp"
 
 namespace nmgen {
 namespace {

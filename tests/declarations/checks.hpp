@@ -4,7 +4,7 @@
 #include <string>
 #include <type_traits>
 
-#include "generator/nvidia_library.hpp"
+#include "generator/compiler/nvidia_library.hpp"
 #include "tests/support/catch.hpp"
 
 /// As much of a type as decides how it is passed. A pointer to a number is written through, so that number's size

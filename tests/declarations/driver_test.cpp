@@ -1,6 +1,6 @@
-#include "runtime/driver.hpp"
+#include "runtime/cuda/driver.hpp"
 
-#include "generator/nvrtc_api.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "tests/declarations/checks.hpp"
 
 #if __has_include(<cuda.h>) && __has_include(<nvrtc.h>)

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "generator/tensor_map.hpp"
+#include "generator/problem.hpp"
 
 namespace nmgen::emulator {
 

@@ -7,9 +7,9 @@
 
 #include <fmt/format.h>
 
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/emulator/tiny_kernel.hpp"
 #include "tests/support/catch.hpp"

@@ -90,7 +90,7 @@ TEST_CASE("an index is read before the previous kernel has ended", "[gpu]") {
     const int one = read_index(reinterpret_cast<const int*>(in) + 128 + t);
     wait_for_previous_kernel();
     out4[t] = four, out[128 + t] = one;)",
-                        .overlap = true,
+                        .pdl = true,
                         .input = random_words(160)};
   check_conformance(tiny, Needs::sm90, tiny.input);
 }

@@ -316,7 +316,7 @@ TEST_CASE("instructions need their architecture") {
 }
 
 TEST_CASE("a kernel that overlaps reads only weights until it has waited") {
-  const auto overlapping = [](const std::string& body) { return fault_of({.body = body, .overlap = true}); };
+  const auto overlapping = [](const std::string& body) { return fault_of({.body = body, .pdl = true}); };
   const std::string wait = "wait_for_previous_kernel();";
   CHECK_THAT(overlapping("shared[t] = in[t];" + wait), contains("a load in global memory comes before"));
   CHECK_THAT(overlapping("out[t] = 0;" + wait), contains("a store in global memory comes before"));
@@ -325,7 +325,7 @@ TEST_CASE("a kernel that overlaps reads only weights until it has waited") {
                     wait) == "no fault");
 
   TinyKernel early_store = with_boxes("tma_store(out_map, 0, 0, shared);");
-  early_store.overlap = true;
+  early_store.pdl = true;
   CHECK_THAT(fault_of(early_store), contains("a store in global memory comes before"));
 }
 

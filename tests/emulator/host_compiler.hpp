@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "generator/compiler.hpp"
-#include "generator/templates.hpp"
+#include "generator/compiler/compiler.hpp"
+#include "generator/source.hpp"
 
 namespace nmgen::emulator {
 

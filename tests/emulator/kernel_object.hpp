@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "generator/kernel.hpp"
+#include "generator/source.hpp"
 
 namespace nmgen::emulator {
 

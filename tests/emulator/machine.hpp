@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "generator/kernel.hpp"
+#include "generator/source.hpp"
 #include "generator/target.hpp"
 #include "tests/emulator/async_groups.hpp"
 #include "tests/emulator/box.hpp"

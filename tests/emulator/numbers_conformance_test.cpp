@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "formats/numbers/codecs.hpp"
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "tests/emulator/conformance.hpp"
 
 namespace nmgen::emulator {

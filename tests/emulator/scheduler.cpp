@@ -51,7 +51,7 @@ void end_block(const Block& block) {
   for (const auto& [offset, barrier] : block.mbarriers) {
     if (barrier.started_bytes != 0) fault("the block ends with a load in flight, on the barrier at byte {}", offset);
   }
-  if (block.cluster.launch.kernel.overlap && !block.previous_kernel_done) {
+  if (block.cluster.launch.kernel.pdl && !block.previous_kernel_done) {
     fault("the block ends without wait_for_previous_kernel, so the next kernel could overtake the previous one");
   }
 }

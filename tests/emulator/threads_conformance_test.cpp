@@ -68,8 +68,7 @@ TEST_CASE("a block learns whether any of its threads meets a condition", "[gpu]"
 }
 
 TEST_CASE("a kernel that overlaps waits for the previous one", "[gpu]") {
-  const TinyKernel tiny{
-      .body = "wait_for_previous_kernel(); out[t] = in[t];", .overlap = true, .input = random_words(32)};
+  const TinyKernel tiny{.body = "wait_for_previous_kernel(); out[t] = in[t];", .pdl = true, .input = random_words(32)};
   check_conformance(tiny, Needs::sm90, tiny.input);
 }
 

@@ -31,7 +31,7 @@ struct TinyKernel {
   int cluster = 1;
   int clusters = 1;
   int shared_bytes = 4096;
-  bool overlap = false;
+  bool pdl = false;
   Words input = Words(256, 7);
   size_t output_words = 256;
 
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__()" +
   auto* barriers = reinterpret_cast<Barrier*>(shared + 1000);
 #line 1 "body"
 )" + body + "\n}\n";
-    return {"tiny", source, threads, shared_bytes, cluster, overlap};
+    return {"tiny", source, threads, shared_bytes, cluster, pdl};
   }
 
   Words run_on(Device& device) const {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "compress/pruning.hpp"
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "formats/weight/sparsity.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"

@@ -1,12 +1,11 @@
-#include "generator/compiler_processes.hpp"
-
 #include <csignal>
 #include <span>
 
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
+#include "generator/compiler/processes.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 #include "tests/support/catch.hpp"

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "generator/linear/linear_problem.hpp"
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
+#include "generator/linear/problem.hpp"
 #include "tests/support/catch.hpp"
 
 namespace nmgen {
@@ -11,7 +11,7 @@ TEST_CASE("each preset's likeliest warpgroup kernel for a small batch neither sp
   const char* pattern = GENERATE("2:4", "dense");
   CAPTURE(preset, pattern);
   const Target target = Target::named("H100");
-  const LinearProblem problem({6144, 4096, DType::bf16, Pattern::parse(pattern), Quant::parse(preset, DType::bf16)},
+  const LinearProblem problem({{6144, 4096, DType::bf16, Pattern::parse(pattern), Quant::parse(preset, DType::bf16)}},
                               16);
   const std::vector<Candidate> candidates = problem.candidates(target);
   const auto likeliest = std::ranges::find(candidates, "warpgroup", &Candidate::family);

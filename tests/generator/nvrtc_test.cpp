@@ -1,4 +1,4 @@
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 
 #include <fmt/core.h>
 

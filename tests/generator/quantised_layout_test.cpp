@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "generator/linear/weight_layout.hpp"
+#include "layouts/layout.hpp"
 #include "reference/random_weight.hpp"
 #include "tests/support/catch.hpp"
 
@@ -17,7 +17,8 @@ TEST_CASE("a quantised or permuted weight comes back from its layout bit for bit
   info.permuted = GENERATE(false, true) && !info.quant.group_ids;
   CAPTURE(quant, pattern, gated, info.permuted);
   const PackedWeight weight = random_weight(info, 1);
-  const PackedWeight back = from_layout(to_layout(weight, gated), info, gated);
+  const auto layout = Layout::of({.weight = info, .gated = gated});
+  const PackedWeight back = layout->read(layout->write(weight), info);
   for (const auto part :
        {&PackedWeight::values, &PackedWeight::positions, &PackedWeight::scales, &PackedWeight::group_scales,
         &PackedWeight::zero_points, &PackedWeight::group_ids, &PackedWeight::input_scale, &PackedWeight::permutation}) {
@@ -27,7 +28,7 @@ TEST_CASE("a quantised or permuted weight comes back from its layout bit for bit
 
 TEST_CASE("a 2:4 w4a16 layer takes at most 3.2 bits a weight on the device") {
   const WeightInfo info{4096, 4096, DType::bf16, {2, 4}, Quant::parse("w4a16", DType::bf16)};
-  CHECK(8 * static_cast<double>(layout_bytes(info)) / (4096 * 4096) <= 3.2);
+  CHECK(8 * static_cast<double>(Layout::of({info})->bytes()) / (4096 * 4096) <= 3.2);
 }
 
 }  // namespace nmgen

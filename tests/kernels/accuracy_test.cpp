@@ -3,12 +3,12 @@
 #include <limits>
 
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/operands.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -18,7 +18,7 @@ using Choices = std::vector<std::pair<std::string_view, int>>;
 KernelCase case_of(const Device& device, std::string_view family, int64_t m, int64_t k, DType dtype,
                    const char* pattern, const char* quant, const Choices& choices = {}) {
   const WeightInfo weight{64, k, dtype, Pattern::parse(pattern), Quant::parse(quant, dtype)};
-  return fixed_case({weight, m}, m, device.target(), family, choices);
+  return fixed_case({{weight}, m}, m, device.target(), family, choices);
 }
 
 void check_long_sums(Device& device) {
@@ -47,7 +47,7 @@ void check_extremes(Device& device, std::string_view family, Fp32Products produc
   constexpr int n = 64;
   constexpr int k = 256;
   const PackedWeight weight = random_weight({n, k, DType::fp32}, 1);
-  const LinearProblem problem(weight.info, m, Activation::none, false, products);
+  const LinearProblem problem({weight.info, Activation::none, false, products}, m);
   const KernelCase tested = fixed_case(problem, m, device.target(), family);
   std::vector<float> x = random_floats(m * k, 1);
   x[0] = std::numeric_limits<float>::lowest();

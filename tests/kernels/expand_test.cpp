@@ -1,10 +1,10 @@
 #include "formats/weight/packing.hpp"
-#include "generator/linear/expand_problem.hpp"
-#include "generator/linear/weight_layout.hpp"
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
+#include "generator/linear/problem.hpp"
+#include "layouts/layout.hpp"
 #include "nmgen/device.hpp"
 #include "reference/random_weight.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
@@ -41,9 +41,9 @@ void check_expansion(Device& device) {
     const ExpandProblem problem(info);
     INFO(problem.key());
     const PackedWeight weight = random_weight(info, 1);
-    const auto weights = device.allocate(layout_bytes(info));
+    const auto weights = device.allocate(Layout::of({info})->bytes());
     const auto dense = device.allocate(info.dense_bytes());
-    device.upload(weights.get(), to_layout(weight, /*gated=*/false));
+    device.upload(weights.get(), Layout::of({info})->write(weight));
     device.fill(dense.get(), std::byte{0xff}, info.dense_bytes());
 
     dispatcher.resolve(problem).plan.run(ExpandLaunch{{}, weights.get(), dense.get()});

@@ -5,14 +5,14 @@
 
 #include "cache/optional_cache.hpp"
 #include "compress/activations.hpp"
-#include "formats/weight/activation.hpp"
 #include "formats/weight/codes.hpp"
-#include "runtime/linear_layer.hpp"
+#include "formats/weight/linear_spec.hpp"
+#include "runtime/linear/linear_op.hpp"
 #include "runtime/plan.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/operands.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -131,7 +131,7 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
                                     Random& random) {
   for (int attempt = 0; attempt < 200; ++attempt) {
     const bool gated = random.below(4) == 0 && wanted.may_vary;
-    const bool is_deep = random.below(2) == 0;  // Long enough in k to go round every ring.
+    const bool is_deep = random.below(2) == 0;  // Long enough in k to go round every pipeline.
     const DType dtype = wanted.dtype.value_or(one_of({DType::fp32, DType::fp16, DType::bf16}, random));
     const std::optional<Quant> quant =
         wanted.may_vary ? any_quant(wanted.preset, dtype, random) : Quant::parse(wanted.preset, dtype);
@@ -146,7 +146,7 @@ std::optional<KernelCase> draw_case(std::string_view family, const Target& targe
     const auto activation = one_of({Activation::none, Activation::none, Activation::relu, Activation::gelu,
                                     Activation::gelu_tanh, Activation::silu},
                                    random);
-    const LinearProblem problem(weight, m, activation, gated, fp32_products(false, random.below(4) == 0));
+    const LinearProblem problem({weight, activation, gated, fp32_products(false, random.below(4) == 0)}, m);
     Target smaller = target;
     smaller.multiprocessors = one_of({target.multiprocessors, 4}, random);
     std::vector<Candidate> candidates = problem.candidates(smaller);
@@ -190,7 +190,7 @@ std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLay
                                        std::span<const std::byte> residual_values) const {
   const WeightInfo& info = tested.problem.weight;
   const int64_t columns = tested.problem.output_columns();
-  const LinearLayer layer(host, tested.problem.activation, tested.problem.gated);
+  const LinearLayer layer(host, {.gated = tested.problem.gated});
   const auto weights = device_.allocate(layer.device_bytes());
   const auto workspace = device_.allocate(tested.problem.workspace_bytes(tested.m));
   const int element = size_of(info.dtype);
@@ -202,7 +202,7 @@ std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLay
   std::shared_ptr<std::byte> x_scales;
   if (tested.passes_codes) {
     const QuantisedActivations quantised =
-        quantise_activations(to_floats(x_values, info.dtype), info.k, info.quant, input_scale_of(layer.host().weight));
+        quantise_activations(to_floats(x_values, info.dtype), info.k, info.quant, input_scale_of(host.weight));
     x.set(quantised.codes);
     const auto scales = std::span(quantised.scales).first(info.quant.static_activations ? 1 : tested.m);
     x_scales = uploaded(device_, std::as_bytes(scales));
@@ -218,18 +218,19 @@ std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLay
   if (auto* emulated = dynamic_cast<emulator::EmulatedDevice*>(&device_)) {
     emulated->pending_writes = {x.memory(), {weights.get(), tested.constant_weights ? 0 : layer.device_bytes()}};
   }
-  plan.run(layer.bind({.weights = weights.get(),
-                       .x = x.data(),
-                       .y = y.data(),
-                       .m = tested.m,
-                       .residual = tested.residual == Residual::none ? nullptr : residual.data(),
-                       .x_stride = x.stride(),
-                       .y_stride = y.stride(),
-                       .residual_stride = residual.stride(),
-                       .workspace = workspace.get(),
-                       .workspace_bytes = tested.problem.workspace_bytes(tested.m),
-                       .x_scales = reinterpret_cast<const float*>(x_scales.get()),
-                       .constant_weights = tested.constant_weights}));
+  const LinearCall call{.weights = weights.get(),
+                        .x = x.data(),
+                        .y = y.data(),
+                        .m = tested.m,
+                        .residual = tested.residual == Residual::none ? nullptr : residual.data(),
+                        .x_stride = x.stride(),
+                        .y_stride = y.stride(),
+                        .residual_stride = residual.stride(),
+                        .workspace = workspace.get(),
+                        .workspace_bytes = tested.problem.workspace_bytes(tested.m),
+                        .x_scales = reinterpret_cast<const float*>(x_scales.get()),
+                        .constant_weights = tested.constant_weights};
+  plan.run(bind(tested.problem, layer.with_bias(call)));
   return y.get();
 }
 

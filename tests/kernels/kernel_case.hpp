@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "generator/linear/linear_problem.hpp"
+#include "generator/linear/problem.hpp"
 #include "models/checkpoint/packed_reader.hpp"
 #include "reference/linear.hpp"
-#include "runtime/binary_set.hpp"
+#include "runtime/chooser.hpp"
 #include "runtime/device.hpp"
 #include "support/random.hpp"
 

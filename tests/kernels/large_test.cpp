@@ -2,9 +2,9 @@
 
 #include "nmgen/device.hpp"
 #include "reference/random_weight.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/support/catch.hpp"
-#include "tuner/linear_workload.hpp"
+#include "tuner/linear/workload.hpp"
 
 namespace nmgen {
 
@@ -13,7 +13,7 @@ TEST_CASE("every family for large batches is right where m·n passes 2^31", "[gp
   const Context context;
   Device& device = current_device();
   const Pattern pattern = Pattern::parse(GENERATE("2:4", "1:8"));
-  const LinearOperands operands(device, LinearLayer({random_weight({32776, 64, DType::bf16, pattern}, 1)}), 0);
+  const LinearOperands operands(device, {{32776, 64, DType::bf16, pattern}});
   const LinearWorkload workload(operands, 65601);
 
   std::set<std::string_view> families;

@@ -30,7 +30,7 @@ std::string fault_with(const Plant& plant, const KernelCase& tested) {
 }
 
 KernelCase decode_case() {
-  const LinearProblem problem({40, 1024, DType::bf16, {2, 4}}, 5);
+  const LinearProblem problem({{40, 1024, DType::bf16, {2, 4}}}, 5);
   return fixed_case(problem, 5, Target::named("H100"), "decode",
                     {{"row_tile", 32}, {"warps", 4}, {"depth", 2}, {"split", 1}});
 }

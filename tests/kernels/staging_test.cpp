@@ -7,16 +7,16 @@
 #include "compress/activations.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/permutation.hpp"
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "reference/linear.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
-#include "runtime/linear_layer.hpp"
+#include "runtime/linear/linear_op.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/operands.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -33,17 +33,17 @@ struct LayerCall {
       : device(on),
         layer({weight}),
         m(std::ssize(x_values) / weight.info.k),
-        problem(layer.problem(m)),
+        problem(layer.op.problem(m)),
         weights(device.allocate(layer.device_bytes())),
         x(uploaded(device, from_floats(x_values, weight.info.dtype))),
         y(device.allocate(m * weight.info.n * size_of(weight.info.dtype))),
         workspace(device.allocate(problem.workspace_bytes(m))),
-        launch(layer.bind({.weights = weights.get(),
-                           .x = x.get(),
-                           .y = y.get(),
-                           .m = m,
-                           .workspace = workspace.get(),
-                           .workspace_bytes = problem.workspace_bytes(m)})) {
+        launch(bind(problem, {.weights = weights.get(),
+                              .x = x.get(),
+                              .y = y.get(),
+                              .m = m,
+                              .workspace = workspace.get(),
+                              .workspace_bytes = problem.workspace_bytes(m)})) {
     layer.load(device, weights.get());
   }
 
@@ -55,8 +55,8 @@ struct LayerCall {
 
   /// Runs only the steps before the product.
   kernels::LinearArguments stage() const {
-    const Staging staging(problem, /*for_tensor_cores=*/true);
-    const Plan plan(device, {staging.steps(device.target().has_clusters())}, [&](const Kernel& kernel) {
+    const Staging staging(problem.layout, Access::tensor);
+    const Plan plan(device, {staging.steps()}, [&](const Kernel& kernel) {
       return std::shared_ptr(device.load(kernel, device.compiler().compile(kernel, device.target()).binary));
     });
     plan.run(launch);
@@ -200,7 +200,7 @@ TEST_CASE("outliers rescue a layer that plain int8 ruins") {
 TEST_CASE("the kernels that quantise x compile with NVRTC") {
   for (const WeightInfo& info : awkward_layers()) {
     const Target target = Target::of_arch(info.quant.activations == numbers::fp8 ? "sm_89" : "sm_80");
-    for (const Step& step : Staging({info, 1}, /*for_tensor_cores=*/true).steps(false)) {
+    for (const Step& step : Staging(Layout::of({info}), Access::tensor).steps()) {
       CHECK(!Nvrtc::newest().compile(step.kernel, target).binary.empty());
     }
   }

@@ -2,10 +2,10 @@
 #include <array>
 
 #include "formats/weight/packed_weight.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "generator/linear/family.hpp"
-#include "generator/nvrtc.hpp"
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "support/parallel.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
@@ -67,7 +67,7 @@ std::vector<KernelCase> draw_patterns(const Target& target, bool in_every_family
   for (size_t i = 0; i < wanted.size() * sweep_factor(); ++i) {
     std::vector<KernelCase> drawn;
     for (const LinearFamily& family : linear_families()) {
-      if (!family.uses_tensor_cores) continue;
+      if (family.access != Access::tensor) continue;
       if (auto one = draw_case(family.name, target, wanted[i % wanted.size()], random))
         drawn.push_back(*std::move(one));
     }

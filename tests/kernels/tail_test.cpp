@@ -1,5 +1,5 @@
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
@@ -11,7 +11,7 @@ namespace {
 KernelCase case_in_waves(Target target, int64_t m) {
   target.multiprocessors = 4;
   const Quant quant = Quant::parse(GENERATE("none", "w8a8-int8,outliers=4"), DType::bf16);
-  const LinearProblem problem({128, quant.is_none() ? 1024 : 2048, DType::bf16, Pattern::parse("2:4"), quant}, m);
+  const LinearProblem problem({{128, quant.is_none() ? 1024 : 2048, DType::bf16, Pattern::parse("2:4"), quant}}, m);
   KernelCase tested = fixed_case(problem, m, target, "warpgroup",
                                  {{"token_tile", 256}, {"warpgroups", 2}, {"row_peers", 1}, {"token_peers", 1}});
   tested.residual = Residual::separate;

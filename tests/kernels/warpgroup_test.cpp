@@ -1,6 +1,6 @@
 // The warpgroup family's ways of feeding and dividing a tile, which the sweep's small shapes seldom reach.
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
@@ -15,7 +15,7 @@ void check_ways(Device& device) {
   const auto add = [&](const Target& target, int64_t m, int64_t k, const char* pattern, const char* quant,
                        const std::vector<std::pair<std::string_view, int>>& choices) {
     const WeightInfo weight{330, k, DType::bf16, Pattern::parse(pattern), Quant::parse(quant, DType::bf16)};
-    cases.push_back(fixed_case({weight, m}, m, target, "warpgroup", choices));
+    cases.push_back(fixed_case({{weight}, m}, m, target, "warpgroup", choices));
   };
   add(few, 300, 1000, "2:5/64x64", "none", {{"warpgroups", 2}, {"token_tile", 128}});
   add(few, 380, 1024, "1:4/128x64", "none", {{"warpgroups", 3}, {"token_tile", 192}});

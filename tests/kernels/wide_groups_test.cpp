@@ -2,7 +2,7 @@
 #include <array>
 
 #include "nmgen/device.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
@@ -46,7 +46,7 @@ TEST_CASE("no wide group is left to the plain family, at any batch size") {
   for (const char* arch : {"sm_86", "sm_90"}) {
     for (const char* pattern : patterns) {
       for (const int m : {1, 8, 16, 64, 128, 1024}) {
-        const LinearProblem problem({4096, 4096, DType::fp32, Pattern::parse(pattern), Quant{}}, m);
+        const LinearProblem problem({{4096, 4096, DType::fp32, Pattern::parse(pattern), Quant{}}}, m);
         INFO(problem.key() << " on " << arch);
         CHECK(problem.candidates(Target::of_arch(arch)).front().family != "plain");
       }

@@ -1,7 +1,7 @@
 // Which layers run as one kernel, and the weight that they then share.
 #include <fmt/core.h>
 
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "formats/weight/packing.hpp"
 #include "formats/weight/slicing.hpp"
 #include "models/layers/fusion.hpp"

@@ -7,7 +7,7 @@
 
 #include "compress/activations.hpp"
 #include "compress/quantise.hpp"
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/values.hpp"
 

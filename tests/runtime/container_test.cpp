@@ -1,9 +1,9 @@
 // What `nmgen compile` stores is all that a read-only container needs.
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "reference/random_weight.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
-#include "runtime/linear_layer.hpp"
+#include "runtime/linear/linear_op.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/file_trouble.hpp"
 #include "tests/support/nmgen_command.hpp"
@@ -47,19 +47,15 @@ TEST_CASE("what was compiled with no GPU serves every m from a read-only folder,
   output_of({"compile", "--shape", "64x64", "--gpu", "H100"});
 
   CountingGpu gpu;
-  const LinearLayer layer({random_weight({64, 64, DType::bf16, {2, 4}}, 1)});
+  LinearOp op({.weight = {64, 64, DType::bf16, {2, 4}}});
   constexpr int most_rows = 10'000;
-  const auto weights = gpu.allocate(layer.device_bytes());
+  const auto weights = gpu.allocate(op.layout().bytes());
   const auto x = gpu.allocate(most_rows * 128), y = gpu.allocate(most_rows * 128);
 
   const ScopedVariable home("HOME", nullptr), cache("XDG_CACHE_HOME", nullptr), forbidden("NMGEN_NO_COMPILE", "1");
   RecordedWarnings warnings;
   const ReadOnly read_only(path);
-  Dispatcher dispatcher(gpu, database_path({}));
-  for (int m = 1; m <= most_rows; ++m) {
-    const Plan& plan = dispatcher.resolve(layer.problem(m)).plan;
-    plan.run(layer.bind({.weights = weights.get(), .x = x.get(), .y = y.get(), .m = m}));
-  }
+  for (int m = 1; m <= most_rows; ++m) op.run(gpu, {.weights = weights.get(), .x = x.get(), .y = y.get(), .m = m});
   CHECK(gpu.launches >= most_rows);
   CHECK(warnings.messages.empty());
 }

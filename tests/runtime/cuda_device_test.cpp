@@ -1,4 +1,4 @@
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 
 #include <future>
 #include <vector>

@@ -80,7 +80,7 @@ TEST_CASE_METHOD(SmallLayer, "kernels compile at first use, once, and a second p
   Dispatcher second(device, user, {});
   CHECK_THAT(workload.check(second.resolve(problem).plan).fault, no_fault());
   CHECK(device.compilations() == kernels);
-  CHECK_THROWS_WITH(second.resolve(operands.layer.problem(1)),
+  CHECK_THROWS_WITH(second.resolve(LinearProblem(operands.spec, 1)),
                     contains("NMGEN_NO_COMPILE") && contains("nmgen compile"));
 }
 
@@ -90,7 +90,7 @@ TEST_CASE_METHOD(SmallLayer, "a damaged database costs one warning, and is left 
   RecordedWarnings warnings;
   Dispatcher dispatcher(device, user, {});
   const Verdict verdict = workload.check(dispatcher.resolve(problem).plan);
-  dispatcher.resolve(operands.layer.problem(1));
+  dispatcher.resolve(LinearProblem(operands.spec, 1));
 
   CHECK_THAT(verdict.fault, no_fault());
   REQUIRE(warnings.messages.size() == 1);
@@ -132,10 +132,10 @@ TEST_CASE_METHOD(SmallLayer, "shipped results serve only their own GPU, and fp16
   CHECK(resolved().tiling == candidates[1].tiling.text());
 
   Chooser chooser(device.target(), user, ShippedResults(shipped));
-  const Choice half = chooser.choose(LinearProblem({64, 512, DType::fp16, {2, 4}}, 4));
+  const Choice half = chooser.choose(LinearProblem({{64, 512, DType::fp16, {2, 4}}}, 4));
   CHECK(half.source == PlanSource::shipped_database);
   CHECK(half.candidate.tiling.text() == candidates[1].tiling.text());
-  CHECK(chooser.choose(LinearProblem({64, 512, DType::fp32, {2, 4}}, 4)).source == PlanSource::cost_model);
+  CHECK(chooser.choose(LinearProblem({{64, 512, DType::fp32, {2, 4}}}, 4)).source == PlanSource::cost_model);
 }
 
 TEST_CASE_METHOD(SmallLayer, "an untuned problem takes the choice of the cost weights that have learnt the most") {
@@ -157,23 +157,23 @@ TEST_CASE_METHOD(SmallLayer,
   Dispatcher dispatcher(device, user, {});
   const Plan& plan = dispatcher.resolve(problem).plan;
   LinearCall call{.weights = operands.weights.get(), .x = workload.x(), .y = workload.y(), .m = 4};
-  plan.run(operands.layer.bind(call));
+  plan.run(bind(operands.spec, call));
   CHECK(device.launched().size() == 1);
 
   call.x_stride = 513;
-  CHECK_THROWS_WITH(plan.run(operands.layer.bind(call)), contains("workspace of 4096 bytes"));
+  CHECK_THROWS_WITH(plan.run(bind(operands.spec, call)), contains("workspace of 4096 bytes"));
   CHECK(device.launched().size() == 1);
 
   const auto workspace = device.allocate(4096);
   call.workspace = workspace.get();
   call.workspace_bytes = 4096;
-  plan.run(operands.layer.bind(call));
+  plan.run(bind(operands.spec, call));
   CHECK(device.launched().size() == 3);
 }
 
 TEST_CASE("a lone row of x is staged if it ends inside a piece, which a copy would read past") {
   emulator::EmulatedDevice device;
-  const LinearOperands operands(device, LinearLayer({random_weight({14, 345, DType::bf16, {2, 4}}, 1)}), 0);
+  const LinearOperands operands(device, {{14, 345, DType::bf16, {2, 4}}});
   const LinearWorkload workload(operands, 1);
   Dispatcher dispatcher(device, {}, {});
   CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, no_fault());
@@ -185,7 +185,7 @@ TEST_CASE_METHOD(SmallLayer, "a bad argument is named before it reaches a kernel
   const auto with = [&](auto LinearCall::*field, auto value) {
     LinearCall call = good;
     call.*field = value;
-    operands.layer.bind(call);
+    bind(operands.spec, call);
   };
   CHECK_THROWS_WITH(with(&LinearCall::m, -1), contains("m is -1"));
   CHECK_THROWS_WITH(with(&LinearCall::x, nullptr), contains("x is null"));
@@ -194,7 +194,7 @@ TEST_CASE_METHOD(SmallLayer, "a bad argument is named before it reaches a kernel
   LinearCall in_place = good;
   in_place.residual = good.y;
   in_place.y_stride = 128;
-  CHECK_THROWS_WITH(operands.layer.bind(in_place), contains("residual_stride must be 128"));
+  CHECK_THROWS_WITH(bind(operands.spec, in_place), contains("residual_stride must be 128"));
   CHECK_THROWS_WITH(with(&LinearCall::y_stride, 63), contains("y_stride is 63") && contains("64"));
 }
 

@@ -3,14 +3,17 @@
 
 #include <future>
 
+#include "compress/compress.hpp"
 #include "nmgen/nmgen.hpp"
-#include "runtime/cuda_device.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/planned_layer.hpp"
+#include "runtime/cuda/cuda_device.hpp"
+#include "runtime/cuda/driver.hpp"
+#include "runtime/linear/linear_op.hpp"
+#include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/nmgen_command.hpp"
 #include "tests/support/scoped_variable.hpp"
+#include "tuner/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -29,9 +32,9 @@ struct HostLayer {
 
   static std::vector<std::byte> x_for(int64_t m) { return from_floats(random_floats(m * info.k, m), info.dtype); }
 
-  std::string fault(int64_t m, const void* y) const {
+  std::string fault(int64_t m, const void* y, Device& device = current_device()) const {
     std::vector<std::byte> result(m * info.n * size_of(info.dtype));
-    current_device().download(result, y);
+    device.download(result, y);
     const Reference reference = linear_reference(pack_weight(values, info, "weight"),
                                                  {to_floats(x_for(m), info.dtype), to_floats(bias, info.dtype)});
     return compare(reference, indices_below(m), result, info.n).fault;
@@ -76,6 +79,29 @@ TEST_CASE_METHOD(HostLayer, "a layer is made and sized with no GPU") {
   CHECK_THROWS_WITH(Linear({values.data(), info.n, info.k, info.dtype, nullptr, Pattern{1, 4}}), contains("row 0"));
   CHECK_THROWS_WITH(Linear({values.data(), info.n, info.k, info.dtype, nullptr, Pattern{5, 4}}), contains("5:4"));
   CHECK_THROWS_WITH(Linear({nullptr, 4, 4}), contains("null"));
+}
+
+TEST_CASE_METHOD(HostLayer, "one layer runs on two emulated devices, each with its own plans") {
+  LinearLayer shared(pack_layer({values.data(), info.n, info.k, info.dtype, bias.data()}),
+                     {.database = folder / "tuning.db"});
+  emulator::EmulatedDevice hopper, ampere(Target::named("A100"));
+  for (const auto& [device, m] : {std::pair{&hopper, 2}, {&ampere, 2}, {&hopper, 40}, {&hopper, 1}}) {
+    const auto weights = device->allocate(shared.device_bytes());
+    const auto workspace = device->allocate(shared.op.workspace_bytes(m));
+    const auto x = uploaded(*device, x_for(m));
+    const auto y = device->allocate(m * info.n * size_of(info.dtype));
+    shared.load(*device, weights.get());
+    shared.op.prepare(*device, 2);
+    const int compiled = device->compilations();
+    shared.op.run(*device, shared.with_bias({.weights = weights.get(),
+                                             .x = x.get(),
+                                             .y = y.get(),
+                                             .m = m,
+                                             .workspace = workspace.get(),
+                                             .workspace_bytes = shared.op.workspace_bytes(m)}));
+    CHECK_THAT(fault(m, y.get(), *device), no_fault());
+    CHECK((device->compilations() > compiled) == (m > 2));
+  }
 }
 
 TEST_CASE("a packed model gives its layers by name, and two of them make a gated one", "[gpu]") {
@@ -126,7 +152,7 @@ TEST_CASE("two permuted layers make a gated one only if they share the permutati
 
 TEST_CASE("an exact or fast fp32 layer asks for a problem of its own") {
   const auto key = [](DType dtype, const LinearOptions& options) {
-    return PlannedLayer({random_weight({8, 64, dtype, {2, 4}}, 1)}, options).layer.problem(100).key();
+    return LinearLayer({random_weight({8, 64, dtype, {2, 4}}, 1)}, options).op.problem(100).key();
   };
   CHECK(key(DType::fp32, {.fast_fp32 = true}) == key(DType::fp32, {}) + " fast=1");
   CHECK(key(DType::fp32, {.exact_fp32 = true, .fast_fp32 = true}) == key(DType::fp32, {}) + " exact=1");

@@ -39,7 +39,7 @@ TEST_CASE("a host weight's pattern is detected only if it shrinks the codes") {
 
 TEST_CASE("aligned codes take one launch and no workspace, and other x is quantised first") {
   emulator::EmulatedDevice device;
-  const LinearOperands operands(device, LinearLayer(layer_of("w8a8-int8")), 0);
+  const LinearOperands operands(device, {layer_of("w8a8-int8").weight.info});
   const LinearWorkload workload(operands, 4);
   Dispatcher dispatcher(device, {}, {});
   const Plan& plan = dispatcher.resolve(workload.problem()).plan;
@@ -50,17 +50,17 @@ TEST_CASE("aligned codes take one launch and no workspace, and other x is quanti
   CHECK(device.launched().at(1) == "nmgen_quantise_x_256");
 
   LinearCall call{.weights = operands.weights.get(), .x = workload.x(), .y = workload.y(), .m = 4};
-  CHECK_THROWS_WITH(plan.run(operands.layer.bind(call)), contains("quantises x") && contains("1040 bytes"));
+  CHECK_THROWS_WITH(plan.run(bind(operands.spec, call)), contains("quantises x") && contains("1040 bytes"));
   const auto scales = device.allocate(4 * sizeof(float));
   call.x = workload.x_codes();
   call.x_scales = reinterpret_cast<const float*>(scales.get());
-  CHECK_NOTHROW(plan.run(operands.layer.bind(call)));
+  CHECK_NOTHROW(plan.run(bind(operands.spec, call)));
 }
 
 TEST_CASE("a quantised workload's reference holds for any batch of its rows") {
   emulator::EmulatedDevice device;
-  const LinearOperands operands(device, LinearLayer(layer_of(GENERATE("w8a8-fp8,static", "w8a8-int8,outliers=6"))), 0);
-  CHECK(std::ssize(operands.quantised_rows.outlier_columns) == operands.layer.problem(1).weight.quant.outliers);
+  const LinearOperands operands(device, {layer_of(GENERATE("w8a8-fp8,static", "w8a8-int8,outliers=6")).weight.info});
+  CHECK(std::ssize(operands.quantised_rows.outlier_columns) == operands.spec.weight.quant.outliers);
   const LinearWorkload workload(operands, GENERATE(1, 40));
   Dispatcher dispatcher(device, {}, {});
   CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, no_fault());
@@ -68,9 +68,9 @@ TEST_CASE("a quantised workload's reference holds for any batch of its rows") {
 
 TEST_CASE("codes are refused by a layer that cannot use them") {
   const float scale = 1;
-  CHECK_THROWS_WITH(LinearLayer(layer_of("w4a16")).bind({.m = 1, .x_scales = &scale}),
+  CHECK_THROWS_WITH(bind({layer_of("w4a16").weight.info}, {.m = 1, .x_scales = &scale}),
                     contains("x_scales") && contains("w4a16"));
-  CHECK_THROWS_WITH(LinearLayer(layer_of("w8a8-int8,outliers")).bind({.m = 1, .x_scales = &scale}),
+  CHECK_THROWS_WITH(bind({layer_of("w8a8-int8,outliers").weight.info}, {.m = 1, .x_scales = &scale}),
                     contains("x_scales") && contains("outliers"));
 }
 

@@ -6,7 +6,7 @@
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/temporary_folder.hpp"
 #include "tests/support/trials.hpp"
-#include "tuner/linear_workload.hpp"
+#include "tuner/linear/workload.hpp"
 
 namespace nmgen {
 
@@ -15,7 +15,7 @@ struct SmallLayer {
   std::filesystem::path user = folder / "user.db";
   std::string shipped;  ///< As text.
   emulator::EmulatedDevice device;
-  LinearOperands operands{device, LinearLayer({random_weight({64, 512, DType::bf16, {2, 4}}, 1)}), 0};
+  LinearOperands operands{device, {{64, 512, DType::bf16, {2, 4}}}};
   LinearWorkload workload{operands, 4};
   const Problem& problem = workload.problem();
   std::vector<Candidate> candidates = problem.candidates(device.target());

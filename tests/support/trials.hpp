@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cache/trial.hpp"
+#include "cache/contents.hpp"
 #include "generator/problem.hpp"
 
 namespace nmgen {

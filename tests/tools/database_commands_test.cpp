@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cache/contents_text.hpp"
-#include "generator/linear/linear_problem.hpp"
+#include "generator/linear/problem.hpp"
 #include "tests/cache/stored_database.hpp"
 #include "tests/support/checkpoints.hpp"
 #include "tests/support/nmgen_command.hpp"
@@ -13,7 +13,7 @@ namespace {
 struct DatabaseCommands {
   TemporaryFolder folder;
   Target target = Target::named("H100");
-  LinearProblem problem{{256, 512, DType::bf16, {2, 4}}, 16};
+  LinearProblem problem{{{256, 512, DType::bf16, {2, 4}}}, 16};
   std::vector<Candidate> candidates = problem.candidates(target);
 
   /// Of a real candidate, with its current kernel.

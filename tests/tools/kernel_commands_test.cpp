@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
-#include "runtime/cuda_device.hpp"
-#include "runtime/gpus.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "support/json.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"
@@ -270,7 +269,7 @@ TEST_CASE_METHOD(Commands, "bench tunes and times each pattern of a list, and na
   CHECK_THAT(run_nmgen({"db", "list"}).out, contains("exact=1"));
 }
 
-TEST_CASE_METHOD(Commands, "a layer with 8-bit activations has the same peers under every pattern", "[gpu]") {
+TEST_CASE_METHOD(Commands, "a layer with 8-bit activations has the same baselines under every pattern", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const Json rows = json_of(
       {"bench", "--shape", "256x256", "--pattern", "2:4,8:32", "--batch", "16", "--quant", "w4a8-int8"})["results"];

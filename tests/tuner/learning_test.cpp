@@ -2,12 +2,13 @@
 
 #include <cmath>
 
+#include "generator/linear/problem.hpp"
 #include "runtime/chooser.hpp"
 #include "support/random.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
 #include "tests/support/trials.hpp"
-#include "tuner/stored_problem.hpp"
+#include "tuner/operations.hpp"
 
 namespace nmgen {
 namespace {
@@ -19,7 +20,7 @@ struct ImaginaryGpu {
   Target target = Target::named("H100");
   CostModel truth = CostModel::parse("* 2 1 1 1 1 1 warpgroup 1 1.1 3 1.5 1 5 decode 1 1 0.5 0.6 3 0.3");
 
-  static LinearProblem problem(int64_t n, int64_t k, int m) { return {{n, k, DType::bf16, {2, 4}}, m}; }
+  static LinearProblem problem(int64_t n, int64_t k, int m) { return {{{n, k, DType::bf16, {2, 4}}}, m}; }
 
   void time(int64_t n, int64_t k, int noise_per_mille = 10) {
     Random random(n + k);
@@ -70,7 +71,7 @@ TEST_CASE_METHOD(ImaginaryGpu, "weights that choose no better than the families'
 
 TEST_CASE("weights do not overrule the estimates' choice of a family that they were not fitted to") {
   const std::vector<Candidate> estimated =
-      LinearProblem({1024, 1024, DType::fp32, {2, 4}}, 1).candidates(Target::named("H100"));
+      LinearProblem({{1024, 1024, DType::fp32, {2, 4}}}, 1).candidates(Target::named("H100"));
   REQUIRE(estimated.front().family == "gather");
   CHECK(CostModel::parse("* 9 9 9 9 9 9 decode 1 1 1 1 1 1").ordered(estimated).front().family == "gather");
   CHECK(CostModel::parse("gather 9 9 9 9 9 9 decode 1 1 1 1 1 1").ordered(estimated).front().family == "decode");
@@ -79,14 +80,14 @@ TEST_CASE("weights do not overrule the estimates' choice of a family that they w
 TEST_CASE("a linear problem is read back from its key, and no other text is") {
   const WeightInfo quantised{96, 256, DType::fp16, {2, 4}, Quant::parse("w4a16,group=64", DType::fp16), true};
   const WeightInfo blocks{128, 256, DType::fp32, Pattern::parse("2:4/64x64")};
-  for (const LinearProblem& problem : {LinearProblem(quantised, 100, Activation::silu, true),
-                                       LinearProblem(blocks, 1, Activation::none, false, Fp32Products::exact),
-                                       LinearProblem(blocks, 1, Activation::none, false, Fp32Products::fast)}) {
-    CHECK(linear_problem_of(problem.key()).value().weight == problem.weight);
-    CHECK_FALSE(linear_problem_of(problem.key() + " later=1"));
+  for (const LinearProblem& problem : {LinearProblem({quantised, Activation::silu, true}, 100),
+                                       LinearProblem({blocks, Activation::none, false, Fp32Products::exact}, 1),
+                                       LinearProblem({blocks, Activation::none, false, Fp32Products::fast}, 1)}) {
+    CHECK(LinearProblem::of_key(problem.key()).value().weight == problem.weight);
+    CHECK_FALSE(LinearProblem::of_key(problem.key() + " later=1"));
   }
-  CHECK_FALSE(linear_problem_of("attention heads=1 d=128 dtype=fp16 edges=1024 degree=4"));
-  CHECK_FALSE(linear_problem_of("linear n=0 k=-4 m=1 pattern=2:4 dtype=bf16"));
+  CHECK_FALSE(LinearProblem::of_key("attention heads=1 d=128 dtype=fp16 edges=1024 degree=4"));
+  CHECK_FALSE(LinearProblem::of_key("linear n=0 k=-4 m=1 pattern=2:4 dtype=bf16"));
 }
 
 }  // namespace nmgen

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tests/support/small_layer.hpp"
-#include "tuner/linear_jobs.hpp"
+#include "tuner/linear/workload.hpp"
 
 namespace nmgen {
 
@@ -46,7 +46,7 @@ struct ScriptedSearch : SmallLayer {
     return search(database, trials, announce).tune(workload);
   }
 
-  Job job(int m = 4) { return LinearJobs(device).job(operands.layer.host().weight.info, operands.layer.problem(m)); }
+  Job job(int m = 4) { return LinearJobs(device).job(operands.spec, m); }
 
   std::vector<std::optional<Trial>> tune_all(SearchOptions options, const std::vector<Job>& jobs) {
     options.shipped = ShippedResults(shipped);

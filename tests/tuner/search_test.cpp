@@ -53,8 +53,7 @@ TEST_CASE("a candidate in fp8 or fp32 is also checked on operands of one sign") 
     const size_t at = text.find(right);
     return at == std::string::npos ? text : text.replace(at, right.size(), "smaller(x, 10.0F)");
   };
-  const LinearOperands operands(device,
-                                LinearLayer({random_weight({16, 512, dtype, {}, Quant::parse(quant, dtype)}, 1)}), 0);
+  const LinearOperands operands(device, {{16, 512, dtype, {}, Quant::parse(quant, dtype)}});
   const LinearWorkload workload(operands, 1);
   Dispatcher dispatcher(device, {});
   CHECK_THAT(workload.check(dispatcher.resolve(workload.problem()).plan).fault, contains("on operands of one sign"));
@@ -131,7 +130,7 @@ TEST_CASE_METHOD(ScriptedSearch, "a neighbour's kernel wins if it is less than 2
 }
 
 TEST_CASE_METHOD(ScriptedSearch, "a job's neighbours are the buckets beside its own") {
-  const auto key = [&](int m) { return operands.layer.problem(m).key(); };
+  const auto key = [&](int m) { return LinearProblem(operands.spec, m).key(); };
   CHECK(job(1).neighbours == std::vector{key(2)});
   CHECK(job(256).neighbours == std::vector{key(192), key(384)});
   CHECK(job(8192).neighbours == std::vector{key(6144)});
@@ -146,7 +145,7 @@ TEST_CASE_METHOD(ScriptedSearch, "what is best on another GPU is tried first") {
 
 TEST_CASE_METHOD(ScriptedSearch, "a family that is close behind is tried, however many of the favourite's come first") {
   constexpr int count = 8;
-  const LinearProblem large({6144, 4096, DType::bf16, {2, 4}}, 1);
+  const LinearProblem large({{6144, 4096, DType::bf16, {2, 4}}}, 1);
   const std::vector<Candidate> estimated = large.candidates(device.target());
   const std::string_view favourite = estimated.front().family;
   REQUIRE(std::ranges::count(std::span(estimated).first(count), favourite, &Candidate::family) == count);
@@ -159,7 +158,7 @@ TEST_CASE_METHOD(ScriptedSearch, "a family that is close behind is tried, howeve
 TEST_CASE_METHOD(ScriptedSearch, "a later job compiles while an earlier one is timed") {
   std::set<std::string> kernels;
   for (const int m : {4, 8}) {
-    const LinearProblem each = operands.layer.problem(m);
+    const LinearProblem each = LinearProblem(operands.spec, m);
     for (const Step& step : each.recipe(each.candidates(device.target())[0], device.target()).steps) {
       kernels.insert(step.kernel.source);
     }

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "generator/linear/weight_layout.hpp"
+#include "layouts/layout.hpp"
 #include "support/json.hpp"
-#include "tools/cli/problems.hpp"
-#include "tools/cli/quantities.hpp"
-#include "tools/cli/table.hpp"
+#include "tools/cli/subject.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {
@@ -54,7 +53,7 @@ std::vector<Mean> means_of(const std::vector<BenchRow>& rows) {
   return means;
 }
 
-struct PeerColumn {
+struct BaselineColumn {
   const char* title;
   std::optional<double> Measurement::*time;
 };
@@ -63,9 +62,9 @@ struct PeerColumn {
 struct Columns {
   explicit Columns(const std::vector<BenchRow>& rows)
       : quantises_x(std::ranges::any_of(rows, [](const BenchRow& row) { return row.weight.quant.quantises_x(); })) {
-    if (quantises_x) peers.push_back({"8-bit cuBLAS", &Measurement::cublas_8bit});
+    if (quantises_x) baselines.push_back({"8-bit cuBLAS", &Measurement::cublas_8bit});
     if (std::ranges::any_of(rows, [](const BenchRow& row) { return row.measured.cublas_fp8.has_value(); })) {
-      peers.push_back({"fp8 cuBLAS", &Measurement::cublas_fp8});
+      baselines.push_back({"fp8 cuBLAS", &Measurement::cublas_fp8});
     }
   }
 
@@ -74,7 +73,8 @@ struct Columns {
     std::vector<Table::Column> columns = {{"layer"}};
     for (const char* title : {"m", "nmgen", "serial", "floor", "of floor"}) columns.push_back({title, right});
     if (quantises_x) columns.push_back({"whole call", right});
-    for (const PeerColumn& peer : peers) columns.insert(columns.end(), {{peer.title, right}, {"gain", right}});
+    for (const BaselineColumn& baseline : baselines)
+      columns.insert(columns.end(), {{baseline.title, right}, {"gain", right}});
     columns.insert(columns.end(), {{"error", right}, {"plan"}});
     return Table(std::move(columns));
   }
@@ -86,16 +86,16 @@ struct Columns {
         std::move(label),      std::to_string(m),    time(measured.nmgen),
         time(measured.serial), time(measured.floor), fmt::format("{:.0f}%", 100 * measured.floor / measured.nmgen)};
     if (quantises_x) cells.push_back(time(measured.whole_call));
-    for (const PeerColumn& column : peers) {
-      const std::optional<double>& peer = measured.*column.time;
-      cells.push_back(peer ? time(*peer) : "-");
-      cells.push_back(peer ? fmt::format("{:.2f}x", *peer / measured.nmgen) : "-");
+    for (const BaselineColumn& column : baselines) {
+      const std::optional<double>& baseline = measured.*column.time;
+      cells.push_back(baseline ? time(*baseline) : "-");
+      cells.push_back(baseline ? fmt::format("{:.2f}x", *baseline / measured.nmgen) : "-");
     }
     return cells;
   }
 
   bool quantises_x;
-  std::vector<PeerColumn> peers = {{"cuBLAS", &Measurement::cublas}, {"cuSPARSELt", &Measurement::cusparselt}};
+  std::vector<BaselineColumn> baselines = {{"cuBLAS", &Measurement::cublas}, {"cuSPARSELt", &Measurement::cusparselt}};
 };
 
 Json times_of(int64_t m, const Measurement& measured) {
@@ -115,7 +115,7 @@ Json times_of(int64_t m, const Measurement& measured) {
 std::string advice(const std::vector<BenchRow>& rows) {
   const auto is_untuned = [](const BenchRow& row) { return row.measured.plan.source == PlanSource::cost_model; };
   const auto loses_on_cuda_cores = [](const BenchRow& row) {
-    const bool suits_tensor_cores = is_in_atoms(row.weight) || has_tensor_records(row.weight);
+    const bool suits_tensor_cores = Layout::of({row.weight})->decoder(Access::tensor) != nullptr;
     return !suits_tensor_cores && row.measured.cublas && *row.measured.cublas < row.measured.nmgen;
   };
   std::string text;
@@ -150,12 +150,12 @@ std::string BenchReport::text() const {
   std::string text = fmt::format("{}, {}. Times are in µs, on {} weights.\n\n{}\n", gpu, software,
                                  warm ? "warm" : "cold", table.text());
   if (columns.quantises_x) {
-    text += "Where x has 8 bits, nmgen and the 8-bit peers are given its codes; the whole call makes them.\n";
-    text += "cuSPARSELt is then an 8-bit peer on a 2:4 weight, whatever the layer's pattern.\n";
+    text += "Where x has 8 bits, nmgen and the 8-bit baselines are given its codes; the whole call makes them.\n";
+    text += "cuSPARSELt is then an 8-bit baseline on a 2:4 weight, whatever the layer's pattern.\n";
   }
   if (fp32 == Fp32Products::exact) text += "fp32 layers multiply in true fp32.\n";
   if (fp32 == Fp32Products::fast) text += "fp32 layers may use three bf16 products.\n";
-  if (has_epilogue) text += "Only nmgen's times include the activation and gate: the peers run a bare product.\n";
+  if (has_epilogue) text += "Only nmgen's times include the activation and gate: the baselines run a bare product.\n";
   if (verification) {
     text += fmt::format("{} matched the reference with their own weights; the largest error is {:.1e}.\n",
                         counted(verification->layers, "layer"), verification->largest_error);

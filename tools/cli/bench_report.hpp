@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tuner/benchmark.hpp"
+#include "tuner/bench/benchmark.hpp"
 
 namespace nmgen {
 

@@ -1,53 +1,15 @@
 #include "tools/cli/compile.hpp"
 
-#include "generator/attention/graph_jobs.hpp"
-#include "generator/compiler_processes.hpp"
-#include "generator/linear/expand_problem.hpp"
-#include "generator/nvrtc.hpp"
-#include "generator/templates.hpp"
-#include "runtime/binary_set.hpp"
+#include "generator/compiler/nvrtc.hpp"
+#include "generator/compiler/processes.hpp"
+#include "generator/linear/problem.hpp"
+#include "generator/source.hpp"
 #include "runtime/chooser.hpp"
-#include "runtime/cuda_device.hpp"
-#include "runtime/gpus.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "tools/cli/database_commands.hpp"
-#include "tools/cli/progress_bar.hpp"
-#include "tools/cli/quantities.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
-namespace {
-
-/// Problems that compile side by side.
-struct ProblemGroup {
-  std::string name;
-  std::vector<std::shared_ptr<const Problem>> problems;
-};
-
-std::vector<ProblemGroup> problem_groups(const ProblemOptions& options) {
-  if (options.is_graph()) {
-    ProblemGroup group{"attention", {std::make_shared<GraphJobsProblem>()}};
-    for (const AttentionProblem& problem : options.graph_problems().problems) {
-      group.problems.push_back(std::make_shared<AttentionProblem>(problem));
-    }
-    return {group};
-  }
-  std::vector<ProblemGroup> groups;
-  for (const LayerKind& layer : options.distinct_layers()) {
-    ProblemGroup& group = groups.emplace_back(ProblemGroup{weight_text(layer.info, layer.epilogue.gated)});
-    const LayerKind bare{.info = layer.info};
-    for (const int m : options.buckets()) {
-      group.problems.push_back(std::make_shared<LinearProblem>(options.problem(layer, m)));
-      // A model leaves its own epilogue to PyTorch when it records gradients.
-      if (layer.epilogue != options.epilogue) {
-        group.problems.push_back(std::make_shared<LinearProblem>(options.problem(bare, m)));
-      }
-    }
-    if (options.epilogue.gated) continue;
-    group.problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For gradients.
-  }
-  return groups;
-}
-
-}  // namespace
 
 const Nvrtc& local_compiler() {
   const Nvrtc& compiler = has_gpu() ? Nvrtc::newest(driver_version().major) : Nvrtc::newest();
@@ -56,7 +18,7 @@ const Nvrtc& local_compiler() {
 }
 
 void run_compile(const CompileOptions& options) {
-  const std::vector<ProblemGroup> groups = problem_groups(options.problems);
+  const std::vector<ProblemGroup> groups = subject_of(options.problems)->problems();
   const CompilerProcesses compiler(local_compiler());
   const std::filesystem::path path = required_database_path(options.problems.database);
   Database database(path, Database::Access::write);
@@ -95,7 +57,7 @@ void run_emit(const CompileOptions& options) {
   if (layers.size() != 1)
     fail("emit prints one plan, but there are {} kinds of layer; give one --shape and one --pattern", layers.size());
   const std::filesystem::path path = checked_database_path(options.problems.database);
-  const LinearProblem problem = options.problems.problem(layers[0], options.problems.batches[0]);
+  const LinearProblem problem(options.problems.spec(layers[0]), options.problems.batches[0]);
   const Choice choice = Chooser(options.target, path).choose(problem);
 
   std::string source =

@@ -1,7 +1,7 @@
 // The commands that generate kernels with no GPU.
 #pragma once
 
-#include "tools/cli/problems.hpp"
+#include "tools/cli/subject.hpp"
 
 namespace nmgen {
 

@@ -7,9 +7,7 @@
 #include "support/errors.hpp"
 #include "support/json.hpp"
 #include "support/text.hpp"
-#include "tools/cli/quantities.hpp"
-#include "tools/cli/table.hpp"
-#include "tools/cli/text_output.hpp"
+#include "tools/cli/terminal.hpp"
 #include "tuner/database_upkeep.hpp"
 
 namespace nmgen {

@@ -5,18 +5,17 @@
 #include <unistd.h>
 
 #include "cache/database.hpp"
-#include "generator/nvrtc.hpp"
+#include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "reference/random_weight.hpp"
-#include "runtime/cuda_device.hpp"
+#include "runtime/cuda/cuda_device.hpp"
 #include "runtime/dispatcher.hpp"
-#include "runtime/gpus.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/compile.hpp"
 #include "tools/cli/database_commands.hpp"
-#include "tools/cli/quantities.hpp"
-#include "tuner/linear_workload.hpp"
-#include "tuner/peers/peer.hpp"
+#include "tools/cli/terminal.hpp"
+#include "tuner/bench/baseline.hpp"
+#include "tuner/linear/workload.hpp"
 
 namespace nmgen {
 namespace {
@@ -58,7 +57,7 @@ std::string describe_database(const std::filesystem::path& chosen) {
 std::string run_small_layer() {
   const Context context;
   Device& device = current_device();
-  const LinearOperands operands(device, LinearLayer({random_weight({256, 256, DType::bf16, {2, 4}}, 1)}), 0);
+  const LinearOperands operands(device, {{256, 256, DType::bf16, {2, 4}}});
   const LinearWorkload workload(operands, 8);
   Dispatcher dispatcher(device, {}, {});
   const Verdict verdict = workload.check(dispatcher.resolve(workload.problem()).plan);

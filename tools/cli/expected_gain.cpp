@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "compress/detection.hpp"
-#include "generator/linear/linear_problem.hpp"
+#include "generator/linear/problem.hpp"
 #include "support/parallel.hpp"
 
 namespace nmgen {
@@ -28,7 +28,7 @@ std::vector<SpeedUps> expected_speed_ups(std::span<const LayerKind> layers) {
   const Target target = Target::named("H100");
   std::vector<double> times(weights.size() * batches);
   parallel_for(std::ssize(times), [&](int64_t i) {
-    const LinearProblem problem(weights[i / batches], estimated_batches[i % batches]);
+    const LinearProblem problem({weights[i / batches]}, estimated_batches[i % batches]);
     times[i] = problem.candidates(target).front().cost.microseconds();
   });
 

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
-#include "tools/cli/table.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {

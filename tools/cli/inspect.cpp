@@ -9,8 +9,8 @@
 #include "formats/graph/graph_file.hpp"
 #include "tools/cli/expected_gain.hpp"
 #include "tools/cli/graph_text.hpp"
-#include "tools/cli/progress_bar.hpp"
 #include "tools/cli/survey_text.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {

@@ -5,8 +5,6 @@
 
 #include <fmt/core.h>
 
-#include "tools/cli/html.hpp"
-
 namespace nmgen {
 namespace {
 

@@ -8,16 +8,15 @@
 #include <CLI/CLI.hpp>
 
 #include "formats/graph/graph_file.hpp"
-#include "formats/weight/activation.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "support/errors.hpp"
-#include "tools/cli/bench.hpp"
 #include "tools/cli/compile.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/doctor.hpp"
 #include "tools/cli/inspect.hpp"
 #include "tools/cli/pack.hpp"
-#include "tools/cli/progress_bar.hpp"
 #include "tools/cli/report.hpp"
+#include "tools/cli/terminal.hpp"
 #include "tools/cli/tune.hpp"
 
 namespace nmgen {

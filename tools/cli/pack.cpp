@@ -5,10 +5,8 @@
 #include "support/errors.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/interruption.hpp"
-#include "tools/cli/progress_bar.hpp"
-#include "tools/cli/quantities.hpp"
 #include "tools/cli/survey_text.hpp"
-#include "tools/cli/table.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {

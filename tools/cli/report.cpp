@@ -9,12 +9,11 @@
 #include "support/errors.hpp"
 #include "support/text.hpp"
 #include "tools/cli/database_commands.hpp"
-#include "tools/cli/html.hpp"
 #include "tools/cli/line_chart.hpp"
-#include "tools/cli/problems.hpp"
-#include "tools/cli/text_output.hpp"
+#include "tools/cli/subject.hpp"
+#include "tools/cli/terminal.hpp"
 #include "tuner/database_upkeep.hpp"
-#include "tuner/stored_problem.hpp"
+#include "tuner/operations.hpp"
 
 namespace nmgen {
 namespace {
@@ -56,7 +55,7 @@ details ul { margin: 0.2rem 0 0.5rem; }
 <h1>nmgen report</h1>
 <p class="note">Times are in µs. The floor is the time that it takes just to read a layer's cold weights, so
 only small batches can come near it. Open a winner to see its closest rivals. Their times are from a shorter heat, and
-may be lower than the winner's in the final. Where x has 8 bits, nmgen's time beside its peers includes quantising x,
+may be lower than the winner's in the final. Where x has 8 bits, nmgen's time beside its baselines includes quantising x,
 while the winners' times and cuSPARSELt's do not.</p>
 )";
 
@@ -88,7 +87,7 @@ class Layers {
 
  private:
   std::pair<Layer*, int64_t> place_of(const std::string& gpu, const std::string& key) {
-    const std::optional<LinearProblem> problem = linear_problem_of(key);
+    const std::optional<LinearProblem> problem = LinearProblem::of_key(key);
     const std::string title =
         !problem ? key
                  : weight_text(problem->weight, problem->gated) + (problem->fp32 == Fp32Products::exact  ? " exact"
@@ -118,8 +117,8 @@ std::string timings_table(const Layer& layer) {
   std::string rows;
   for (const auto& [m, timing] : layer.timings) {
     rows += fmt::format("<tr><td>{}<td>{:.1f}", m, timing.nmgen);
-    for (const double peer : {timing.cublas, timing.cusparselt}) {
-      rows += peer > 0 ? fmt::format("<td>{:.1f}<td>{:.2f}×", peer, peer / timing.nmgen) : "<td>–<td>–";
+    for (const double baseline : {timing.cublas, timing.cusparselt}) {
+      rows += baseline > 0 ? fmt::format("<td>{:.1f}<td>{:.2f}×", baseline, baseline / timing.nmgen) : "<td>–<td>–";
     }
     rows += fmt::format("<td>{:.1f}<td>{:.0f}%\n", timing.floor, 100 * timing.floor / timing.nmgen);
   }
@@ -150,7 +149,7 @@ std::string section_of(const Layer& layer) {
   if (!layer.timings.empty()) {
     html += note(fmt::to_string(fmt::join(layer.names, "; "))) + charts_of(layer) + timings_table(layer);
   } else if (!layer.podiums.contains(0)) {
-    html += note("Not timed beside its peers: run nmgen bench.");
+    html += note("Not timed beside its baselines: run nmgen bench.");
   }
   return html + (layer.podiums.empty() ? note("Not tuned in this database: run nmgen tune.") : winners_table(layer));
 }

@@ -6,8 +6,7 @@
 
 #include "compress/detection.hpp"
 #include "tools/cli/expected_gain.hpp"
-#include "tools/cli/quantities.hpp"
-#include "tools/cli/table.hpp"
+#include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {

@@ -1,6 +1,7 @@
+// The commands that time kernels on the GPU.
 #pragma once
 
-#include "tools/cli/problems.hpp"
+#include "tools/cli/subject.hpp"
 #include "tuner/search.hpp"
 #include "tuner/shard.hpp"
 
@@ -13,9 +14,13 @@ struct TuneOptions {
   Shard shard;
 };
 
-void run_tune(const TuneOptions& options);
+struct BenchOptions : BenchChoice {
+  ProblemOptions problems;
+  bool tune = false;  ///< Tunes what is to be timed first.
+  int max_trials = TuneOptions().max_trials;
+};
 
-/// The same for the given layers, or for the graph if there are none, but it prints no winners.
-void tune_quietly(const TuneOptions& options, std::span<const LayerKind> layers);
+void run_tune(const TuneOptions& options);
+void run_bench(const BenchOptions& options);
 
 }  // namespace nmgen

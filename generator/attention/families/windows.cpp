@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "generator/attention/family.hpp"
-#include "generator/occupancy.hpp"
+#include "generator/target.hpp"
 #include "support/integers.hpp"
 
 namespace nmgen {

@@ -4,9 +4,8 @@
 #include <numeric>
 
 #include "generator/linear/family.hpp"
-#include "generator/linear/record_parts.hpp"
-#include "generator/linear/weight_layout.hpp"
-#include "generator/occupancy.hpp"
+#include "generator/target.hpp"
+#include "layouts/records.hpp"
 
 namespace nmgen {
 namespace {
@@ -23,7 +22,7 @@ int sharing_rows(const LinearProblem& problem) {
 /// A tiling, and the sizes that follow from it, as in templates/linear/condensed/stage.cuh.
 struct Shape {
   Shape(const LinearProblem& problem, const Tiling& tiling)
-      : layout(record_layout(problem.weight)),
+      : layout(problem.records()),
         warps(tiling["warps"]),
         thread_rows(tiling["thread_rows"]),
         tokens(tiling["token_tile"]),
@@ -168,7 +167,7 @@ int run_steps(const Shape& shape, const LinearProblem& problem) {
 }
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
-  if (is_in_atoms(problem.weight) || problem.weight.quant.quantises_x() || problem.batch < 16) return {};
+  if (problem.batch < 16) return {};
   std::vector<int> token_tiles = {32, 64, 128};
   std::erase_if(token_tiles, [&](int tokens) { return tokens > std::max(problem.batch, 32); });
   // A product with a zero costs a quarter of what a load of x does that no other row shares.
@@ -225,6 +224,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily condensed_family() { return {"condensed", axes, design}; }
+LinearFamily condensed_family() { return {"condensed", Access::gather, axes, design}; }
 
 }  // namespace nmgen

@@ -1,15 +1,14 @@
 // Small batches, on the tensor cores.
 #include <algorithm>
 
-#include "generator/linear/sliced_tile.hpp"
-#include "generator/linear/tensor_step.hpp"
+#include "generator/linear/family.hpp"
 
 namespace nmgen {
 namespace {
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   if (!suits_mma(problem, target) || problem.batch > 64) return {};
-  const TensorStep step = tensor_step(problem).value();
+  const TensorStep& step = problem.tensor_step();
   std::vector<int> row_tiles = {16, 32, 48, 64};
   // Weights this small would be outweighed by x.
   if (problem.weight.value_bits() == 4 || step.atom_bytes < 512 * step.x_tiles)
@@ -19,7 +18,7 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
 }
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
-  const TensorStep step = tensor_step(problem).value();
+  const TensorStep& step = problem.tensor_step();
   const int tokens = std::min(problem.batch, 32);
   const int token_groups = static_cast<int>(ceil_div(tokens, 8));
   const int strips = tiling["row_tile"] / TensorStep::rows;
@@ -44,6 +43,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily decode_family() { return {"decode", axes, design, /*uses_tensor_cores=*/true}; }
+LinearFamily decode_family() { return {"decode", Access::tensor, axes, design}; }
 
 }  // namespace nmgen

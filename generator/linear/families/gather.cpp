@@ -1,8 +1,7 @@
 // Small batches of any pattern and dtype, on the CUDA cores. It takes larger ones a tile of tokens at a time.
 #include <algorithm>
 
-#include "generator/linear/sliced_tile.hpp"
-#include "generator/linear/weight_layout.hpp"
+#include "generator/linear/family.hpp"
 
 namespace nmgen {
 namespace {
@@ -10,7 +9,6 @@ namespace {
 using kernels::RecordLayout;
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
-  if (is_in_atoms(problem.weight) || problem.weight.quant.quantises_x()) return {};
   std::vector<int> token_tiles = {1, 2, 4, 8, 16};
   std::erase_if(token_tiles, [&](int tokens) { return tokens > problem.batch; });
   return {{"token_tile", token_tiles},
@@ -21,7 +19,7 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
 }
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
-  const RecordLayout layout = record_layout(problem.weight);
+  const RecordLayout layout = problem.records();
   const int tokens = tiling["token_tile"];
   const int rows = tiling["rows"];  // Of each lane, which share its x.
   const int x_size = size_of(problem.weight.dtype);
@@ -48,6 +46,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily gather_family() { return {"gather", axes, design}; }
+LinearFamily gather_family() { return {"gather", Access::gather, axes, design}; }
 
 }  // namespace nmgen

@@ -2,9 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "generator/linear/record_parts.hpp"
-#include "generator/linear/sliced_tile.hpp"
-#include "generator/linear/weight_layout.hpp"
+#include "generator/linear/family.hpp"
+#include "layouts/records.hpp"
 
 namespace nmgen {
 namespace {
@@ -14,7 +13,6 @@ using kernels::warp_size;
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   const WeightInfo& weight = problem.weight;
-  if (is_in_atoms(weight) || weight.quant.quantises_x()) return {};
   if (weight.pattern.grain_columns <= 2 || problem.batch > 64) return {};
   std::vector<int> token_tiles = {1, 2, 4, 8, 16};
   std::erase_if(token_tiles,
@@ -28,7 +26,7 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
   constexpr int most_products = 256;  // In flight. The mainloop is written out several times.
-  const RecordLayout layout = record_layout(problem.weight);
+  const RecordLayout layout = problem.records();
   const int tokens = tiling["token_tile"];
   const int limit = tiling["step_values"];
   const int width = std::min(layout.grain_columns, limit);
@@ -67,6 +65,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily grains_family() { return {"grains", axes, design}; }
+LinearFamily grains_family() { return {"grains", Access::gather, axes, design}; }
 
 }  // namespace nmgen

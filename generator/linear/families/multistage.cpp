@@ -2,15 +2,14 @@
 #include <algorithm>
 
 #include "generator/linear/family.hpp"
-#include "generator/linear/tensor_step.hpp"
-#include "generator/occupancy.hpp"
+#include "generator/target.hpp"
 
 namespace nmgen {
 namespace {
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   if (!suits_mma(problem, target) || problem.batch < 32) return {};
-  if (tensor_step(problem).value().band_rows > 0) {
+  if (problem.tensor_step().band_rows > 0) {
     // A tile has few rows, so it takes many tokens to pay for reading them.
     return {{"row_tile", {16, 32, 64, 128}},
             {"token_tile", {32, 64, 128, 256}},
@@ -26,7 +25,7 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
 }
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
-  const TensorStep step = tensor_step(problem).value();
+  const TensorStep& step = problem.tensor_step();
   const int rows = tiling["row_tile"];
   const int tokens = tiling["token_tile"];
   const int row_warps = tiling["row_warps"];
@@ -67,6 +66,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily multistage_family() { return {"multistage", axes, design, /*uses_tensor_cores=*/true}; }
+LinearFamily multistage_family() { return {"multistage", Access::tensor, axes, design}; }
 
 }  // namespace nmgen

@@ -1,7 +1,7 @@
 // Takes every problem, so that the fast families may refuse what they like.
 #include <algorithm>
 
-#include "generator/linear/sliced_tile.hpp"
+#include "generator/linear/family.hpp"
 
 namespace nmgen {
 namespace {
@@ -25,6 +25,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily plain_family() { return {"plain", axes, design}; }
+LinearFamily plain_family() { return {"plain", Access::scalar, axes, design}; }
 
 }  // namespace nmgen

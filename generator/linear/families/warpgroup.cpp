@@ -1,10 +1,9 @@
 // Any batch, on Hopper's wgmma and TMA.
 #include <algorithm>
 
+#include "generator/linear/families/warpgroup_shape.hpp"
 #include "generator/linear/family.hpp"
-#include "generator/linear/warpgroup_launch.hpp"
-#include "generator/linear/warpgroup_shape.hpp"
-#include "generator/occupancy.hpp"
+#include "generator/target.hpp"
 
 namespace nmgen {
 namespace {
@@ -44,26 +43,26 @@ bool divides(const Shape& shape) {
 }
 
 std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
-  const std::optional<TensorStep> step = tensor_step(problem);
-  if (!step || target.arch != 90) return {};
-  const bool is_transposed = step->piece_tokens > 1;
-  if (is_transposed && (step->operand_bytes == 1 || problem.batch < 64)) return {};
+  if (!target.has_wgmma()) return {};
+  const TensorStep& step = problem.tensor_step();
+  const bool is_transposed = step.x_form == XForm::transposed;
+  if (is_transposed && (step.operand_bytes == 1 || problem.batch < 64)) return {};
   std::vector<int> token_tiles = {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256};
   std::erase_if(token_tiles, [&](int tokens) {
     if (is_transposed && tokens % 64 != 0) return true;
     const bool wastes_tokens = round_up(problem.batch, tokens) > problem.batch * 9 / 8;
-    return problem.batch <= 16 ? tokens > (problem.weight.quant.is_none() && !step->is_expanded() ? 16 : 32)
+    return problem.batch <= 16 ? tokens > (problem.weight.quant.is_none() && !step.is_expanded() ? 16 : 32)
                                : wastes_tokens || tokens < std::min(problem.batch / 16, 128);
   });
   // With few tokens, a warpgroup that expands codes mostly waits on itself, so more blocks share a multiprocessor.
-  const bool expands_few_tokens = problem.batch <= 16 && step->is_expanded();
+  const bool expands_few_tokens = problem.batch <= 16 && step.is_expanded();
   return {{"token_tile", token_tiles},
           {"warpgroups", {1, 2, 3}},
           {"slabs", {1, 2}},
-          {"row_peers", step->gathers_x ? std::vector{1} : std::vector{1, 2, 4}, 1},
+          {"row_peers", step.gathers_x ? std::vector{1} : std::vector{1, 2, 4}, 1},
           {"token_peers", {1, 2}, 1},
           {"split", problem.batch <= 1024 ? std::vector{1, 2, 4, 8} : std::vector{1}, 1},
-          {"turns", problem.batch <= 128 && step->is_expanded() ? std::vector{1, 2, 4} : std::vector{1}, 1},
+          {"turns", problem.batch <= 128 && step.is_expanded() ? std::vector{1, 2, 4} : std::vector{1}, 1},
           {"resident", expands_few_tokens ? std::vector{1, 2, 3} : std::vector{1, 2}, 1},
           {"boxes", {0, 1, 2}}};
 }
@@ -132,8 +131,6 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
 }  // namespace
 
-LinearFamily warpgroup_family() {
-  return {"warpgroup", axes, design, /*uses_tensor_cores=*/true, "WarpgroupArguments"};
-}
+LinearFamily warpgroup_family() { return {"warpgroup", Access::tensor, axes, design, "WarpgroupArguments"}; }
 
 }  // namespace nmgen

@@ -23,7 +23,7 @@ Thread& enter_from_sm90(const char* name, Site site) {
 
 void check_target_has_fp8(const Thread& thread) {
   const Target& target = thread.cluster().launch.target;
-  if (target.arch < 89) fault("fp8 needs sm_89 or later, not {}", target.arch_name());
+  if (!target.has_fp8()) fault("fp8 needs sm_89 or later, not {}", target.arch_name());
 }
 
 Block& peer(const Thread& thread, int rank) {
@@ -46,7 +46,7 @@ Mbarrier& barrier_in(Block& block, const Thread& thread, const void* own) {
 }
 
 void check_previous_kernel_is_done(const Thread& thread, std::string_view access) {
-  if (thread.cluster().launch.kernel.overlap && !thread.own_block().previous_kernel_done) {
+  if (thread.cluster().launch.kernel.pdl && !thread.own_block().previous_kernel_done) {
     fault("{} in global memory comes before wait_for_previous_kernel", access);
   }
 }

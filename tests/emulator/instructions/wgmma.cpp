@@ -12,7 +12,7 @@ constexpr int group_bytes = WeightTile::tokens * token_bytes;
 Thread& enter_on_hopper(const char* name, Site site) {
   Thread& thread = enter(name, site);
   const Launch& launch = thread.cluster().launch;
-  if (launch.target.arch != 90) fault("it needs sm_90, not {}", launch.target.arch_name());
+  if (!launch.target.has_wgmma()) fault("it needs sm_90, not {}", launch.target.arch_name());
   if ((thread.thread | (4 * warp_size - 1)) >= launch.kernel.threads) fault("the warp is not in a whole warpgroup");
   return thread;
 }

@@ -1,0 +1,38 @@
+#include "generator/compiler/compiler.hpp"
+
+#include <cstdlib>
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+#include "generator/source.hpp"
+#include "support/errors.hpp"
+
+namespace nmgen {
+namespace {
+
+std::string hash(std::string_view text) {
+  const XXH128_hash_t value = XXH3_128bits(text.data(), text.size());
+  return fmt::format("{:016x}{:016x}", value.high64, value.low64);
+}
+
+}  // namespace
+
+std::string source_hash(std::string_view source) { return hash(self_contained(source)); }
+
+std::string binary_key(const Kernel& kernel, const Compiler& compiler, const Target& target) {
+  return hash(fmt::format("{}\n{}\n{}\n{}", source_hash(kernel.source), target.arch_name(), compiler.version(),
+                          fmt::join(compiler.options(target), "\n")));
+}
+
+void require_compiling_allowed(const Kernel& kernel) {
+  const char* setting = std::getenv("NMGEN_NO_COMPILE");
+  if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
+    fail(
+        "NMGEN_NO_COMPILE is set, and the database has no cubin for {}; store it with `nmgen compile` or `nmgen tune`, "
+        "run with that variable unset, for this GPU, activation and version of NVRTC",
+        kernel.name);
+  }
+}
+
+}  // namespace nmgen

@@ -1,0 +1,55 @@
+// From kernels to cubins, and the keys that they are cached under.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "generator/source.hpp"
+#include "generator/target.hpp"
+#include "nmgen/error.hpp"
+
+namespace nmgen {
+
+struct Compiled {
+  std::vector<std::byte> binary;
+  std::string flaw;  ///< Empty, or why the code is right but not worth timing: spills, or serialised wgmma.
+};
+
+class Compiler {
+ public:
+  virtual ~Compiler() = default;
+
+  /// Such as `NVRTC 13.0`.
+  virtual std::string version() const = 0;
+
+  /// Everything but the source and the version that decides the binary. No path is part of it.
+  virtual std::vector<std::string> options(const Target& target) const = 0;
+
+  /// Safe to call from several threads. Throws an Error with the compiler's log.
+  virtual Compiled compile(const Kernel& kernel, const Target& target) const = 0;
+
+  /// The same, but a kernel that fails has no binary, and the error as its flaw.
+  Compiled try_compile(const Kernel& kernel, const Target& target) const {
+    try {
+      return compile(kernel, target);
+    } catch (const Error& error) {
+      return {.flaw = error.what()};
+    }
+  }
+};
+
+/// At one time, since each takes some hundred megabytes.
+constexpr int most_compilations = 32;
+
+/// A hash of `source` and the templates that it includes.
+std::string source_hash(std::string_view source);
+
+/// A hash of all that decides the binary.
+std::string binary_key(const Kernel& kernel, const Compiler& compiler, const Target& target);
+
+/// Throws if NMGEN_NO_COMPILE is set. Call it before each compile, or each batch of them.
+void require_compiling_allowed(const Kernel& kernel);
+
+}  // namespace nmgen

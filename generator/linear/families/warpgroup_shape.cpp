@@ -1,0 +1,191 @@
+#include "generator/linear/families/warpgroup_shape.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "generator/target.hpp"
+#include "linear/arguments.cuh"
+
+namespace nmgen {
+namespace {
+
+using kernels::LinearArguments;
+
+/// A row is a strip of atoms, or part of a large atom.
+TiledMatrix weight_matrix(const WarpgroupShape& shape, const LinearArguments& call) {
+  constexpr int word_bytes = 8;
+  const TensorStep& step = shape.step;
+  const int64_t strips = ceil_div(shape.n, TensorStep::rows);
+  const bool is_large = step.atom_bytes > kernels::widest_box_bytes;
+  const int box_strips =
+      shape.skips() ? WarpgroupShape::slab_rows / TensorStep::rows : shape.strips() / shape.token_peers;
+  const int box_row_bytes = is_large ? step.atom_bytes / kernels::large_atom_rows : step.atom_bytes;
+  const int64_t row_bytes = is_large ? box_row_bytes : int64_t{step.steps} * step.atom_bytes;
+  return {.data = call.weights,
+          .element_bytes = word_bytes,
+          .rows = is_large ? strips * step.steps * kernels::large_atom_rows : strips,
+          .columns = row_bytes / word_bytes,
+          .row_bytes = row_bytes,
+          .box_rows = is_large ? kernels::large_atom_rows : box_strips,
+          .box_columns = box_row_bytes / word_bytes};
+}
+
+TiledMatrix x_matrix(const WarpgroupShape& shape, const LinearArguments& call) {
+  const int size = shape.step.operand_bytes;
+  return {.data = call.x,
+          .element_bytes = size,
+          .rows = call.m,
+          .columns = shape.step.x_columns,
+          .row_bytes = size * call.x_stride,
+          .box_rows = shape.tokens / shape.row_peers,
+          .box_columns = TensorStep::x_tile_bytes / size,
+          .swizzle_bytes = TensorStep::x_tile_bytes};
+}
+
+TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearProblem& problem, const LinearArguments& call) {
+  constexpr int size = 2;
+  const int box_columns = problem.gated ? WarpgroupShape::slab_rows / 2 : WarpgroupShape::slab_rows;
+  return {.data = call.y,
+          .element_bytes = size,
+          .rows = call.m,
+          .columns = problem.output_columns(),
+          .row_bytes = size * call.y_stride,
+          .box_rows = shape.box_tokens(),
+          .box_columns = box_columns,
+          .swizzle_bytes = size * box_columns};
+}
+
+bool has_aligned_y(const LinearProblem& problem, const LinearArguments& call) {
+  return reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % 8 == 0 && problem.output_columns() % 8 == 0;
+}
+
+kernels::TensorMap map_of(const TiledMatrix& matrix, const Launcher& launcher) {
+  return std::bit_cast<kernels::TensorMap>(launcher.encode(matrix));
+}
+
+kernels::TmaOperand boxed(TiledMatrix matrix, const Launcher& launcher) {
+  const kernels::TensorMap whole = map_of(matrix, launcher);
+  matrix.box_rows = static_cast<int>(matrix.rows % matrix.box_rows);
+  return {whole, matrix.box_rows == 0 ? whole : map_of(matrix, launcher)};
+}
+
+}  // namespace
+
+WarpgroupShape::WarpgroupShape(const LinearProblem& problem, const Tiling& tiling)
+    : step(problem.tensor_step()),
+      warpgroups(tiling["warpgroups"]),
+      slabs(tiling["slabs"]),
+      tokens(tiling["token_tile"]),
+      row_peers(tiling["row_peers"]),
+      token_peers(tiling["token_peers"]),
+      split(tiling["split"]),
+      turns(tiling["turns"]),
+      resident(tiling["resident"]),
+      boxes(tiling["boxes"]),
+      n(problem.weight.n),
+      density(1.0 * problem.weight.pattern.keep / problem.weight.pattern.group),
+      has_block_scales(problem.weight.quant.scales == ScaleShape::block),
+      run_blocks(run_blocks_of(problem.weight)) {}
+
+/// wgmma truncates each product to the precision of the sum so far, which has 13 bits for fp8. Where products have one
+/// sign those losses add up, so runs are as long as keeps the limit on the error for such operands.
+int WarpgroupShape::run_blocks_of(const WeightInfo& weight) const {
+  constexpr int fp8_instructions = 4;
+  constexpr int fp32_instructions = 12;
+  if (has_block_scales) return Quant::block_size * step.k_blocks / step.columns;
+  if (weight.dtype == DType::fp32) return fp32_instructions * step.k_blocks / step.products;
+  return weight.quant.activations == numbers::fp8 ? fp8_instructions * step.k_blocks / step.products : 0;
+}
+
+int WarpgroupShape::needed_registers() const {
+  constexpr int for_addresses = 28;
+  if (run_blocks > 0) {
+    const int for_run = run_blocks * (step.atom_registers + (expands_early() ? 2 : 1) * step.expanded_registers);
+    return accum_registers() + (step.is_expanded() ? for_run + 4 : 8) + for_addresses;
+  }
+  const int for_codes = step.is_expanded() ? step.atom_registers + 2 * step.expanded_registers + 4 : 0;
+  const int for_x_scales = step.operand_bytes == 1 ? tokens / 8 + 8 : 0;
+  return accum_registers() + std::max(for_codes + (step.operand_bytes == 1 ? 8 : 0), for_x_scales) + for_addresses;
+}
+
+std::optional<WarpgroupShape::Registers> WarpgroupShape::share_registers() const {
+  constexpr int warpgroup_threads = 128;
+  const int needed = needed_registers();
+  // A warp's registers come from one quarter of the multiprocessor, and the producer's warp is in some quarter.
+  const auto each_of = [&](int warps_in_quarter) { return std::min(255, 512 / warps_in_quarter / 8 * 8); };
+  const int consumers = warpgroups * turns;
+  const int at_launch = each_of(resident * (consumers + 1));
+  if (step.gathers_x) {  // The producer is a whole warpgroup, with no registers to spare.
+    return needed <= at_launch ? std::optional(Registers{(consumers + 1) * warpgroup_threads}) : std::nullopt;
+  }
+  const int for_producer = step.band_rows > 0 && !skips() ? 16 : 10;  // Where it shares the consumers' allowance.
+  if (needed + for_producer <= each_of(resident * consumers + 1)) {
+    return Registers{consumers * warpgroup_threads + kernels::warp_size};
+  }
+
+  const int pool = at_launch * (consumers + 1);
+  const int consumer = (pool - (step.band_rows > 0 ? 40 : 24)) / consumers / 8 * 8;
+  // The assembler also wants each single product to fit in what a thread has at launch.
+  if (needed > consumer || consumer > 240 || tokens / 2 + 32 + step.expanded_registers / 2 > at_launch) {
+    return std::nullopt;
+  }
+  return Registers{(consumers + 1) * warpgroup_threads, consumer, pool - consumer * consumers};
+}
+
+/// What L2 sends for each step of a tile. It serves what is multicast once. Blocks that read the same x at the same
+/// moment are also served together, which those of different bands never are.
+double WarpgroupShape::served_bytes() const {
+  constexpr double cost_of_own_x = 1.6;
+  const int bands = skips() ? warpgroups : 1;
+  const double steps_of_x = (1 - std::pow(1 - density, bands)) / density;
+  const double x_cost = step.band_rows > 0 ? cost_of_own_x * steps_of_x : 1;
+  return 1.0 * weight_bytes() / token_peers + x_cost * x_bytes() / row_peers;
+}
+
+Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
+  const int multiprocessors = reachable_multiprocessors(target, cluster());
+  const auto own_tiles = static_cast<double>(ceil_div(tiles(m), multiprocessors));
+  const auto waves = static_cast<double>(ceil_div(tiles(m), resident * multiprocessors));
+  const double own_steps = own_tiles * steps();
+  // Shared memory gives 128 bytes a cycle, and each slab's product reads its weights and all of x.
+  const double x_reads = std::max(1.0 * step.x_tiles, step.products / 4.0);
+  const double read_bytes = weight_bytes() + strips() * step.expansion_loads * 128 +
+                            warpgroups * slabs * std::max(tokens, 32) * TensorStep::x_tile_bytes * x_reads;
+  const double product_cycles = std::max({read_bytes / 128, rows() * tokens * step.products / 128.0,
+                                          1.5 * warpgroups * slabs * step.expansion_instructions});
+  // Another warpgroup or slab hides most of a step's waits, if the pipeline is deep enough.
+  const double latency_cycles = skips() ? 250 : warpgroups * slabs == 1 ? 170 : stages < 5 && slabs == 1 ? 130 : 80;
+  // Another warpgroup hides a promotion, and the wait before it.
+  const double runs = run_blocks > 0 ? 1.0 * slabs * step.k_blocks / run_blocks : 0;
+  const double promotion_cycles = runs * (warpgroups * turns * resident == 1 ? 100 + tokens / 2 : 10);
+  // A warpgroup that expands codes takes this long by itself, however idle the multiprocessor is.
+  const double alone_cycles = waves * steps() / turns * slabs * (170 * step.k_blocks + 4 * step.expansion_instructions);
+  // L2 has more to give when some multiprocessors are idle.
+  const double busy_share = std::min(1.0, static_cast<double>(tiles(m)) / (own_tiles * target.multiprocessors));
+  const double outputs = 1.0 * rows() * tokens;
+  const double turn_cycles = 1300 + outputs / 16;  // Fitted to trials, and far more than adding a turn's sums takes.
+  const double store_cycles =
+      (split > 1 ? 300 + outputs / 7 : outputs / (boxes > 0 ? 20 : 8)) + (turns - 1) * turn_cycles;
+  return {.l2_bytes = own_steps * std::max(busy_share * served_bytes(), 0.7 * stage_bytes()),
+          .cycles = step.is_expanded()
+                        ? std::max(own_steps * (product_cycles + promotion_cycles + 40 * step.k_blocks), alone_cycles)
+                        : own_steps * (product_cycles + promotion_cycles + latency_cycles),
+          .round_trips = waves * steps() / stages,
+          .idle_cycles = 1000 + own_tiles * store_cycles + (cluster() > split ? 900 : 0)};
+}
+
+ProductLaunch warpgroup_launch(const WarpgroupShape& shape, const LinearProblem& problem, const Target& target) {
+  const int64_t wave = shape.wave(target);
+  return [=](const LinearArguments& call, const Launcher& launcher) {
+    kernels::WarpgroupArguments arguments{.weights = boxed(weight_matrix(shape, call), launcher),
+                                          .call = call,
+                                          .has_y_map = shape.boxes > 0 && has_aligned_y(problem, call)};
+    if (!shape.step.gathers_x) arguments.x = boxed(x_matrix(shape, call), launcher);
+    if (arguments.has_y_map) arguments.y = map_of(y_matrix(shape, problem, call), launcher);
+    const int64_t tiles = shape.tiles(call.m);
+    launcher.launch(shape.is_persistent() ? std::min(tiles, wave) : tiles, arguments);
+  };
+}
+
+}  // namespace nmgen

@@ -1,0 +1,171 @@
+#include "generator/linear/problem.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "generator/compiler/compiler.hpp"
+#include "generator/linear/family.hpp"
+#include "generator/linear/staging.hpp"
+#include "generator/problem.hpp"
+#include "support/errors.hpp"
+
+namespace nmgen {
+namespace {
+
+auto cost_finder(const LinearProblem& problem, const Target& target) {
+  if (!problem.runs_on(target)) {
+    fail("{} needs fp8 arithmetic, which came with sm_89, but the {} is sm_{}; w8a16-fp8 runs the same weights there",
+         problem.weight.quant.text(problem.weight.dtype), target.gpu, target.arch);
+  }
+  const int64_t token_bytes =
+      problem.weight.k * problem.operand_bytes() + problem.output_columns() * size_of(problem.weight.dtype);
+  const auto memory_bytes = static_cast<double>(problem.layout->bytes() + problem.batch * token_bytes);
+  return [&, memory_bytes](const LinearFamily& family, const Tiling& tiling) -> std::optional<Cost> {
+    std::optional<Design> design = family.design(problem, target, tiling);
+    if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
+    design->cost.memory_bytes = memory_bytes;
+    return design->cost;
+  };
+}
+
+Instantiation instantiate(const LinearFamily& family, const LinearProblem& problem, const Design& design,
+                          Activation activation) {
+  const WeightInfo& weight = problem.weight;
+  Instantiation code{
+      .name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
+      .function = family.name,
+      .arguments = family.arguments,
+      .includes = {fmt::format("linear/{}.cuh", family.name)},
+      .threads = design.threads,
+      .resident = design.resident,
+      .constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}},
+      .members = {
+          fmt::format("static constexpr bool gated = {}, has_outliers = {};", problem.gated, weight.quant.outliers > 0),
+          fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation)),
+          fmt::format("using Value = {};", name_of(weight.dtype))}};
+  code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
+  add_decoder(*problem.layout->decoder(family.access), code);
+  return code;
+}
+
+kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const LinearSpec& spec) {
+  const WeightInfo& weight = spec.weight;
+  const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(weight.dtype); };
+  call.m = end - first;
+  if (first > 0) call.constant_weights = true;  // The launch for the first rows has waited for their writer.
+  call.x = static_cast<const std::byte*>(call.x) + first * call.x_stride * spec.operand_bytes();
+  call.y = static_cast<std::byte*>(call.y) + skipped_bytes(call.y_stride);
+  if (call.residual != nullptr) {
+    call.residual = static_cast<const std::byte*>(call.residual) + skipped_bytes(call.residual_stride);
+  }
+  if (call.x_scales != nullptr) call.x_scales += first * call.x_scale_stride;
+  if (call.addend != nullptr) call.addend += first * round_up(weight.n, 2);
+  return call;
+}
+
+/// The first row of a call's tail, or m. Estimating that takes a third as long as a launch, so the last is kept.
+class TailFinder {
+ public:
+  explicit TailFinder(std::optional<Tail> tail) : tail_(std::move(tail)) {}
+
+  int64_t first_row(int64_t m) {
+    if (!tail_) return m;
+    Answer answer = last_;
+    if (answer.m != m) last_ = answer = {static_cast<uint32_t>(m), static_cast<uint32_t>(tail_->first_row(m))};
+    return answer.first_row;
+  }
+
+ private:
+  struct alignas(uint64_t) Answer {
+    uint32_t m;
+    uint32_t first_row;
+  };
+
+  std::optional<Tail> tail_;
+  std::atomic<Answer> last_{};
+};
+
+}  // namespace
+
+bool can_run(const Target& target, const Quant& quant) { return quant.activations != numbers::fp8 || target.has_fp8(); }
+
+std::optional<LinearProblem> LinearProblem::of_key(std::string_view key) try {
+  LinearProblem problem(LinearSpec::parse(key), key_number(key, "m"));
+  return problem.key() == key ? std::optional(std::move(problem)) : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+size_t LinearProblem::workspace_bytes(int64_t m) const { return StagingSpace(*layout).bytes(m); }
+
+std::vector<Candidate> LinearProblem::candidates(const Target& target) const {
+  return all_candidates(linear_families(), *this, target, cost_finder(*this, target));
+}
+
+std::optional<Candidate> LinearProblem::find(std::string_view family, std::string_view tiling,
+                                             const Target& target) const {
+  return find_candidate(family_named(linear_families(), family), tiling, *this, target, cost_finder(*this, target));
+}
+
+Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) const {
+  const LinearFamily& family = *family_named(linear_families(), candidate.family);
+  const Design design = family.design(*this, target, candidate.tiling).value();
+  const Staging staging(layout, family.access);
+
+  Recipe recipe{.fingerprint = source_hash(instantiate(family, *this, design, Activation::none).source())};
+  recipe.steps = staging.steps();
+  const auto tail = std::make_shared<TailFinder>(design.tail);
+  const auto add_product = [&](const Design& part, bool is_tail) {
+    Instantiation code = instantiate(family, *this, part, activation);
+    if (is_tail) code.name += "_tail";
+    const auto issue = [=, spec = layout->spec(), launch = part.launch](const Call& any_call,
+                                                                        const Launcher& launcher) {
+      const auto& call = static_cast<const LinearLaunch&>(any_call);
+      const kernels::LinearArguments all = staging.product_arguments(call);
+      const int64_t cut = tail->first_row(all.m);
+      if (!is_tail) return launch(rows_of(all, 0, cut, spec), launcher);
+      if (cut < all.m) launch(rows_of(all, cut, all.m, spec), launcher);
+    };
+    recipe.steps.push_back({code.kernel(part.shared_bytes, part.cluster), issue, is_tail});
+  };
+  add_product(design, false);
+  if (design.tail) add_product(family.design(*this, target, design.tail->tiling).value(), true);
+  for (Step& step : recipe.steps) step.kernel.pdl = target.has_pdl();
+  return recipe;
+}
+
+Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*target*/) const {
+  constexpr int threads = 256;
+  constexpr int run_columns = 8 * threads;
+  const WeightInfo& weight = layout_->spec().weight;
+  Instantiation code{.name = fmt::format("nmgen_expand_{}", weight.k),
+                     .function = "expand",
+                     .arguments = "LinearArguments",
+                     .includes = {"linear/expand.cuh"},
+                     .threads = threads,
+                     .constants = {{"k", weight.k}, {"run_columns", run_columns}},
+                     .members = {fmt::format("using Value = {};", name_of(weight.dtype))}};
+  add_decoder(*layout_->decoder(Access::scalar), code);
+  add_column_order(*layout_, code);
+  const auto issue = [n = weight.n, k = weight.k](const Call& any_call, const Launcher& launcher) {
+    const auto& call = static_cast<const ExpandLaunch&>(any_call);
+    const kernels::LinearArguments arguments{
+        .weights = static_cast<const kernels::u8*>(call.weights), .y = call.dense, .y_stride = k};
+    launcher.launch(n * ceil_div(k, run_columns), arguments);
+  };
+  return {.steps = {{code.kernel(), issue}}};
+}
+
+void add_decoder(const Decoder& decoder, Instantiation& code) {
+  code.includes.insert(code.includes.begin(), decoder.headers.begin(), decoder.headers.end());
+  code.members.push_back(fmt::format("using Weights = {};", decoder.type));
+}
+
+void add_column_order(const Layout& layout, Instantiation& code) {
+  code.members.push_back(fmt::format("static constexpr bool permutes = {};", layout.permutes_columns()));
+  if (layout.permutes_columns()) {
+    code.members.push_back(fmt::format("static constexpr i64 columns_offset = {};", layout.scales().columns_offset()));
+  }
+}
+
+}  // namespace nmgen

@@ -1,0 +1,34 @@
+// 2:4 and dense weights of 16-bit layers, as the tensor cores read them: templates/layouts/atoms.cuh.
+#pragma once
+
+#include "layouts/strips.hpp"
+
+namespace nmgen {
+
+class Atoms : public StripLayout {
+ public:
+  explicit Atoms(const LinearSpec& spec) : Atoms(spec, spec.weight, 0) {}
+
+  /// Whether templates/linear/atoms/codes.cuh has a way to.
+  static bool can_dequantise(const NumberFormat* codes) {
+    return codes == numbers::int4 || codes == numbers::int8 || codes == numbers::fp8;
+  }
+
+ protected:
+  /// The atoms hold `matrix`, and `table_bytes` follow them.
+  Atoms(const LinearSpec& spec, const WeightInfo& matrix, int64_t table_bytes);
+
+  static kernels::AtomLayout atoms_of(const WeightInfo& matrix);
+
+  void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const override;
+  void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const override;
+
+ private:
+  Grid grid() const override;
+  void add_slots(int row, int64_t first, std::vector<ScaleSlot>& slots) const override;
+
+  WeightInfo matrix_;
+  kernels::AtomLayout atoms_;
+};
+
+}  // namespace nmgen

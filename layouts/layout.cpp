@@ -1,0 +1,192 @@
+// Which layout a layer has, and the scales that follow the values in all of them.
+#include "layouts/layout.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include <fmt/core.h>
+
+#include "layouts/bands.hpp"
+#include "layouts/records.hpp"
+#include "support/bytes.hpp"
+
+namespace nmgen {
+namespace {
+
+bool is_in_bands(const WeightInfo& info) {
+  const Pattern& pattern = info.pattern;
+  const Quant& quant = info.quant;
+  if (info.dtype == DType::fp32 || pattern.grain_rows % TensorStep::rows != 0) return false;
+  if (!quant.is_none()) return quant.weights == numbers::int8 && quant.activations == numbers::int8 && quant.group == 0;
+  // Each band reads its own columns of x from L2. Where that comes to more than a dense product's tiles read, the
+  // weight is better left in records and multiplied as if it were dense.
+  const int sharing_rows = std::gcd(pattern.grain_rows, 128);
+  const bool reads_less =
+      128 * pattern.keep < sharing_rows * pattern.group || (sharing_rows == 128 && 2 * pattern.keep == pattern.group);
+  return reads_less || pattern.grain_columns >= 16 || !Records::suit_tensor_cores(info);
+}
+
+bool is_in_atoms(const WeightInfo& info) {
+  const Quant& quant = info.quant;
+  const bool suits_pattern = info.pattern == Pattern{} || (info.pattern == two_of_four && !quant.group_ids);
+  const bool suits_codes = quant.is_none() || Atoms::can_dequantise(quant.weights);
+  const bool suits_scales =
+      quant.scales != ScaleShape::group || quant.has_two_levels() || quant.scale_format == format_of(info.dtype);
+  return info.dtype != DType::fp32 && suits_pattern && suits_codes && suits_scales;
+}
+
+const NumberFormat* group_scale_format(const Quant& quant) {
+  return quant.has_two_levels() ? quant.group_scale_format : quant.scale_format;
+}
+
+/// Of a part's numbers in the portable form.
+const NumberFormat* format_of(SharedBytes PackedWeight::*part, const Quant& quant) {
+  return part == &PackedWeight::zero_points ? numbers::int8
+         : part == &PackedWeight::scales    ? quant.scale_format
+                                            : quant.group_scale_format;
+}
+
+void convert(const std::byte* from, const NumberFormat* was, std::byte* to, const NumberFormat* becomes, float added) {
+  float value = 0;
+  was->decode(from, {&value, 1});
+  if (added != 0) value += added;  // Adding zero would lose the sign of -0.
+  becomes->encode({&value, 1}, to);
+}
+
+SharedBytes copy_of(std::span<const std::byte> bytes) { return SharedBytes::own({bytes.begin(), bytes.end()}); }
+
+}  // namespace
+
+std::shared_ptr<const Layout> Layout::of(const LinearSpec& spec) {
+  spec.require_valid();
+  LinearSpec seen = spec;
+  if (spec.gated && is_in_bands(spec.weight)) seen.weight.pattern.grain_rows = 1;
+  if (is_in_bands(seen.weight)) return std::make_shared<Bands>(seen);
+  if (is_in_atoms(seen.weight)) return std::make_shared<Atoms>(seen);
+  return std::make_shared<Records>(seen);
+}
+
+Layout::Layout(const LinearSpec& spec, const Extent& extent)
+    : spec_(spec), sorts_groups_(extent.holds_groups && spec.weight.quant.group_ids) {
+  const WeightInfo& info = spec.weight;
+  const Quant& quant = info.quant;
+  const bool has_group_scales =
+      quant.scales == ScaleShape::block || (quant.scales == ScaleShape::group && !extent.holds_groups);
+  scales_ = {.first_byte = extent.bytes,
+             .rows = static_cast<int>(extent.rows),
+             .k = static_cast<int>(info.k),
+             .has_row_scales = !quant.is_none() && (quant.group == 0 || quant.has_two_levels()),
+             .group_columns = quant.group > 0 ? quant.group : static_cast<int>(info.k),
+             .group_scale_bytes = has_group_scales ? group_scale_format(quant)->bits / 8 : 0,
+             .has_zero_points = quant.zero_points && !extent.holds_groups,
+             .has_columns = quant.group_ids || info.permuted,
+             .has_x_scale = quant.static_activations};
+}
+
+void Layout::give(Access access, Decoder decoder) {
+  const Quant& quant = spec_.weight.quant;
+  for (const NumberFormat* format : {quant.weights, quant.group_scale_format}) {
+    if (format != nullptr) decoder.headers.emplace_back(format->device_header);
+  }
+  decoders_[static_cast<int>(access)] = std::move(decoder);
+}
+
+std::string Layout::scaling_type() const {
+  const Quant& quant = spec_.weight.quant;
+  if (quant.is_none()) return "Unscaled<Value>";
+  return fmt::format(
+      "Scaling<{}, {}, {}, ScaleLayout{{.first_byte = {}, .rows = {}, .k = k,\n"
+      "      .has_row_scales = {}, .group_columns = {}, .group_scale_bytes = {}, .has_zero_points = {},\n"
+      "      .has_columns = {}, .has_x_scale = {}}}>",
+      quant.weights->device_type, quant.quantises_x() ? quant.activations->device_type : "Value",
+      group_scale_format(quant)->device_type, scales_.first_byte, scales_.rows, scales_.has_row_scales,
+      scales_.group_columns, scales_.group_scale_bytes, scales_.has_zero_points,
+      quant.group_ids,  // Products never read a permutation: they get x in the stored order.
+      scales_.has_x_scale);
+}
+
+std::vector<int32_t> Layout::sorted_columns(const PackedWeight& weight) const {
+  if (!sorts_groups_) return {};
+  std::vector<int32_t> columns(weight.info.k);
+  std::iota(columns.begin(), columns.end(), 0);
+  std::ranges::stable_sort(columns, {},
+                           [&](int32_t column) { return load<int32_t>(weight.group_ids.bytes.data(), column); });
+  return columns;
+}
+
+/// Calls `visit(slot, format, byte)` for each place that holds a scale or zero point, with that number's format and
+/// first byte in the portable form. Some numbers have several places.
+template <class Visit>
+void Layout::for_each_slot(Visit visit) const {
+  const WeightInfo& info = spec_.weight;
+  const Quant& quant = info.quant;
+  if (quant.is_none()) return;
+  const auto of_groups = quant.has_two_levels() ? &PackedWeight::group_scales : &PackedWeight::scales;
+  std::vector<ScaleSlot> slots;
+  for (int row = 0; row < info.n; ++row, slots.clear()) {
+    const int64_t own = info.scale_row(source_row(row));
+    const int64_t first = own * info.scale_columns();
+    if (scales_.has_row_scales) {
+      slots.push_back({&PackedWeight::scales, own, scales_.row_scales_offset() + int64_t{4} * row, numbers::fp32});
+    }
+    for (int group = 0; group < scales_.groups(); ++group) {
+      const int64_t place = scales_.place(group, row);
+      if (scales_.group_scale_bytes > 0) {
+        slots.push_back({of_groups, first + group, scales_.group_scales_offset() + place * scales_.group_scale_bytes,
+                         group_scale_format(quant)});
+      }
+      if (scales_.has_zero_points) {
+        slots.push_back(
+            {&PackedWeight::zero_points, first + group, scales_.zero_points_offset() + place, numbers::int8});
+      }
+    }
+    add_slots(row, first, slots);
+    for (const ScaleSlot& slot : slots) {
+      const NumberFormat* format = format_of(slot.part, quant);
+      visit(slot, format, format->row_bytes(slot.index));
+    }
+  }
+}
+
+std::vector<std::byte> Layout::write(const PackedWeight& weight) const {
+  std::vector<std::byte> to(bytes());
+  write_values(weight, to);
+  for_each_slot([&](const ScaleSlot& slot, const NumberFormat* format, int64_t byte) {
+    convert(&(weight.*slot.part).bytes[byte], format, &to[slot.offset], slot.format, slot.added);
+  });
+  const std::vector<int32_t> sorted = sorted_columns(weight);
+  const SharedBytes& table = weight.info.permuted ? weight.permutation : weight.group_ids;
+  std::ranges::copy(sorts_groups_ ? std::as_bytes(std::span(sorted)) : table.bytes,
+                    to.begin() + scales_.columns_offset());
+  std::ranges::copy(weight.input_scale.bytes, to.begin() + scales_.x_scale_offset());
+  return to;
+}
+
+PackedWeight Layout::read(std::span<const std::byte> bytes, const WeightInfo& info) const {
+  std::vector<std::byte> scales(info.scale_bytes());
+  std::vector<std::byte> group_scales(info.group_scale_bytes());
+  std::vector<std::byte> zero_points(info.zero_point_bytes());
+  for_each_slot([&](const ScaleSlot& slot, const NumberFormat* format, int64_t byte) {
+    auto& part = slot.part == &PackedWeight::scales        ? scales
+                 : slot.part == &PackedWeight::zero_points ? zero_points
+                                                           : group_scales;
+    convert(&bytes[slot.offset], slot.format, &part[byte], format, -slot.added);
+  });
+  PackedWeight weight{.info = info,
+                      .scales = SharedBytes::own(std::move(scales)),
+                      .group_scales = SharedBytes::own(std::move(group_scales)),
+                      .zero_points = SharedBytes::own(std::move(zero_points))};
+  if (scales_.has_x_scale) weight.input_scale = copy_of(bytes.subspan(scales_.x_scale_offset(), sizeof(float)));
+  if (scales_.has_columns) {
+    const auto stored = bytes.subspan(scales_.columns_offset(), info.k * sizeof(int32_t));
+    std::vector<std::byte> table(stored.begin(), stored.end());
+    for (int column = 0; sorts_groups_ && column < info.k; ++column) {
+      store<int32_t>(table.data(), load<int32_t>(stored.data(), column), column / info.quant.group);
+    }
+    (info.permuted ? weight.permutation : weight.group_ids) = SharedBytes::own(std::move(table));
+  }
+  read_values(bytes, weight);
+  return weight;
+}
+
+}  // namespace nmgen

@@ -1,0 +1,151 @@
+// How a weight lies in device memory, and how kernels read it there.
+//
+// A layout follows from the layer alone, and never from a batch or a tiling, so one copy on the device serves every
+// kernel. Its arithmetic is in a header of templates/layouts/, which the kernels include too.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "formats/weight/linear_spec.hpp"
+#include "layouts/atoms.cuh"
+#include "layouts/records.cuh"
+#include "layouts/scales.cuh"
+
+namespace nmgen {
+
+/// What a family wants of a weight. Each has a concept in templates/linear/decoders.cuh.
+enum class Access {
+  scalar,  ///< One weight at a time, which every layout gives.
+  gather,  ///< A row's kept values and their positions, for the CUDA cores.
+  tensor,  ///< Fragments for the tensor cores.
+};
+
+/// How the tensor cores want x: in aligned rows, or as `spread_x` or `transpose_x` leaves it.
+enum class XForm { rows, spread, transposed };
+
+/// One step of k on the tensor cores: an atom for each strip of 16 rows, and a few tiles of x, each 128 bytes of every
+/// token.
+struct TensorStep {
+  static constexpr int rows = kernels::AtomLayout::rows;
+  static constexpr int x_tile_bytes = kernels::AtomLayout::x_tile_bytes;
+
+  int steps;
+  int columns;  ///< Of the weight.
+  int atom_bytes;
+  int x_tiles;
+  int k_blocks;  ///< Each is decoded and multiplied at once.
+  int operand_bytes;
+  int64_t x_columns;  ///< In all the steps' x, as it is staged.
+  int products;       ///< Instructions for each atom.
+
+  XForm x_form = XForm::rows;
+  int band_rows = 0;       ///< If not zero, only this many rows meet the same x.
+  bool gathers_x = false;  ///< A step's columns of x are not adjacent.
+
+  // What an atom asks of a warp.
+  int atom_registers = 0;
+  int expanded_registers = 0;  ///< For one k-block. Zero if the values are operands as they lie.
+  double expansion_instructions = 0;
+  double expansion_loads = 0;  ///< Cycles of shared memory.
+
+  bool is_expanded() const { return expanded_registers > 0; }
+  bool shares_x(int tile_rows) const { return band_rows % tile_rows == 0; }
+
+  /// Transposed x is copied in pieces of 16 bytes.
+  int x_bytes(int tokens) const {
+    const int piece_tokens = x_form == XForm::transposed ? 16 / operand_bytes : 1;
+    return static_cast<int>(round_up(tokens, piece_tokens)) * x_tiles * x_tile_bytes;
+  }
+};
+
+/// The template that gives one kind of access, and what a family's cost model needs to know of it.
+struct Decoder {
+  std::vector<std::string> headers;
+  std::string type;  ///< It may name `k` and `Value`.
+
+  TensorStep step = {};                ///< For `tensor`, and for `spread_x` its records too.
+  kernels::RecordLayout records = {};  ///< For `gather`.
+};
+
+class Layout {
+ public:
+  /// The only place that chooses. Throws unless `spec` is valid.
+  static std::shared_ptr<const Layout> of(const LinearSpec& spec);
+
+  virtual ~Layout() = default;
+
+  /// The layer as kernels see it, which has no tall grains if a gate's rows break them up.
+  const LinearSpec& spec() const { return spec_; }
+
+  /// They follow the values.
+  const kernels::ScaleLayout& scales() const { return scales_; }
+  int64_t bytes() const { return scales_.end_offset(); }
+
+  /// Whether its columns are in another order than those of x. The table for that is among the scales.
+  bool permutes_columns() const { return spec_.weight.permuted || sorts_groups_; }
+
+  /// Null if it does not give that access.
+  const Decoder* decoder(Access access) const {
+    const std::optional<Decoder>& found = decoders_[static_cast<int>(access)];
+    return found ? &*found : nullptr;
+  }
+
+  std::vector<std::byte> write(const PackedWeight& weight) const;
+
+  /// `info` is that of the weight that was written.
+  PackedWeight read(std::span<const std::byte> bytes, const WeightInfo& info) const;
+
+ protected:
+  /// A place that holds one of a row's scales or zero points.
+  struct ScaleSlot {
+    SharedBytes PackedWeight::*part;
+    int64_t index;  ///< In that part.
+    int64_t offset;
+    const NumberFormat* format;  ///< It may be wider than the part's.
+    float added = 0;
+  };
+
+  /// What a layout tells its base, which puts all other scales after the values.
+  struct Extent {
+    int64_t rows;  ///< With the padding.
+    int64_t bytes;
+    bool holds_groups = false;  ///< The groups' scales and zero points lie among the values, in `add_slots`.
+  };
+
+  Layout(const LinearSpec& spec, const Extent& extent);
+
+  /// The bytes start as zeros.
+  virtual void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const = 0;
+
+  /// Sets the values and positions of `weight`, which has all its other parts.
+  virtual void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const = 0;
+
+  /// `first` is the index of the row's first group in the weight's parts.
+  virtual void add_slots(int /*row*/, int64_t /*first*/, std::vector<ScaleSlot>& /*slots*/) const {}
+
+  /// `type` may name the `Scaling` that `scaling_type` gives.
+  void give(Access access, Decoder decoder);
+  std::string scaling_type() const;
+
+  /// The weight's row that one of the layout's holds. Each row of a gate is followed by its up projection's, so that
+  /// the two meet in one thread.
+  int64_t source_row(int64_t row) const { return spec_.gated ? row % 2 * (spec_.weight.n / 2) + row / 2 : row; }
+
+  /// The weight's column that each of the layout's holds, if it sorts them to keep each group together. Else empty.
+  std::vector<int32_t> sorted_columns(const PackedWeight& weight) const;
+
+  LinearSpec spec_;
+
+ private:
+  template <class Visit>
+  void for_each_slot(Visit visit) const;
+
+  bool sorts_groups_;
+  kernels::ScaleLayout scales_;
+  std::array<std::optional<Decoder>, 3> decoders_;
+};
+
+}  // namespace nmgen

@@ -1,0 +1,96 @@
+#include "runtime/linear/linear_op.hpp"
+
+#include "generator/linear/staging.hpp"
+#include "runtime/plan.hpp"
+
+namespace nmgen {
+namespace {
+
+constexpr int weights_alignment = 16;
+
+void require_takes_codes(const WeightInfo& info) {
+  if (!info.quant.quantises_x()) {
+    fail("x_scales is given, but a layer whose quant is {} takes x in {}", info.quant.text(info.dtype),
+         name_of(info.dtype));
+  }
+  if (info.quant.outliers > 0) {
+    fail("x_scales is given, but a layer with outliers must quantise x itself: pass x in {}", name_of(info.dtype));
+  }
+}
+
+}  // namespace
+
+LinearLaunch bind(const LinearSpec& spec, const LinearCall& call) {
+  const WeightInfo& info = spec.weight;
+  const int element = size_of(info.dtype);
+  if (call.m < 0 || call.m > max_dimension) fail("m is {}, but must be from 0 to {}", call.m, max_dimension);
+  if (call.x_scales != nullptr) require_takes_codes(info);
+  require_present(call.weights, weights_alignment, "weights");
+  require_aligned(call.x_scales, sizeof(float), "x_scales");
+  require_present(call.x, call.x_scales != nullptr ? 1 : element, "x");
+  require_present(call.y, element, "y");
+  require_aligned(call.bias, element, "bias");
+  require_aligned(call.residual, element, "residual");
+  if (call.x == call.y) fail("y is x, but a layer cannot run in place");
+
+  const int64_t columns = spec.output_columns();
+  const int64_t y_stride = stride_of(call.y_stride, columns, "y_stride");
+  const int64_t residual_stride = stride_of(call.residual_stride, columns, "residual_stride");
+  if (call.residual == call.y && residual_stride != y_stride) {
+    fail("the residual is y, so residual_stride must be {} like y_stride, not {}", y_stride, residual_stride);
+  }
+  return {stream_and_workspace(call),
+          {.weights = static_cast<const kernels::u8*>(call.weights),
+           .x = call.x,
+           .y = call.y,
+           .bias = call.bias,
+           .residual = call.residual,
+           .m = call.m,
+           .x_stride = stride_of(call.x_stride, info.k, "x_stride"),
+           .y_stride = y_stride,
+           .residual_stride = residual_stride,
+           .x_scales = call.x_scales,
+           .x_scale_stride = info.quant.static_activations ? 0 : 1,
+           .constant_weights = call.constant_weights}};
+}
+
+size_t LinearOp::workspace_bytes(int64_t m) const { return m > 0 ? StagingSpace(*layout_).bytes(m) : 0; }
+
+const ResolvedPlan& LinearOp::resolve(Device& device, int64_t m) {
+  return plans_.resolve(device, bucket_index(m), [&] { return problem(m); });
+}
+
+void LinearOp::prepare(Device& device, int64_t max_m) {
+  const auto buckets = std::span(batch_buckets).first(bucket_index(max_m) + 1);
+  std::vector<LinearProblem> problems;
+  std::vector<const Problem*> pointers;
+  problems.reserve(buckets.size());
+  for (const int m : buckets) pointers.push_back(&problems.emplace_back(layout_, m));
+  plans_.dispatcher(device).prepare(pointers);
+  for (const int m : buckets) resolve(device, m);
+}
+
+void LinearOp::run(Device& device, const LinearCall& call) {
+  if (call.m == 0) return;  // Empty operands may well be null.
+  const LinearLaunch launch = bind(layout_->spec(), call);
+  resolve(device, call.m).plan.run(launch);
+}
+
+const Plan& LinearOp::expansion(Device& device) {
+  return plans_.resolve(device, batch_buckets.size(), [&] { return ExpandProblem(layout_->spec().weight); }).plan;
+}
+
+void LinearLayer::load(Device& device, void* weights) const {
+  require_present(weights, weights_alignment, "weights");
+  device.upload(weights, op.layout().write(host.weight));
+  if (!host.bias.bytes.empty()) device.upload(static_cast<std::byte*>(weights) + op.layout().bytes(), host.bias.bytes);
+}
+
+LinearCall LinearLayer::with_bias(LinearCall call) const {
+  if (call.bias == nullptr && call.weights != nullptr && !host.bias.bytes.empty()) {
+    call.bias = static_cast<const std::byte*>(call.weights) + op.layout().bytes();
+  }
+  return call;
+}
+
+}  // namespace nmgen

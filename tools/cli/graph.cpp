@@ -1,0 +1,107 @@
+// Attention over a graph file, as the subject of a command.
+#include "formats/graph/graph_file.hpp"
+#include "generator/attention/graph_jobs.hpp"
+#include "support/errors.hpp"
+#include "support/json.hpp"
+#include "tools/cli/bench_report.hpp"
+#include "tools/cli/subject.hpp"
+#include "tools/cli/terminal.hpp"
+#include "tuner/attention/workload.hpp"
+
+namespace nmgen {
+namespace {
+
+/// As in `forward 8x16 fp16`.
+std::string attention_text(const AttentionProblem& problem) {
+  return fmt::format("{} {}x{} {}", name_of(problem.pass), problem.options.heads, problem.options.head_dim,
+                     name_of(problem.options.dtype));
+}
+
+struct PassRow {
+  const AttentionProblem* problem;
+  Measurement measured;
+};
+
+std::string text_of(const Device& device, const HostGraph& graph, std::span<const PassRow> rows) {
+  constexpr auto right = Table::Align::right;
+  Table table({{"attention"}, {"nmgen", right}, {"serial", right}, {"error", right}, {"plan"}});
+  for (const auto& [problem, measured] : rows) {
+    table.add_row({attention_text(*problem), fmt::format("{:.1f}", measured.nmgen),
+                   fmt::format("{:.1f}", measured.serial), fmt::format("{:.1e}", measured.verdict.relative_error),
+                   fmt::format("{}, {}", measured.plan.family, source_text(measured.plan.source))});
+  }
+  return fmt::format("{}, {}. Times are in µs, on {} rows and {} edges, once prepared.\n\n{}", device.target().gpu,
+                     device.software(), graph.rows, graph.edges(), table.text());
+}
+
+std::string json_of(const Device& device, const HostGraph& graph, std::span<const PassRow> rows) {
+  Json report = {{"gpu", device.target().gpu},
+                 {"software", device.software()},
+                 {"rows", graph.rows},
+                 {"columns", graph.columns},
+                 {"edges", graph.edges()}};
+  for (const auto& [problem, measured] : rows) {
+    report["results"].push_back({{"pass", name_of(problem->pass)},
+                                 {"heads", problem->options.heads},
+                                 {"head_dim", problem->options.head_dim},
+                                 {"dtype", name_of(problem->options.dtype)},
+                                 {"nmgen_us", measured.nmgen},
+                                 {"serial_us", measured.serial},
+                                 {"family", measured.plan.family},
+                                 {"tiling", measured.plan.tiling},
+                                 {"source", source_text(measured.plan.source)},
+                                 {"error", measured.verdict.relative_error}});
+  }
+  return report.dump(2) + "\n";
+}
+
+class GraphAttention : public Subject {
+ public:
+  GraphAttention(const std::filesystem::path& path, const GraphChoice& choice, DType dtype)
+      : graph_(read_graph(path, choice.undirected, ProgressBar().callback())) {
+    const AttentionOptions options{choice.heads,         choice.head_dim,      dtype,         choice.bias,
+                                   choice.edge_features, choice.edge_features, choice.dropout};
+    for (const Pass pass : choice.passes) passes_.push_back(std::make_shared<AttentionProblem>(options, pass, graph_));
+  }
+
+  std::vector<ProblemGroup> problems() const override {
+    ProblemGroup group{"attention", {passes_.begin(), passes_.end()}};
+    group.problems.push_back(std::make_shared<GraphJobsProblem>());
+    return {group};
+  }
+
+  std::vector<Job> jobs(Dispatcher& dispatcher) const override {
+    const std::shared_ptr graph = upload_graph(dispatcher, graph_);
+    std::vector<Job> jobs;
+    for (const auto& problem : passes_) {
+      const auto make_workload = [&, graph] {
+        return std::make_unique<AttentionWorkload>(dispatcher.device(), *graph, graph_, *problem,
+                                                   random_attention_inputs(graph_, problem->options));
+      };
+      jobs.push_back({.problem = problem, .make_workload = make_workload, .label = attention_text(*problem)});
+    }
+    return jobs;
+  }
+
+  std::string bench(Dispatcher& dispatcher, const BenchChoice& choice) const override {
+    std::vector<PassRow> rows;
+    for (size_t i = 0; const Job& job : jobs(dispatcher)) {
+      const Measurement measured = measure_alone(dispatcher, *job.make_workload());
+      if (!measured.verdict.fault.empty()) fail("{} gave a wrong result: {}", job.label, measured.verdict.fault);
+      rows.push_back({passes_[i++].get(), measured});
+    }
+    return (choice.json ? json_of : text_of)(dispatcher.device(), graph_, rows);
+  }
+
+ private:
+  HostGraph graph_;
+  std::vector<std::shared_ptr<const AttentionProblem>> passes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subject> graph_subject(const ProblemOptions& options) {
+  return std::make_unique<GraphAttention>(options.model.path, options.graph, options.model.dtype.value_or(DType::fp16));
+}
+
+}  // namespace nmgen

@@ -1,0 +1,209 @@
+// A model's layers, as the subject of a command.
+#include <algorithm>
+#include <ctime>
+#include <iterator>
+#include <map>
+#include <set>
+
+#include "formats/graph/graph_file.hpp"
+#include "formats/weight/permutation.hpp"
+#include "formats/weight/slicing.hpp"
+#include "models/checkpoint/packed_reader.hpp"
+#include "support/errors.hpp"
+#include "tools/cli/bench_report.hpp"
+#include "tools/cli/database_commands.hpp"
+#include "tools/cli/subject.hpp"
+#include "tools/cli/terminal.hpp"
+#include "tuner/linear/workload.hpp"
+
+namespace nmgen {
+namespace {
+
+std::vector<LayerKind> layers_under_each(ModelChoice model, std::span<const Pattern> patterns) {
+  if (patterns.empty()) return model_layers(model, ProgressBar().callback());
+  std::vector<LayerKind> layers;
+  for (const Pattern& pattern : patterns) {
+    model.pattern = pattern;
+    std::ranges::move(model_layers(model), std::back_inserter(layers));
+  }
+  return layers;
+}
+
+void require_right(const Verdict& verdict, std::string_view layer, int64_t m) {
+  if (!verdict.fault.empty()) fail("{} gave a wrong result at m={}: {}", layer, m, verdict.fault);
+}
+
+/// It has a bias only if they all do.
+PackedLayer joined(const PackedReader& model, std::span<const std::string> names) {
+  std::vector<PackedWeight> weights;
+  std::vector<std::byte> bias;
+  for (const std::string& name : names) {
+    const PackedLayer layer = model.layer(name);
+    weights.push_back(layer.weight);
+    bias.insert(bias.end(), layer.bias.bytes.begin(), layer.bias.bytes.end());
+  }
+  const std::optional<PackedWeight> whole = stack_weights(weights);
+  if (!whole) fail("{} cannot run as one kernel with the layers that share its input; add --no-fuse", names.front());
+  if (std::ssize(bias) != whole->info.n * size_of(whole->info.dtype)) bias.clear();
+  return {*whole, SharedBytes::own(std::move(bias))};
+}
+
+/// Runs each layer of a packed model with its own weights and bias.
+Verification verify_layers(const ProblemOptions& options, std::span<const LayerKind> kinds,
+                           std::span<const int64_t> batches, Dispatcher& dispatcher) {
+  const PackedReader model(options.model.path);
+  ProgressBar bar;
+  std::map<std::vector<std::string>, const LayerKind*> kind_of;  // A layer is in one kind for each pattern.
+  for (const LayerKind& kind : kinds) {
+    for (const std::vector<std::string>& names : kind.sources) kind_of.emplace(names, &kind);
+  }
+  Verification done;
+  for (int64_t index = 0; const auto& [names, kind] : kind_of) {
+    bar.update("verifying", index++, std::ssize(kind_of), names.front());
+    done.layers += std::ssize(names);
+    const LinearOperands operands(dispatcher.device(), options.spec(*kind), joined(model, names), 0);
+    for (const int64_t m : batches) {
+      const LinearWorkload workload(operands, m);
+      const Verdict verdict = workload.check(dispatcher.resolve(workload.problem()).plan);
+      require_right(verdict, names.front(), m);
+      done.largest_error = std::max(done.largest_error, verdict.relative_error);
+    }
+  }
+  return done;
+}
+
+Timing timing_of(const Measurement& measured, const std::string& gpu, const Problem& problem, int64_t m,
+                 const std::string& layer) {
+  return {.gpu = gpu,
+          .problem = problem.key(),
+          .m = m,
+          .taken = std::time(nullptr),
+          .layer = layer,
+          .nmgen = measured.whole_call,
+          .floor = measured.floor,
+          .cublas = measured.cublas.value_or(0),
+          .cusparselt = measured.cusparselt.value_or(0)};
+}
+
+class Layers : public Subject {
+ public:
+  explicit Layers(const ProblemOptions& options) : options_(options), layers_(options.distinct_layers()) {}
+
+  std::vector<ProblemGroup> problems() const override {
+    std::vector<ProblemGroup> groups;
+    for (const LayerKind& layer : layers_) {
+      auto& problems = groups.emplace_back(ProblemGroup{weight_text(layer.info, layer.epilogue.gated)}).problems;
+      for (const int m : options_.buckets()) {
+        problems.push_back(std::make_shared<LinearProblem>(options_.spec(layer), m));
+        // A model leaves its own epilogue to PyTorch when it records gradients.
+        if (layer.epilogue != options_.epilogue) {
+          problems.push_back(std::make_shared<LinearProblem>(options_.spec({.info = layer.info}), m));
+        }
+      }
+      if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For gradients.
+    }
+    return groups;
+  }
+
+  std::vector<Job> jobs(Dispatcher& dispatcher) const override {
+    std::vector<Job> jobs;
+    const LinearJobs maker(dispatcher.device());
+    std::set<std::string> keys;  // Layers that differ only in their activation share a winner.
+    for (const LayerKind& layer : layers_) {
+      for (const int m : options_.buckets()) {
+        Job job = maker.job(options_.spec(layer), m);
+        job.label = fmt::format("{}, m={}", weight_text(layer.info, layer.epilogue.gated), m);
+        if (keys.insert(job.problem->key()).second) jobs.push_back(std::move(job));
+      }
+    }
+    return jobs;
+  }
+
+  std::string bench(Dispatcher& dispatcher, const BenchChoice& choice) const override {
+    Device& device = dispatcher.device();
+    const std::vector<int64_t>& batches = options_.batches;
+    const auto has_epilogue = [](const LayerKind& kind) { return kind.epilogue != Epilogue{}; };
+    BenchReport report{.gpu = device.target().gpu,
+                       .software = device.software(),
+                       .warm = choice.warm,
+                       .fp32 = options_.fp32,
+                       .has_epilogue = std::ranges::any_of(layers_, has_epilogue)};
+    if (choice.verify) report.verification = verify_layers(options_, layers_, batches, dispatcher);
+
+    const FloorMeter floor(device);
+    Contents for_report;
+    ProgressBar bar;
+    for (const LayerKind& kind : layers_) {
+      const std::string label = weight_text(kind.info, kind.epilogue.gated);
+      const LinearSpec spec = options_.spec(kind);
+      const LinearBenchmark benchmark(device, spec, floor, choice.warm ? 0 : cold_rotation_bytes(device));
+      for (const int64_t m : batches) {
+        bar.update("timing", std::ssize(report.rows), std::ssize(layers_) * std::ssize(batches), label);
+        const Measurement measured = benchmark.measure(dispatcher, m);
+        require_right(measured.verdict, label, m);
+        report.rows.push_back({kind.info, kind.epilogue.gated, kind.count, m, measured});
+        for_report.timings.push_back(timing_of(measured, report.gpu, LinearProblem(spec, m), m, kind.name));
+      }
+    }
+    if (!choice.warm)
+      OptionalCache(checked_database_path(options_.database), Database::Access::write, warn).add(for_report);
+    return choice.json ? report.json() : report.text();
+  }
+
+ private:
+  ProblemOptions options_;
+  std::vector<LayerKind> layers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subject> layers_subject(const ProblemOptions& options) { return std::make_unique<Layers>(options); }
+
+std::unique_ptr<Subject> subject_of(const ProblemOptions& options) {
+  return is_graph_file(options.model.path) ? graph_subject(options) : layers_subject(options);
+}
+
+std::vector<int> ProblemOptions::buckets() const {
+  if (batches.empty()) return {batch_buckets.begin(), batch_buckets.end()};
+  std::set<int> chosen;
+  for (const int64_t m : batches) chosen.insert(batch_buckets[bucket_index(m)]);
+  return {chosen.begin(), chosen.end()};
+}
+
+std::vector<LayerKind> ProblemOptions::distinct_layers() const {
+  ModelChoice choice = model;
+  if (tensor_parallel > 1) choice.fuse = model.fuse.value_or(false);  // The slices of a layer run alone.
+  const std::vector<LayerKind> whole = layers_under_each(choice, patterns);
+  std::vector<LayerKind> distinct;
+  for (LayerKind& kind : tensor_parallel_parts(whole, tensor_parallel)) {
+    if (kind.epilogue == Epilogue{}) kind.epilogue = epilogue;
+    with_context(kind.name, [&] {  // Refuses a bad one before any work is done.
+      if (kind.info.permuted) require_permutable(kind.info.quant);
+      spec(kind).require_valid();
+    });
+    const auto same = std::ranges::find_if(
+        distinct, [&](const LayerKind& other) { return other.info == kind.info && other.epilogue == kind.epilogue; });
+    if (same == distinct.end()) {
+      distinct.push_back(std::move(kind));
+    } else {
+      if (same->name != kind.name) same->name += ", " + kind.name;
+      same->count += kind.count;
+      same->members.insert(same->members.end(), kind.members.begin(), kind.members.end());
+      same->sources.insert(same->sources.end(), kind.sources.begin(), kind.sources.end());
+    }
+  }
+  const auto is_fp32 = [](const LayerKind& kind) { return kind.info.dtype == DType::fp32; };
+  if (fp32 != Fp32Products::accurate && std::ranges::none_of(distinct, is_fp32)) {
+    warn(fmt::format("--{}-fp32 changes nothing, since no layer is fp32; --dtype fp32 makes them so",
+                     fp32 == Fp32Products::exact ? "exact" : "fast"));
+  }
+  return distinct;
+}
+
+std::string weight_text(const WeightInfo& weight, bool gated) {
+  const std::string quant = weight.quant.is_none() ? "" : ' ' + weight.quant.text(weight.dtype);
+  return fmt::format("{}x{} {} {}{}{}{}", weight.n, weight.k, weight.pattern.text(), name_of(weight.dtype), quant,
+                     weight.permuted ? " permuted" : "", gated ? " gated" : "");
+}
+
+}  // namespace nmgen

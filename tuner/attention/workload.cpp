@@ -1,0 +1,169 @@
+#include "tuner/attention/workload.hpp"
+
+#include <cmath>
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include "runtime/attention/attention_op.hpp"
+#include "support/errors.hpp"
+#include "tuner/workload.hpp"
+
+namespace nmgen {
+namespace {
+
+constexpr float dropout_chance = 0.25F;
+constexpr uint64_t dropout_seed = 7;
+
+/// An edge list with a few huge ids asks for more than any machine has.
+void require_host_memory(const HostGraph& graph, const AttentionOptions& options) {
+  const int64_t edge_features = graph.edges() * ((options.edge_key ? 1 : 0) + (options.edge_value ? 1 : 0));
+  const double width = static_cast<double>(options.heads) * options.head_dim;
+  const double least =
+      width * ((graph.rows + 2 * graph.columns + edge_features) * sizeof(float) + graph.rows * sizeof(double));
+  const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (least <= present) return;
+  fail(
+      "checking attention over {} rows, {} columns and {} edges takes over {:.0f} GB of host memory, and there are "
+      "{:.0f}; "
+      "number the nodes from 0 with no gaps, or use a smaller graph of the same kind",
+      graph.rows, graph.columns, graph.edges(), least / 1e9, present / 1e9);
+}
+
+}  // namespace
+
+std::unique_ptr<DeviceGraph> upload_graph(Dispatcher& dispatcher, const HostGraph& graph) {
+  const auto sources = uploaded(dispatcher.device(), std::as_bytes(std::span(graph.sources)));
+  const auto targets = uploaded(dispatcher.device(), std::as_bytes(std::span(graph.targets)));
+  return std::make_unique<DeviceGraph>(
+      dispatcher, EdgeList{graph.rows, graph.columns, graph.edges(), reinterpret_cast<const int32_t*>(sources.get()),
+                           reinterpret_cast<const int32_t*>(targets.get())});
+}
+
+AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionOptions& options, float spread) {
+  require_host_memory(graph, options);
+  const int64_t width = int64_t{options.heads} * options.head_dim;
+  const int64_t edge_heads = graph.edges() * options.heads;
+  AttentionInputs inputs{.heads = options.heads,
+                         .head_dim = options.head_dim,
+                         .dtype = options.dtype,
+                         .scale = spread / std::sqrt(static_cast<float>(options.head_dim)),
+                         .q = random_rounded(graph.rows * width, options.dtype, 1),
+                         .k = random_rounded(graph.columns * width, options.dtype, 2),
+                         .v = random_rounded(graph.columns * width, options.dtype, 3),
+                         .bias = random_rounded(options.bias ? edge_heads : 0, bias_dtype(options), 4),
+                         .edge_key = random_rounded(options.edge_key ? graph.edges() * width : 0, options.dtype, 5),
+                         .edge_value = random_rounded(options.edge_value ? graph.edges() * width : 0, options.dtype, 6),
+                         .fp32_bias = options.fp32_bias};
+  const auto dropout = kernels::Dropout::with_chance(dropout_chance, nullptr);
+  for (int64_t i = 0; options.dropout && i < edge_heads; ++i)
+    inputs.dropout_factors.push_back(dropout.factor(dropout_seed, i));
+  return inputs;
+}
+
+AttentionWorkload::AttentionWorkload(Device& device, DeviceGraph& graph, const HostGraph& host,
+                                     AttentionProblem problem, const AttentionInputs& inputs)
+    : device_(device), graph_(graph), problem_(std::move(problem)) {
+  const auto values = [&](std::span<const float> floats) { return operand(from_floats(floats, inputs.dtype)); };
+  ExpectedAttention forward = attention_reference(host, inputs);
+  statistics_ = std::move(forward.statistics);
+  call_ = {.q = values(inputs.q),
+           .k = values(inputs.k),
+           .v = values(inputs.v),
+           .statistics = static_cast<float*>(operand(std::as_bytes(std::span(statistics_)))),
+           .bias = operand(from_floats(inputs.bias, inputs.bias_dtype())),
+           .edge_key = values(inputs.edge_key),
+           .edge_value = values(inputs.edge_value),
+           .scale = inputs.scale,
+           .dropout = problem_.options.dropout ? dropout_chance : 0,
+           .seed = static_cast<const uint64_t*>(operand(std::as_bytes(std::span(&dropout_seed, 1))))};
+  if (problem_.pass == Pass::forward) {
+    call_.out = result("out", std::move(forward.out));
+    return;
+  }
+
+  const std::vector<float> unrounded(forward.out.values.begin(), forward.out.values.end());
+  const std::vector<float> out = to_floats(from_floats(unrounded, inputs.dtype), inputs.dtype);
+  const std::vector<float> out_gradient = random_rounded(std::ssize(out), inputs.dtype, 8);
+  ExpectedGradients expected = attention_gradients_reference(host, inputs, out, out_gradient);
+  call_.out = values(out);
+  gradients_ = {values(out_gradient),
+                result("the gradient of q", std::move(expected.q)),
+                result("the gradient of k", std::move(expected.k)),
+                result("the gradient of v", std::move(expected.v)),
+                result("the gradient of bias", std::move(expected.bias)),
+                result("the gradient of edge_key", std::move(expected.edge_key)),
+                result("the gradient of edge_value", std::move(expected.edge_value))};
+}
+
+void* AttentionWorkload::operand(std::span<const std::byte> bytes) {
+  return operands_.emplace_back(uploaded(device_, bytes)).get();
+}
+
+void* AttentionWorkload::result(std::string_view name, ExpectedTensor expected) {
+  if (expected.values.empty()) return nullptr;
+  Result& added = results_.emplace_back(Result{name, std::move(expected)});
+  added.memory = device_.allocate(added.guarded_bytes());
+  return added.memory.get();
+}
+
+AttentionLaunch AttentionWorkload::bind(const Plan& plan) const {
+  AttentionLaunch launch = problem_.pass == Pass::forward ? bind_forward(problem_.options, graph_, call_)
+                                                          : bind_backward(problem_.options, graph_, call_, gradients_);
+  const size_t bytes = plan.prepare(launch);
+  if (bytes > workspace_bytes_) {
+    workspaces_.push_back(device_.allocate(bytes));
+    workspace_bytes_ = bytes;
+  }
+  if (bytes > 0) launch.workspace = {workspaces_.back().get(), bytes};
+  return launch;
+}
+
+Contestant AttentionWorkload::contestant(const Plan& plan) const {
+  return {1, [&plan, launch = bind(plan)](int /*copy*/, Stream stream) mutable {
+            launch.stream = stream;
+            plan.run(launch);
+          }};
+}
+
+std::vector<std::vector<std::byte>> AttentionWorkload::results(const Plan& plan) const {
+  const AttentionLaunch launch = bind(plan);
+  device_.fill(launch.workspace.data(), poison, launch.workspace.size());
+  if (problem_.pass == Pass::forward) device_.fill(call_.statistics, poison, std::span(statistics_).size_bytes());
+  for (const Result& one : results_) device_.fill(one.memory.get(), poison, one.guarded_bytes());
+  plan.run(launch);
+  std::vector<std::vector<std::byte>> stored;
+  for (const Result& one : results_) device_.download(stored.emplace_back(one.guarded_bytes()), one.memory.get());
+  return stored;
+}
+
+Verdict AttentionWorkload::check(const Plan& plan) const {
+  const auto stored = results(plan);
+  Verdict worst;
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const Result& one = results_[i];
+    if (!is_poison(std::span(stored[i]).subspan(one.bytes())))
+      return {.fault = fmt::format("it wrote past {}", one.name)};
+    Verdict verdict = one.expected.compare(one.name, std::span(stored[i]).first(one.bytes()));
+    if (!verdict.fault.empty()) return verdict;
+    worst.relative_error = std::max(worst.relative_error, verdict.relative_error);
+  }
+  worst.fault = results(plan) != stored ? "two runs gave different bits" : statistics_fault();
+  return worst;
+}
+
+/// The backward pass uses them only as the probability of a score, so that of the top one is what is compared.
+std::string AttentionWorkload::statistics_fault() const {
+  std::vector<float> stored(statistics_.size());
+  device_.download(std::as_writable_bytes(std::span(stored)), call_.statistics);
+  for (size_t i = 0; i < stored.size(); i += 2) {
+    const double top = statistics_[i];
+    const double probability = std::exp(top - stored[i]) * stored[i + 1];
+    if (std::abs(probability - statistics_[i + 1]) <= (1e-3 + 1e-5 * std::abs(top)) * statistics_[i + 1]) continue;
+    return fmt::format("row {} has the statistics {} and {}, not {} and {}", i / 2 / problem_.options.heads, stored[i],
+                       stored[i + 1], top, statistics_[i + 1]);
+  }
+  return {};
+}
+
+}  // namespace nmgen
