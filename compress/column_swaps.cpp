@@ -1,5 +1,5 @@
 // Take one column out of a group, and in each band its place has a bar: the score that a column there must pass for its
-// grain to be kept. With a column of score s in that place, the group keeps a constant plus max(s, bar), which is
+// block to be kept. With a column of score s in that place, the group keeps a constant plus max(s, bar), which is
 // (s + bar + |s - bar|) / 2. A swap changes only the last term, so its exact gain comes from four distances between
 // vectors of bytes, for which CPUs have an instruction.
 //
@@ -49,7 +49,7 @@ constexpr int most_idle_rounds = 32;
 constexpr int tile_bands = 256;
 using ByteTile = std::array<uint8_t, tile_bands>;
 
-/// A grain's sum of at most 128 scores fits.
+/// A block's sum of at most 128 scores fits.
 using SumTile = std::array<int16_t, tile_bands>;
 
 int distance(const ByteTile& a, const ByteTile& b, int bands) {
@@ -107,16 +107,16 @@ class Party {
     std::ranges::copy(scores_.column(order_[place]).subspan(first_band, bands), tile.begin());
   }
 
-  void rank_grains(int group, int64_t first_band, int bands) {
+  void rank_blocks(int group, int64_t first_band, int bands) {
     for (SumTile& rank : largest_) std::fill_n(rank.begin(), bands, 0);
-    for (int grain = 0, place = group * width_of(pattern_); grain < pattern_.group; ++grain) {
+    for (int block = 0, place = group * width_of(pattern_); block < pattern_.group; ++block) {
       SumTile sum{};
       for (int column = 0; column < pattern_.grain_columns; ++column) {
         const uint8_t* tile = &scores_.column(order_[place++])[first_band];
         for (int i = 0; i < bands; ++i) sum[i] = static_cast<int16_t>(sum[i] + tile[i]);
       }
-      sums_[grain] = sum;
-      for (SumTile& rank : std::span(largest_).first(std::min(grain, pattern_.keep) + 1)) {
+      sums_[block] = sum;
+      for (SumTile& rank : std::span(largest_).first(std::min(block, pattern_.keep) + 1)) {
         for (int i = 0; i < bands; ++i) {
           // With std::min beside std::max, GCC makes a branch of the two and vectorises neither.
           const int16_t held = rank[i], offered = sum[i], larger = std::max(held, offered);
@@ -143,7 +143,7 @@ class Party {
 
   void add_distances(int64_t first_band, int bands) {
     for (size_t i = 0; i < places_.size(); ++i) {
-      if (i % offers_ == 0) rank_grains(places_[i] / width_of(pattern_), first_band, bands);
+      if (i % offers_ == 0) rank_blocks(places_[i] / width_of(pattern_), first_band, bands);
       copy_tile(places_[i], first_band, bands, columns_[i]);
       bars_[i] = bar_of(places_[i], columns_[i], bands);
     }
@@ -177,7 +177,7 @@ class Party {
   // For one tile of bands.
   std::vector<ByteTile> columns_;
   std::vector<ByteTile> bars_;
-  std::vector<SumTile> sums_;     ///< Of each grain of one group.
+  std::vector<SumTile> sums_;     ///< Of each block of one group.
   std::vector<SumTile> largest_;  ///< The same in descending order, down to the first that is removed.
 };
 
@@ -195,7 +195,7 @@ int64_t round_cost(const Pattern& pattern, int64_t bands) {
 ColumnScores::ColumnScores(std::span<const DenseRows> weights) {
   std::vector<DenseRows> bands;
   for (const DenseRows& weight : weights) {
-    for (int64_t index = 0; index < weight.info.position_rows(); ++index) bands.push_back(weight.band(index));
+    for (int64_t index = 0; index < weight.info.bands(); ++index) bands.push_back(weight.band(index));
   }
   const int64_t k = weights.front().info.k;
   bands_ = round_up(std::ssize(bands), lanes);

@@ -20,14 +20,14 @@ int64_t slab_rows(const WeightInfo& info, const CompressOptions& options) {
                   std::lcm(row_step(info), options.prune.value_or(Pattern{}).grain_rows));
 }
 
-PackedWeight pack_as(DenseRows rows, const Pattern& pattern, ChooseGrains& choose) {
+PackedWeight pack_as(DenseRows rows, const Pattern& pattern, ChooseBlocks& choose) {
   rows.info.pattern = pattern;
   return pack_rows(rows, choose);
 }
 
 /// `rows`, with zeros in place of the weights whose scores pruning removes.
 DenseRows masked_by_scores(DenseRows rows, const DenseRows& scores, const Pattern& prune) {
-  const std::vector<float> kept = to_floats(unpack_weight(pack_as(scores, prune, largest_grains)), scores.info.dtype);
+  const std::vector<float> kept = to_floats(unpack_weight(pack_as(scores, prune, largest_blocks)), scores.info.dtype);
   std::vector<std::byte> values(rows.values.bytes.begin(), rows.values.bytes.end());
   with_element(rows.info.dtype, [&]<class Element>(Element) {
     for (int64_t i = 0; i < std::ssize(kept); ++i) {
@@ -39,9 +39,9 @@ DenseRows masked_by_scores(DenseRows rows, const DenseRows& scores, const Patter
 }
 
 PackedWeight prune_and_pack(DenseRows rows, const std::optional<Pattern>& prune, const Pattern& pattern) {
-  if (prune == pattern) return pack_as(rows, pattern, largest_grains);
-  if (prune) rows.values = SharedBytes::own(unpack_weight(pack_as(rows, *prune, largest_grains)));
-  return pack_as(rows, pattern, occupied_grains);
+  if (prune == pattern) return pack_as(rows, pattern, largest_blocks);
+  if (prune) rows.values = SharedBytes::own(unpack_weight(pack_as(rows, *prune, largest_blocks)));
+  return pack_as(rows, pattern, occupied_blocks);
 }
 
 }  // namespace

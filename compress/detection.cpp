@@ -1,4 +1,4 @@
-// The weights are read once, into one bit each. Coarser grains come from folding those bits in half, and the fullest
+// The weights are read once, into one bit each. Coarser blocks come from folding those bits in half, and the fullest
 // group of every size from one population count.
 #include "compress/detection.hpp"
 
@@ -12,14 +12,14 @@
 namespace nmgen {
 namespace {
 
-constexpr int grain_levels = std::bit_width(unsigned{max_grain});
+constexpr int block_levels = std::bit_width(unsigned{max_block_side});
 constexpr int group_levels = std::bit_width(unsigned{max_group});
 
-/// The most occupied grains in any group, indexed by the logarithm of M.
+/// The most occupied blocks in any group, indexed by the logarithm of M.
 using Fullest = std::array<int, group_levels>;
 
-/// The same for every grain, indexed by the logarithms of V and B.
-using Census = std::array<std::array<Fullest, grain_levels>, grain_levels>;
+/// The same for every block, indexed by the logarithms of V and B.
+using Census = std::array<std::array<Fullest, block_levels>, block_levels>;
 
 using Bits = std::vector<uint64_t>;
 
@@ -77,13 +77,13 @@ void fold_rows(std::vector<Bits>& rows) {
 
 Census take_census(std::vector<Bits> rows) {
   Census census{};
-  Bits grains;
+  Bits blocks;
   for (auto& by_width : census) {
     for (const Bits& row : rows) {
-      grains = row;
+      blocks = row;
       for (Fullest& fullest : by_width) {
-        if (fullest.back() < max_group) count_groups(grains, fullest);
-        fold_columns(grains);
+        if (fullest.back() < max_group) count_groups(blocks, fullest);
+        fold_columns(blocks);
       }
     }
     fold_rows(rows);
@@ -91,11 +91,11 @@ Census take_census(std::vector<Bits> rows) {
   return census;
 }
 
-/// Every N:M/VxB whose grain fits in the matrix, with N = 1.
+/// Every N:M/VxB whose block fits in the matrix, with N = 1.
 std::vector<Pattern> candidates(const WeightInfo& info) {
   std::vector<Pattern> patterns;
-  for (int rows = 1; rows <= std::min<int64_t>(max_grain, info.n); rows *= 2) {
-    for (int columns = 1; columns <= std::min<int64_t>(max_grain, info.k); columns *= 2) {
+  for (int rows = 1; rows <= std::min<int64_t>(max_block_side, info.n); rows *= 2) {
+    for (int columns = 1; columns <= std::min<int64_t>(max_block_side, info.k); columns *= 2) {
       for (int group = 2; group <= max_group; group *= 2) patterns.push_back({1, group, rows, columns});
     }
   }
@@ -107,8 +107,7 @@ bool is_enough_smaller(int64_t bytes, int64_t before) { return 20 * bytes <= 17 
 /// Scales are the same under any pattern, so they do not count.
 bool gains_from(const Pattern& pattern, WeightInfo packed) {
   packed.pattern = pattern;
-  const int64_t sparse_bytes =
-      packed.n * packed.value_row_bytes() + packed.position_rows() * packed.position_row_bytes();
+  const int64_t sparse_bytes = packed.n * packed.value_row_bytes() + packed.bands() * packed.metadata_row_bytes();
   return is_enough_smaller(sparse_bytes, packed.n * ceil_div(packed.k * packed.value_bits(), 8));
 }
 
@@ -118,7 +117,7 @@ std::vector<Pattern> fitting_patterns(const DenseRows& weight, const WeightInfo&
   std::vector<Pattern> patterns = candidates(info);
   std::mutex mutex;
   std::atomic<bool> may_gain = true;
-  parallel_runs(info.n, max_grain, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(info.n, max_block_side, [&](int64_t first_row, int64_t end_row) {
     if (!may_gain) return;
     const Census census = take_census(non_zeros_of(weight.slice(first_row, end_row)));
     const auto level = [](int size) { return std::countr_zero(static_cast<unsigned>(size)); };
@@ -195,7 +194,7 @@ NearFit count_breaks(const DenseRows& weight, const Pattern& pattern) {
   const WeightInfo& info = weight.info;
   NearFit fit{.pattern = pattern, .groups = info.n * ceil_div(info.k, pattern.group), .row = info.n};
   std::mutex mutex;
-  parallel_runs(info.n, max_grain, [&](int64_t row, int64_t end) {
+  parallel_runs(info.n, max_block_side, [&](int64_t row, int64_t end) {
     for (const Bits& bits : non_zeros_of(weight.slice(row, end))) {
       for (int64_t column = 0; column < info.k; column += pattern.group) {
         const int found = count_in_group(bits, column, pattern.group);

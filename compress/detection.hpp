@@ -9,7 +9,7 @@ namespace nmgen {
 bool gains_from_packing(const WeightInfo& info);
 
 /// The pattern of a matrix, among those whose M, V and B are powers of two. Of those within 1.1 times the lowest
-/// density it is 2:4, or else the one with the largest grain and then the smallest M. It is dense where that would gain
+/// density it is 2:4, or else the one with the largest block and then the smallest M. It is dense where that would gain
 /// nothing with values of `dtype`, or with codes of `quant`. Only which of the matrix's values are zero need be right.
 Pattern detect_pattern(const DenseRows& weight, DType dtype, const Quant& quant = {});
 

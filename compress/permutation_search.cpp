@@ -55,12 +55,12 @@ double finite_magnitude(const DenseRows& slab) {
 
 std::vector<double> kept_magnitudes(std::span<const DenseRows> weights, const Permutation& order) {
   return measure_each(weights, [&](const DenseRows& slab) {
-    return magnitude_of(pack_rows(slab.permuted(order).slice(0, slab.info.n), largest_grains).values.bytes,
+    return magnitude_of(pack_rows(slab.permuted(order).slice(0, slab.info.n), largest_blocks).values.bytes,
                         slab.info.dtype);
   });
 }
 
-/// Makes grains of columns that weigh alike, and deals them to the groups in turn, to and fro, so that heavy grains
+/// Makes blocks of columns that weigh alike, and deals them to the groups in turn, to and fro, so that heavy blocks
 /// compete with light ones. A short last group gets the lightest columns.
 Permutation dealt_columns(const ColumnScores& scores, const Pattern& pattern, int64_t k) {
   std::vector<int64_t> totals(k);
@@ -73,10 +73,10 @@ Permutation dealt_columns(const ColumnScores& scores, const Pattern& pattern, in
   const int64_t width = pattern.grain_columns;
   const int64_t groups = k / (pattern.group * width);
   Permutation dealt = sorted;
-  for (int64_t grain = 0; grain < groups * pattern.group; ++grain) {
-    const int64_t turn = grain / groups;
-    const int64_t group = turn % 2 == 0 ? grain % groups : groups - 1 - grain % groups;
-    std::copy_n(&sorted[grain * width], width, &dealt[(group * pattern.group + turn) * width]);
+  for (int64_t block = 0; block < groups * pattern.group; ++block) {
+    const int64_t turn = block / groups;
+    const int64_t group = turn % 2 == 0 ? block % groups : groups - 1 - block % groups;
+    std::copy_n(&sorted[block * width], width, &dealt[(group * pattern.group + turn) * width]);
   }
   return dealt;
 }

@@ -11,8 +11,8 @@ namespace {
 /// Groups are ranked this many at a time, one in each lane of a vector, so that no branch depends on a weight.
 constexpr int lanes = 16;
 
-/// The sum of magnitudes in each grain of the band, and zeros up to a whole number of `lanes` groups.
-std::vector<float> grain_scores(const DenseRows& band) {
+/// The sum of magnitudes in each block of the band, and zeros up to a whole number of `lanes` groups.
+std::vector<float> block_scores(const DenseRows& band) {
   const WeightInfo info = band.info;
   const int width = info.pattern.grain_columns;
   std::vector<float> scores(round_up(info.groups_per_row(), lanes) * info.pattern.group * width);
@@ -32,30 +32,30 @@ std::vector<float> grain_scores(const DenseRows& band) {
   if (width == 1) return scores;
 
   std::vector<float> sums(scores.size() / width);
-  for (size_t grain = 0; grain < sums.size(); ++grain) {
-    for (int i = 0; i < width; ++i) sums[grain] += scores[grain * width + i];
+  for (size_t block = 0; block < sums.size(); ++block) {
+    for (int i = 0; i < width; ++i) sums[block] += scores[block * width + i];
   }
   return sums;
 }
 
-/// A grain stays if fewer than `keep` of its group beat it.
-std::array<GrainMask, lanes> choose_in_lanes(const Pattern& pattern, const float* scores) {
+/// A block stays if fewer than `keep` of its group beat it.
+std::array<KeptBlocks, lanes> choose_in_lanes(const Pattern& pattern, const float* scores) {
   std::array<std::array<float, lanes>, max_group> score;
   for (int lane = 0; lane < lanes; ++lane) {
-    for (int grain = 0; grain < pattern.group; ++grain) score[grain][lane] = *scores++;
+    for (int block = 0; block < pattern.group; ++block) score[block][lane] = *scores++;
   }
-  std::array<GrainMask, lanes> masks{};
-  for (int grain = 0; grain < pattern.group; ++grain) {
+  std::array<KeptBlocks, lanes> masks{};
+  for (int block = 0; block < pattern.group; ++block) {
     std::array<int, lanes> rank{};
-    for (int earlier = 0; earlier < grain; ++earlier) {
+    for (int earlier = 0; earlier < block; ++earlier) {
 #pragma GCC unroll 4  // Four vectors of four lanes, which then stay in registers.
-      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[earlier][lane] >= score[grain][lane] ? 1 : 0;
+      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[earlier][lane] >= score[block][lane] ? 1 : 0;
     }
-    for (int later = grain + 1; later < pattern.group; ++later) {
+    for (int later = block + 1; later < pattern.group; ++later) {
 #pragma GCC unroll 4
-      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[later][lane] > score[grain][lane] ? 1 : 0;
+      for (int lane = 0; lane < lanes; ++lane) rank[lane] += score[later][lane] > score[block][lane] ? 1 : 0;
     }
-    for (int lane = 0; lane < lanes; ++lane) masks[lane] |= GrainMask{rank[lane] < pattern.keep} << grain;
+    for (int lane = 0; lane < lanes; ++lane) masks[lane] |= KeptBlocks{rank[lane] < pattern.keep} << block;
   }
   return masks;
 }
@@ -90,9 +90,9 @@ Totals totals_of(std::span<const std::byte> values) {
 
 }  // namespace
 
-void largest_grains(const DenseRows& band, std::span<GrainMask> groups) {
+void largest_blocks(const DenseRows& band, std::span<KeptBlocks> groups) {
   const Pattern& pattern = band.info.pattern;
-  const std::vector<float> scores = grain_scores(band);
+  const std::vector<float> scores = block_scores(band);
   for (size_t first = 0; first < groups.size(); first += lanes) {
     const auto masks = choose_in_lanes(pattern, &scores[first * pattern.group]);
     std::copy_n(masks.begin(), std::min<size_t>(lanes, groups.size() - first), &groups[first]);

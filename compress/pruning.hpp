@@ -7,8 +7,8 @@
 
 namespace nmgen {
 
-/// Chooses the grains with the largest sum of magnitudes, and the first of equals. Throws at a NaN.
-void largest_grains(const DenseRows& band, std::span<GrainMask> groups);
+/// Chooses the blocks with the largest sum of magnitudes, and the first of equals. Throws at a NaN.
+void largest_blocks(const DenseRows& band, std::span<KeptBlocks> groups);
 
 /// How much a weight changed, or several did.
 struct Loss {

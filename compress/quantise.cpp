@@ -207,7 +207,7 @@ Quantised quantise(const PackedWeight& plain, const Quant& quant, const Quantise
   if (!plain.info.quant.is_none()) fail("{} is quantised already", options.name);
   check_input_scale(quant, options.input_scale);
   if (quant.is_none()) return {plain, {}};
-  PackedWeight weight{.info = plain.info, .positions = plain.positions, .permutation = plain.permutation};
+  PackedWeight weight{.info = plain.info, .metadata = plain.metadata, .permutation = plain.permutation};
   if (plain.info.permuted) with_context(options.name, [&] { require_permutable(quant); });
   weight.info.quant = quant;
   if (options.input_scale) set_input_scale(weight, *options.input_scale);

@@ -30,7 +30,7 @@ kernels::BandLayout Bands::bands_of(const LinearSpec& spec) {
           .k = static_cast<int>(info.k),
           .entry_columns = entry_columns,
           .entries = atoms.steps() * (atoms.columns() / entry_columns),
-          .bands = static_cast<int>(info.position_rows()),
+          .bands = static_cast<int>(info.bands()),
           .first_byte = atoms.atom_offset(ceil_div(info.n, strip_rows), 0)};
 }
 
@@ -67,16 +67,16 @@ void Bands::read_values(std::span<const std::byte> bytes, PackedWeight& weight) 
   Atoms::read_values(bytes, weight);
   const WeightInfo& info = weight.info;
   const int grain_entries = bands_.grain_columns / bands_.entry_columns;
-  std::vector<std::byte> positions(bands_.bands * info.position_row_bytes());
+  std::vector<std::byte> positions(bands_.bands * info.metadata_row_bytes());
   for (int band = 0; band < bands_.bands; ++band) {
-    std::vector<GrainMask> groups(info.groups_per_row());
+    std::vector<KeptBlocks> groups(info.groups_per_row());
     for (int64_t kept = 0; kept < std::ssize(groups) * bands_.keep; ++kept) {
       const auto column = load<int32_t>(&bytes[bands_.entry_offset(band, 0)], kept * grain_entries);
-      groups[kept / bands_.keep] |= GrainMask{1} << column / bands_.grain_columns % bands_.group;
+      groups[kept / bands_.keep] |= KeptBlocks{1} << column / bands_.grain_columns % bands_.group;
     }
-    write_positions(info.pattern, groups, positions.data() + band * info.position_row_bytes());
+    write_metadata(info.pattern, groups, positions.data() + band * info.metadata_row_bytes());
   }
-  weight.positions = SharedBytes::own(std::move(positions));
+  weight.metadata = SharedBytes::own(std::move(positions));
 }
 
 }  // namespace nmgen

@@ -20,7 +20,7 @@ int run_words(const RecordLayout& layout) {
 RecordLayout records_of(const WeightInfo& info) {
   const Pattern& pattern = info.pattern;
   RecordLayout layout{pattern.keep,           pattern.group,      pattern.grain_columns, info.value_bits(),
-                      position_bits(pattern), uses_mask(pattern), /*groups=*/1,          static_cast<int>(info.k)};
+                      metadata_bits(pattern), uses_mask(pattern), /*groups=*/1,          static_cast<int>(info.k)};
   // A record must fit in registers a few times over. It should also fill two wide loads, and waste little on rounding
   // up to whole words.
   const auto is_wasteful = [&] {

@@ -20,7 +20,7 @@ void write_bits(std::byte* bytes, int64_t first_bit, int bits, uint64_t field) {
 
 /// Copies a row's positions, and leaves the rest of the last byte as it was.
 void copy_positions(const WeightInfo& info, const std::byte* from, std::byte* to) {
-  const int64_t bits = info.groups_per_row() * position_bits(info.pattern);
+  const int64_t bits = info.groups_per_row() * metadata_bits(info.pattern);
   std::copy_n(from, bits / 8, to);
   if (bits % 8 == 0) return;
   const auto mask = static_cast<std::byte>(low_bits(bits % 8));
@@ -39,8 +39,8 @@ struct StripLayout::PaddedRow {
     const int64_t groups = int64_t{grid.steps} * grid.step_groups;
     constexpr int margin = sizeof(uint64_t);  // Pieces are read and written through 64 bits.
     values.resize(groups * pattern.keep * pattern.grain_columns * grid.matrix.value_bits() / 8 + margin);
-    positions.resize(ceil_div(groups * position_bits(pattern), 8) + margin);
-    write_positions(pattern, std::vector<GrainMask>(groups, low_bits(pattern.keep)), positions.data());
+    positions.resize(ceil_div(groups * metadata_bits(pattern), 8) + margin);
+    write_metadata(pattern, std::vector<KeptBlocks>(groups, low_bits(pattern.keep)), positions.data());
   }
 
   /// Calls `move(bytes, first_bit, bits, offset, word)` for each piece: where it is here, where it is in its strip, and
@@ -75,7 +75,7 @@ void StripLayout::write_strips(const PackedWeight& weight, std::span<std::byte> 
         const int64_t band = source / weight.info.pattern.grain_rows;
         std::copy_n(weight.values.bytes.data() + source * info.value_row_bytes(), info.value_row_bytes(),
                     padded.values.data());
-        copy_positions(info, weight.positions.bytes.data() + band * info.position_row_bytes(), padded.positions.data());
+        copy_positions(info, weight.metadata.bytes.data() + band * info.metadata_row_bytes(), padded.positions.data());
         if (also) also(to, row, source, padded.values.data());
       } else {
         padded = empty;
@@ -92,7 +92,7 @@ void StripLayout::read_strips(std::span<const std::byte> bytes, PackedWeight& we
   const WeightInfo& info = grid.matrix;
   const int band_rows = weight.info.pattern.grain_rows;
   std::vector<std::byte> values(info.n * info.value_row_bytes());
-  std::vector<std::byte> positions(weight.info.position_rows() * info.position_row_bytes());
+  std::vector<std::byte> positions(weight.info.bands() * info.metadata_row_bytes());
   parallel_for(grid.strips, [&](int64_t strip) {
     const std::byte* from = bytes.data() + strip * grid.steps * grid.tile_bytes;
     PaddedRow padded(grid);
@@ -105,11 +105,11 @@ void StripLayout::read_strips(std::span<const std::byte> bytes, PackedWeight& we
       std::copy_n(padded.values.data(), info.value_row_bytes(), to);
       if (also) also(from, row, to);
       if (source % band_rows != 0) continue;
-      copy_positions(info, padded.positions.data(), positions.data() + source / band_rows * info.position_row_bytes());
+      copy_positions(info, padded.positions.data(), positions.data() + source / band_rows * info.metadata_row_bytes());
     }
   });
   weight.values = SharedBytes::own(std::move(values));
-  weight.positions = SharedBytes::own(std::move(positions));
+  weight.metadata = SharedBytes::own(std::move(positions));
 }
 
 }  // namespace nmgen

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "formats/weight/linear_spec.hpp"
-#include "formats/weight/packed_weight.hpp"
 #include "reference/verdict.hpp"
 
 namespace nmgen {

@@ -113,25 +113,25 @@ void draw_quantised(const WeightBuilder& builder, uint64_t seed) {
   });
 }
 
-/// Floyd's way to choose `keep` of `grains`, each choice as likely as any other.
-GrainMask random_grains(Random& random, int keep, int grains) {
-  GrainMask mask = 0;
-  for (int last = grains - keep; last < grains; ++last) {
+/// Floyd's way to choose `keep` of `blocks`, each choice as likely as any other.
+KeptBlocks random_blocks(Random& random, int keep, int blocks) {
+  KeptBlocks mask = 0;
+  for (int last = blocks - keep; last < blocks; ++last) {
     const int drawn = random.below(last + 1);
     const int taken = static_cast<int>(mask >> drawn & 1);
-    mask |= GrainMask{1} << (drawn + taken * (last - drawn));  // A branch here would be unpredictable.
+    mask |= KeptBlocks{1} << (drawn + taken * (last - drawn));  // A branch here would be unpredictable.
   }
   return mask;
 }
 
-/// Returns how many of a row's values lie inside it. A short last group chooses as packing would: real grains first.
-int64_t choose_groups(Random& random, const WeightInfo& info, std::span<GrainMask> groups) {
+/// Returns how many of a row's values lie inside it. A short last group chooses as packing would: real blocks first.
+int64_t choose_groups(Random& random, const WeightInfo& info, std::span<KeptBlocks> groups) {
   const Pattern pattern = info.pattern;
-  for (GrainMask& group : groups) group = random_grains(random, pattern.keep, pattern.group);
+  for (KeptBlocks& group : groups) group = random_blocks(random, pattern.keep, pattern.group);
 
   const int64_t last_columns = info.k - (std::ssize(groups) - 1) * pattern.group * pattern.grain_columns;
-  const auto last_grains = static_cast<int>(ceil_div(last_columns, pattern.grain_columns));
-  groups.back() = random_grains(random, pattern.keep, std::max(pattern.keep, last_grains));
+  const auto last_blocks = static_cast<int>(ceil_div(last_columns, pattern.grain_columns));
+  groups.back() = random_blocks(random, pattern.keep, std::max(pattern.keep, last_blocks));
   std::vector<int64_t> columns;
   list_columns(pattern, groups.last(1), columns);
   return info.values_per_row() - (columns.end() - std::ranges::lower_bound(columns, last_columns));
@@ -153,12 +153,12 @@ void fill_values(Random& random, const WeightInfo& info, int64_t count, std::byt
 PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
   if (info.k == 0) return {info};
   const WeightBuilder builder({info});
-  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
-    std::vector<GrainMask> groups(info.groups_per_row());
+  parallel_runs(info.bands(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
+    std::vector<KeptBlocks> groups(info.groups_per_row());
     for (int64_t band = first_band; band < end_band; ++band) {
       Random random(seed, band);
       const int64_t count = choose_groups(random, info, groups);
-      write_positions(info.pattern, groups, builder.positions(band));
+      write_metadata(info.pattern, groups, builder.metadata(band));
       if (!info.quant.is_none()) continue;
       const int64_t first_row = band * info.pattern.grain_rows;
       for (int64_t row = first_row; row < std::min(info.n, first_row + info.pattern.grain_rows); ++row) {
@@ -172,7 +172,7 @@ PackedWeight random_weight(const WeightInfo& info, uint64_t seed) {
   if (info.quant.static_activations) set_input_scale(weight, 3.1F / info.quant.activations->largest);
   if (!info.permuted) return weight;
   Permutation permutation = identity_permutation(info.k);
-  Random random(seed, info.position_rows());
+  Random random(seed, info.bands());
   random.shuffle(permutation);
   return with_permutation(std::move(weight), permutation);
 }

@@ -1,11 +1,9 @@
 #include "reference/verdict.hpp"
 
-#include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
-#include "formats/numbers/number_format.hpp"
+#include "formats/weight/linear_spec.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 

@@ -100,7 +100,7 @@ void check_weight(const PackedWeight& weight, std::string_view name) {
       fail("{} has {} bytes of {}, but must have {}", name, size, part.name, part.size_in_bytes());
     }
   }
-  check_positions(weight, name);
+  check_metadata(weight, name);
   check_permutation(weight, name);
   if (weight.info.quant.is_none()) return;
   try {

@@ -44,7 +44,8 @@ Pattern Pattern::parse(std::string_view text) {
   }
   if (pattern.group > max_group) fail("pattern '{}' is impossible: M must be at most {}", text, max_group);
   for (const int side : {pattern.grain_rows, pattern.grain_columns}) {
-    if (side < 1 || side > max_grain) fail("pattern '{}' is impossible: V and B must be from 1 to {}", text, max_grain);
+    if (side < 1 || side > max_block_side)
+      fail("pattern '{}' is impossible: V and B must be from 1 to {}", text, max_block_side);
   }
   return pattern.is_dense() ? Pattern{} : pattern;
 }
@@ -80,8 +81,7 @@ std::vector<WeightPart> parts_of(const WeightInfo& info) {
     parts.push_back({std::move(tensor), bytes, rows_covered});
   };
   add(matrix_of("values", info.value_format(), info.n, info.values_per_row()), &PackedWeight::values, 1);
-  add({"positions", "U8", {info.position_rows(), info.position_row_bytes()}}, &PackedWeight::positions,
-      info.pattern.grain_rows);
+  add({"positions", "U8", {info.bands(), info.metadata_row_bytes()}}, &PackedWeight::metadata, info.pattern.grain_rows);
   if (info.permuted) add({"permutation", "I32", {info.k}}, &PackedWeight::permutation, 0);
   const Quant& quant = info.quant;
   if (quant.is_none()) return parts;

@@ -10,18 +10,18 @@ namespace nmgen {
 constexpr int max_group = 64;
 
 /// The largest V, and the largest B.
-constexpr int max_grain = 128;
+constexpr int max_block_side = 128;
 
 /// The pattern of the sparse tensor cores.
 constexpr Pattern two_of_four{.keep = 2, .group = 4};
 
 constexpr int index_bits(const Pattern& pattern) { return static_cast<int>(std::bit_width(pattern.group - 1U)); }
 
-/// A group's positions are ascending indices, or one bit for each grain where that is shorter.
+/// A group's sparsity metadata is ascending indices, or one bit for each block where that is shorter.
 constexpr bool uses_mask(const Pattern& pattern) { return pattern.group < pattern.keep * index_bits(pattern); }
 
-/// Bits of position for each group: none when dense.
-constexpr int position_bits(const Pattern& pattern) {
+/// For each group: none when dense.
+constexpr int metadata_bits(const Pattern& pattern) {
   return uses_mask(pattern) ? pattern.group : pattern.keep * index_bits(pattern);
 }
 
@@ -73,8 +73,9 @@ struct WeightInfo {
   int64_t groups_per_row() const { return ceil_div(k, int64_t{pattern.group} * pattern.grain_columns); }
   int64_t values_per_row() const { return groups_per_row() * pattern.keep * pattern.grain_columns; }
   int64_t value_row_bytes() const { return value_format()->row_bytes(values_per_row()); }
-  int64_t position_rows() const { return ceil_div(n, pattern.grain_rows); }
-  int64_t position_row_bytes() const { return ceil_div(groups_per_row() * position_bits(pattern), 8); }
+  /// A band is the rows of one sparsity block, which share a row of metadata.
+  int64_t bands() const { return ceil_div(n, pattern.grain_rows); }
+  int64_t metadata_row_bytes() const { return ceil_div(groups_per_row() * metadata_bits(pattern), 8); }
   int64_t packed_bytes() const;
   int64_t dense_row_bytes() const { return k * size_of(dtype); }
   int64_t dense_bytes() const { return n * dense_row_bytes(); }
@@ -89,11 +90,11 @@ constexpr int64_t max_dimension = int64_t{1} << 30;
 void require_valid_shape(const WeightInfo& info);
 
 /// A weight in its portable form, as the packed file holds it. Every group, a short last one too, names exactly `keep`
-/// distinct grains; those that the weight does not need, and columns past k, hold +0.
+/// distinct blocks; those that the weight does not need, and columns past k, hold +0.
 struct PackedWeight {
   WeightInfo info;
-  SharedBytes values = {};     ///< [n, values_per_row], in order of column.
-  SharedBytes positions = {};  ///< [position_rows, position_row_bytes]: each row one string of bits, lowest bit first.
+  SharedBytes values = {};    ///< [n, values_per_row], in order of column.
+  SharedBytes metadata = {};  ///< [bands, metadata_row_bytes]: each row one string of bits, lowest bit first.
 
   // When quantised, values are codes. One that the weight does not need holds its zero point, and one past k is 0.
   // Each of these is empty unless the quant has it.
@@ -128,7 +129,7 @@ struct WeightPart : TensorInfo {
   bool is_written_from(int64_t row) const { return rows_covered > 0 || row == 0; }
 };
 
-/// The values, the positions, any permutation, and whatever the quant adds.
+/// The values, the metadata, any permutation, and whatever the quant adds.
 std::vector<WeightPart> parts_of(const WeightInfo& info);
 
 /// A weight that is being made. Threads may write different rows at once.
@@ -144,8 +145,8 @@ class WeightBuilder {
     return const_cast<std::byte*>((weight_.*part).bytes.data());
   }
   std::byte* values(int64_t row) const { return bytes(&PackedWeight::values) + row * weight_.info.value_row_bytes(); }
-  std::byte* positions(int64_t band) const {
-    return bytes(&PackedWeight::positions) + band * weight_.info.position_row_bytes();
+  std::byte* metadata(int64_t band) const {
+    return bytes(&PackedWeight::metadata) + band * weight_.info.metadata_row_bytes();
   }
 
   /// Copies a weight that is some of this one's rows. `first` is a multiple of `row_step`.

@@ -36,20 +36,20 @@ uint64_t non_zero_word(const std::byte* elements) {
   return word;
 }
 
-/// One bit for each grain of the band, then at least a word of zeros.
-std::vector<uint64_t> grain_occupancy(const DenseRows& band) {
+/// One bit for each block of the band, then at least a word of zeros.
+std::vector<uint64_t> block_occupancy(const DenseRows& band) {
   const WeightInfo& info = band.info;
   std::vector<uint64_t> columns = band.non_zero_columns();
   if (info.pattern.grain_columns == 1) return columns;
 
-  std::vector<uint64_t> grains(columns.size());
+  std::vector<uint64_t> blocks(columns.size());
   for (int64_t word = 0; word < std::ssize(columns); ++word) {
     for (uint64_t bits = columns[word]; bits != 0; bits &= bits - 1) {
-      const int64_t grain = (word * 64 + std::countr_zero(bits)) / info.pattern.grain_columns;
-      grains[grain / 64] |= uint64_t{1} << (grain % 64);
+      const int64_t block = (word * 64 + std::countr_zero(bits)) / info.pattern.grain_columns;
+      blocks[block / 64] |= uint64_t{1} << (block % 64);
     }
   }
-  return grains;
+  return blocks;
 }
 
 /// The 64 bits that start at bit `first`.
@@ -58,15 +58,15 @@ uint64_t bits_from(const uint64_t* bits, uint64_t first) {
   return bits[first / 64] >> shift | bits[first / 64 + 1] << 1 << (63 - shift);
 }
 
-[[noreturn]] void fail_at_group(const DenseRows& band, int64_t group, GrainMask occupied) {
+[[noreturn]] void fail_at_group(const DenseRows& band, int64_t group, KeptBlocks occupied) {
   const WeightInfo& info = band.info;
   const int64_t width = int64_t{info.pattern.group} * info.pattern.grain_columns;
   const std::string rows = info.n == 1 ? fmt::format("row {}", band.first_row)
                                        : fmt::format("rows {} to {}", band.first_row, band.first_row + info.n - 1);
-  const bool has_grains = info.pattern.grain_rows * info.pattern.grain_columns > 1;
+  const bool has_blocks = info.pattern.grain_rows * info.pattern.grain_columns > 1;
   fail("{} is not {}: {}, columns {} to {} hold {} non-zero {}; prune it, or name a pattern that it fits", band.name,
        info.pattern.text(), rows, group * width, std::min(info.k, (group + 1) * width) - 1, std::popcount(occupied),
-       has_grains ? "grains" : "weights");
+       has_blocks ? "grains" : "weights");
 }
 
 }  // namespace
@@ -111,20 +111,20 @@ std::vector<uint64_t> DenseRows::non_zero_columns() const {
   return bits;
 }
 
-void occupied_grains(const DenseRows& band, std::span<GrainMask> groups) {
+void occupied_blocks(const DenseRows& band, std::span<KeptBlocks> groups) {
   const Pattern pattern = band.info.pattern;
-  const std::vector<uint64_t> occupancy = grain_occupancy(band);
+  const std::vector<uint64_t> occupancy = block_occupancy(band);
   for (int64_t group = 0; group < std::ssize(groups); ++group) {
-    GrainMask mask = bits_from(occupancy.data(), group * pattern.group) & low_bits(pattern.group);
+    KeptBlocks mask = bits_from(occupancy.data(), group * pattern.group) & low_bits(pattern.group);
     int spare = pattern.keep;
-    for (GrainMask rest = mask; rest != 0; rest &= rest - 1) --spare;
+    for (KeptBlocks rest = mask; rest != 0; rest &= rest - 1) --spare;
     if (spare < 0) fail_at_group(band, group, mask);
-    for (; spare > 0; --spare) mask |= mask + 1;  // The lowest grain that is still free.
+    for (; spare > 0; --spare) mask |= mask + 1;  // The lowest block that is still free.
     groups[group] = mask;
   }
 }
 
-PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
+PackedWeight pack_rows(const DenseRows& rows, ChooseBlocks& choose) {
   const WeightInfo& info = rows.info;
   if (!info.quant.is_none()) fail("{} must be packed first, and quantised afterwards", rows.name);
   if (info.n < 0 || info.k < 0 || std::ssize(rows.values.bytes) != info.dense_bytes()) {
@@ -132,13 +132,13 @@ PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
          name_of(info.dtype), info.dense_bytes());
   }
   const WeightBuilder builder({info});
-  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
-    std::vector<GrainMask> groups(info.groups_per_row());
+  parallel_runs(info.bands(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
+    std::vector<KeptBlocks> groups(info.groups_per_row());
     std::vector<int64_t> columns;
     for (int64_t index = first_band; index < end_band; ++index) {
       const DenseRows band = rows.band(index);
       choose(band, groups);
-      write_positions(info.pattern, groups, builder.positions(index));
+      write_metadata(info.pattern, groups, builder.metadata(index));
       list_columns(info.pattern, groups, columns);
       for (int64_t row = 0; row < band.info.n; ++row) {
         gather(info.dtype, band.row(row), inside_row(columns, info.k),
@@ -150,7 +150,7 @@ PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose) {
 }
 
 PackedWeight pack_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name) {
-  return pack_rows({{dense}, info, name}, occupied_grains);
+  return pack_rows({{dense}, info, name}, occupied_blocks);
 }
 
 std::vector<std::byte> unpack_weight(const PackedWeight& weight) {

@@ -38,14 +38,14 @@ struct DenseRows {
   std::vector<uint64_t> non_zero_columns() const;
 };
 
-/// Sets each of a band's groups to the `keep` grains that it stores.
-using ChooseGrains = void(const DenseRows& band, std::span<GrainMask> groups);
+/// Sets each of a band's groups to the `keep` blocks that it stores.
+using ChooseBlocks = void(const DenseRows& band, std::span<KeptBlocks> groups);
 
-/// Chooses the grains that are not zero. Throws where there are too many.
-void occupied_grains(const DenseRows& band, std::span<GrainMask> groups);
+/// Chooses the blocks that are not zero. Throws where there are too many.
+void occupied_blocks(const DenseRows& band, std::span<KeptBlocks> groups);
 
-/// Stores the chosen grains and drops the others.
-PackedWeight pack_rows(const DenseRows& rows, ChooseGrains& choose);
+/// Stores the chosen blocks and drops the others.
+PackedWeight pack_rows(const DenseRows& rows, ChooseBlocks& choose);
 
 /// Packs a row-major [n, k] matrix. Throws, naming `name`, the row and the columns, where it breaks the pattern.
 PackedWeight pack_weight(std::span<const std::byte> dense, const WeightInfo& info, std::string_view name);

@@ -53,12 +53,12 @@ PackedWeight quantised_columns_of(const PackedWeight& weight, IndexRange columns
 
     if (pattern.is_dense() || row % pattern.grain_rows != 0) continue;
     const auto kept = reader.columns(row).subspan(first_value, info.values_per_row());
-    std::vector<GrainMask> groups(info.groups_per_row());
-    for (int64_t i = 0; GrainMask & group : groups) {
-      for (int grain = 0; grain < pattern.keep; ++grain, i += pattern.grain_columns)
-        group |= GrainMask{1} << (kept[i] / pattern.grain_columns % pattern.group);
+    std::vector<KeptBlocks> groups(info.groups_per_row());
+    for (int64_t i = 0; KeptBlocks & group : groups) {
+      for (int block = 0; block < pattern.keep; ++block, i += pattern.grain_columns)
+        group |= KeptBlocks{1} << (kept[i] / pattern.grain_columns % pattern.group);
     }
-    write_positions(pattern, groups, slice.positions(row / pattern.grain_rows));
+    write_metadata(pattern, groups, slice.metadata(row / pattern.grain_rows));
   }
   return slice.weight();
 }

@@ -11,8 +11,9 @@ struct IndexRange {
   int64_t end = 0;
 };
 
-/// Part of a weight, under the same pattern and quant. Throws unless the rows start at a grain and the columns at a
-/// group, and both at a block or group of scales. The columns of a quantised weight also end at a group of the pattern.
+/// Part of a weight, under the same pattern and quant. Throws unless the rows start at a sparsity block and the columns
+/// at a group, and both at a block or group of scales. The columns of a quantised weight also end at a group of the
+/// pattern.
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns);
 
 /// Why the rows of `second` cannot follow those of `first` in one weight, or nothing. What all rows share, such as a

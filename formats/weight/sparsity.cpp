@@ -7,26 +7,26 @@ namespace nmgen {
 namespace {
 
 /// A group that is damaged reads as 0, which no valid one is.
-void read_positions(const PackedWeight& weight, int64_t band, std::span<GrainMask> groups) {
+void read_metadata(const PackedWeight& weight, int64_t band, std::span<KeptBlocks> groups) {
   const Pattern pattern = weight.info.pattern;
-  BitReader reader(weight.positions.bytes.data() + band * weight.info.position_row_bytes());
+  BitReader reader(weight.metadata.bytes.data() + band * weight.info.metadata_row_bytes());
   if (uses_mask(pattern)) {
     const int lower = std::min(pattern.group, 32);
-    for (GrainMask& group : groups) {
-      GrainMask mask = reader.take(lower);
+    for (KeptBlocks& group : groups) {
+      KeptBlocks mask = reader.take(lower);
       mask |= reader.take(pattern.group - lower) << lower;
       group = std::popcount(mask) == pattern.keep ? mask : 0;
     }
     return;
   }
   const int bits = index_bits(pattern);
-  for (GrainMask& group : groups) {
-    GrainMask mask = 0;
+  for (KeptBlocks& group : groups) {
+    KeptBlocks mask = 0;
     bool ascending = true;
     for (int i = 0; i < pattern.keep; ++i) {
-      const GrainMask grain = GrainMask{1} << reader.take(bits);
-      ascending &= grain > mask;
-      mask |= grain;
+      const KeptBlocks block = KeptBlocks{1} << reader.take(bits);
+      ascending &= block > mask;
+      mask |= block;
     }
     group = ascending && mask <= low_bits(pattern.group) ? mask : 0;
   }
@@ -40,7 +40,7 @@ bool has_bits_from(std::span<const std::byte> bytes, int64_t first_bit) {
 }
 
 /// Only the last group can reach past k.
-void check_padding(const PackedWeight& weight, int64_t band, GrainMask last_group, std::string_view name) {
+void check_padding(const PackedWeight& weight, int64_t band, KeptBlocks last_group, std::string_view name) {
   const WeightInfo& info = weight.info;
   const int64_t first_column = (info.groups_per_row() - 1) * info.pattern.group * info.pattern.grain_columns;
   std::vector<int64_t> columns;
@@ -62,36 +62,36 @@ int64_t bands_per_task(const WeightInfo& info) {
   return ceil_div(weights_per_task, std::max<int64_t>(1, info.k * info.pattern.grain_rows));
 }
 
-void write_positions(const Pattern& pattern, std::span<const GrainMask> groups, std::byte* row) {
+void write_metadata(const Pattern& pattern, std::span<const KeptBlocks> groups, std::byte* row) {
   BitWriter writer(row);
   if (uses_mask(pattern)) {
     const int lower = std::min(pattern.group, 32);
     const int upper = pattern.group - lower;
-    for (const GrainMask mask : groups) {
+    for (const KeptBlocks mask : groups) {
       writer.put(mask & low_bits(lower), lower);
       writer.put(mask >> lower, upper);
     }
   } else {
     const int bits = index_bits(pattern);
-    for (GrainMask mask : groups) {
+    for (KeptBlocks mask : groups) {
       for (; mask != 0; mask &= mask - 1) writer.put(std::countr_zero(mask), bits);
     }
   }
   writer.finish_byte();
 }
 
-void list_columns(const Pattern& pattern, std::span<const GrainMask> groups, std::vector<int64_t>& columns) {
+void list_columns(const Pattern& pattern, std::span<const KeptBlocks> groups, std::vector<int64_t>& columns) {
   const int width = pattern.grain_columns;
   columns.resize(groups.size() * pattern.keep * width);
   int64_t* column = columns.data();
-  int64_t first_grain = 0;
-  for (GrainMask mask : groups) {
+  int64_t first_block = 0;
+  for (KeptBlocks mask : groups) {
     for (; mask != 0; mask &= mask - 1) {
-      const int64_t first = (first_grain + std::countr_zero(mask)) * width;
+      const int64_t first = (first_block + std::countr_zero(mask)) * width;
       *column++ = first;
       for (int i = 1; i < width; ++i) *column++ = first + i;
     }
-    first_grain += pattern.group;
+    first_block += pattern.group;
   }
 }
 
@@ -103,20 +103,20 @@ std::span<const int64_t> ColumnReader::columns(int64_t row) {
   const Pattern& pattern = weight_.info.pattern;
   const int64_t band = pattern.is_dense() ? 0 : row / pattern.grain_rows;
   if (band != band_) {
-    read_positions(weight_, band, groups_);
+    read_metadata(weight_, band, groups_);
     list_columns(pattern, groups_, columns_);
     band_ = band;
   }
   return columns_;
 }
 
-void check_positions(const PackedWeight& weight, std::string_view name) {
+void check_metadata(const PackedWeight& weight, std::string_view name) {
   const WeightInfo& info = weight.info;
   if (info.k == 0) return;
-  parallel_runs(info.position_rows(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
-    std::vector<GrainMask> groups(info.pattern.is_dense() ? 1 : info.groups_per_row());  // Dense ones have no bits.
+  parallel_runs(info.bands(), bands_per_task(info), [&](int64_t first_band, int64_t end_band) {
+    std::vector<KeptBlocks> groups(info.pattern.is_dense() ? 1 : info.groups_per_row());  // Dense ones have no bits.
     for (int64_t band = first_band; band < end_band; ++band) {
-      read_positions(weight, band, groups);
+      read_metadata(weight, band, groups);
       if (const auto damaged = std::ranges::find(groups, 0); damaged != groups.end()) {
         fail("{} is damaged: the positions of row {}, group {} are not valid for {}; pack the model again", name,
              band * info.pattern.grain_rows, damaged - groups.begin(), info.pattern.text());

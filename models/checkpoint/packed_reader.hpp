@@ -26,7 +26,7 @@ class PackedReader {
 
   WeightInfo info(std::string_view name) const { return record(name).info; }
 
-  /// Its checksums, positions, scales and codes are checked, so that a damaged file cannot reach a kernel.
+  /// Its checksums, metadata, scales and codes are checked, so that a damaged file cannot reach a kernel.
   PackedLayer layer(std::string_view name) const;
 
   /// The same with no bias, and for a shard that `verify` has read already.

@@ -30,20 +30,20 @@ bool needs_zero_points(const StoredCodes& stored) {
   return found;
 }
 
-/// For each set of non-zero places among four, the positions of the two that 2:4 stores. Zero where there are more.
-constexpr auto two_of_four_positions = [] {
-  std::array<uint8_t, 16> positions{};
-  for (unsigned occupied = 0; occupied < positions.size(); ++occupied) {
+/// For each set of non-zero places among four, the metadata that 2:4 stores. Zero where there are more.
+constexpr auto two_of_four_metadata = [] {
+  std::array<uint8_t, 16> metadata{};
+  for (unsigned occupied = 0; occupied < metadata.size(); ++occupied) {
     unsigned kept = occupied;
     while (std::popcount(kept) < 2) kept |= kept + 1;
-    if (std::popcount(kept) == 2) positions[occupied] = std::countr_zero(kept) | (std::bit_width(kept) - 1) << 2;
+    if (std::popcount(kept) == 2) metadata[occupied] = std::countr_zero(kept) | (std::bit_width(kept) - 1) << 2;
   }
-  return positions;
+  return metadata;
 }();
 
 /// What the general way does for a row of 2:4, in a fraction of its time. False if the row is not for it.
 bool pack_two_of_four(const DenseRows& occupancy, std::span<const int8_t> row, std::vector<int8_t>& kept,
-                      std::byte* positions) {
+                      std::byte* metadata) {
   const int64_t k = occupancy.info.k;
   if (occupancy.info.pattern != two_of_four || k % 8 != 0) return false;
   const std::vector<uint64_t> bits = occupancy.non_zero_columns();
@@ -52,10 +52,10 @@ bool pack_two_of_four(const DenseRows& occupancy, std::span<const int8_t> row, s
   const int8_t* codes = row.data();
   int8_t* out = kept.data();
   for (int64_t i = 0; i < k / 8; ++i, codes += 8, out += 4) {
-    const unsigned first = two_of_four_positions[occupied[i] & 15];
-    const unsigned second = two_of_four_positions[occupied[i] >> 4];
+    const unsigned first = two_of_four_metadata[occupied[i] & 15];
+    const unsigned second = two_of_four_metadata[occupied[i] >> 4];
     if (first == 0 || second == 0) return false;
-    positions[i] = static_cast<std::byte>(first | second << 4);
+    metadata[i] = static_cast<std::byte>(first | second << 4);
     out[0] = codes[first & 3];
     out[1] = codes[first >> 2];
     out[2] = codes[4 + (second & 3)];
@@ -207,7 +207,7 @@ PruneLoss CodedMatrix::prune(Rows& rows, const Pattern& pattern) const {
   const WeightInfo info{rows.end - rows.first, info_.k, DType::fp32, pattern};
   std::vector<std::byte> values(info.dense_bytes());
   decode(rows, DType::fp32, values.data());
-  const PackedWeight kept = pack_rows({{values}, info, stored_.name, rows.first}, largest_grains);
+  const PackedWeight kept = pack_rows({{values}, info, stored_.name, rows.first}, largest_blocks);
   const PruneLoss loss = PruneLoss::between(values, kept.values.bytes, DType::fp32);
   values = unpack_weight(kept);
   for_each_code(rows, [&](int64_t index, int /*code*/, const Scaling& scaling) {
@@ -231,15 +231,15 @@ void CodedMatrix::write_codes(const Rows& rows, const WeightBuilder& builder) co
   std::vector<std::byte> flags(rows.codes.size() * size_of(DType::bf16));
   mark_non_zeros(rows, flags.data());
   const DenseRows occupancy{{flags}, {info.n, info.k, DType::bf16, info.pattern}, stored_.name, rows.first};
-  std::vector<GrainMask> groups(info.groups_per_row());
+  std::vector<KeptBlocks> groups(info.groups_per_row());
   std::vector<int64_t> columns;
   std::vector<int8_t> kept;
   for (int64_t row = 0; row < info.n; ++row) {
     const int64_t band = row / info.pattern.grain_rows;
-    if (!pack_two_of_four(occupancy.band(band), codes_of(row), kept, builder.positions(band))) {
+    if (!pack_two_of_four(occupancy.band(band), codes_of(row), kept, builder.metadata(band))) {
       if (row % info.pattern.grain_rows == 0) {
-        occupied_grains(occupancy.band(band), groups);
-        write_positions(info.pattern, groups, builder.positions(band));
+        occupied_blocks(occupancy.band(band), groups);
+        write_metadata(info.pattern, groups, builder.metadata(band));
         list_columns(info.pattern, groups, columns);
       }
       const std::span<const int64_t> inside = inside_row(columns, info.k);

@@ -23,7 +23,7 @@ Activation activation_named(std::string_view name) {
 Epilogue epilogue_of(const ModelLayer& layer, const MlpActivation& mlp, const ConfigTexts& config) {
   if (mlp.after.empty() || !layer.sources.front().ends_with(mlp.after)) return {};
   const bool gated = !up_projection_of(mlp.after).empty();
-  // A gate's rows are interleaved with the up projection's, which would break up rows that share positions or a scale.
+  // A gate's rows are interleaved with the up projection's, which would break up rows that share metadata or a scale.
   if (gated && (layer.sources.size() != 2 || row_step(layer.info) != 1)) return {};
   const Activation activation = activation_named(text_of(config, mlp.key, mlp.usual));
   return {activation, gated && activation != Activation::none};

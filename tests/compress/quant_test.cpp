@@ -264,7 +264,7 @@ TEST_CASE("packing in slabs gives what quantising the whole layer gives") {
     const PackReport report =
         pack_model({{.path = folder / "source", .quant = text}, folder / "packed", {{info.pattern}}, input_scale});
     const Quantised whole =
-        quantise(pack_rows({{tensor.bytes}, without_quant(info), "w"}, largest_grains), info.quant, {"w", input_scale});
+        quantise(pack_rows({{tensor.bytes}, without_quant(info), "w"}, largest_blocks), info.quant, {"w", input_scale});
     CHECK(is_same(PackedReader(folder / "packed").layer("fc").weight, whole.weight));
     CHECK(std::abs(report.layers.at(0).quantising->relative() - whole.loss.relative()) < 1e-12);
   }

@@ -30,13 +30,13 @@ PackedWeight packed(const Floats& values, const WeightInfo& info) {
 }
 
 Floats pruned(const Floats& values, const WeightInfo& info) {
-  return to_floats(unpack_weight(pack_rows({{from_floats(values, info.dtype)}, info, "w"}, largest_grains)),
+  return to_floats(unpack_weight(pack_rows({{from_floats(values, info.dtype)}, info, "w"}, largest_blocks)),
                    info.dtype);
 }
 
 std::vector<int> position_bytes(const PackedWeight& weight) {
   std::vector<int> bytes;
-  for (const std::byte byte : weight.positions.bytes) bytes.push_back(static_cast<int>(byte));
+  for (const std::byte byte : weight.metadata.bytes) bytes.push_back(static_cast<int>(byte));
   return bytes;
 }
 
@@ -85,9 +85,9 @@ TEST_CASE("weights of any size, pattern and dtype pack and unpack bit for bit") 
   const PackedWeight weight = random_weight(info, 5);
   check_positions(weight, "w");
   const std::vector<std::byte> dense = unpack_weight(weight);
-  for (const PackedWeight& again : {pack_weight(dense, info, "w"), pack_rows({{dense}, info, "w"}, largest_grains)}) {
+  for (const PackedWeight& again : {pack_weight(dense, info, "w"), pack_rows({{dense}, info, "w"}, largest_blocks)}) {
     CHECK(std::ranges::equal(again.values.bytes, weight.values.bytes));
-    CHECK(std::ranges::equal(again.positions.bytes, weight.positions.bytes));
+    CHECK(std::ranges::equal(again.metadata.bytes, weight.metadata.bytes));
   }
 }
 

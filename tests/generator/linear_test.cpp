@@ -82,7 +82,7 @@ TEST_CASE("a weight comes back from its layout bit for bit") {
   const auto layout = Layout::of({.weight = info, .gated = gated});
   const PackedWeight back = layout->read(layout->write(weight), info);
   CHECK(std::ranges::equal(back.values.bytes, weight.values.bytes));
-  CHECK(std::ranges::equal(back.positions.bytes, weight.positions.bytes));
+  CHECK(std::ranges::equal(back.metadata.bytes, weight.metadata.bytes));
 }
 
 TEST_CASE("a layout is within 3% of the least bytes") {

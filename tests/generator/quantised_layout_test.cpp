@@ -20,7 +20,7 @@ TEST_CASE("a quantised or permuted weight comes back from its layout bit for bit
   const auto layout = Layout::of({.weight = info, .gated = gated});
   const PackedWeight back = layout->read(layout->write(weight), info);
   for (const auto part :
-       {&PackedWeight::values, &PackedWeight::positions, &PackedWeight::scales, &PackedWeight::group_scales,
+       {&PackedWeight::values, &PackedWeight::metadata, &PackedWeight::scales, &PackedWeight::group_scales,
         &PackedWeight::zero_points, &PackedWeight::group_ids, &PackedWeight::input_scale, &PackedWeight::permutation}) {
     CHECK(std::ranges::equal((back.*part).bytes, (weight.*part).bytes));
   }

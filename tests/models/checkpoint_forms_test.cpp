@@ -177,7 +177,7 @@ TEST_CASE_METHOD(ListedModel, "codes at 2:4 take the places that plain values ta
       pack(fmt::format("fc.weight I8 3 {} : {}\nfc.weight_scale F16 1 : 0x3c00", k, fmt::join(values, " ")),
            {.pattern = Pattern{2, 4}});
   const PackedWeight plain = pack_weight(from_floats(values, DType::fp16), {3, k, DType::fp16, {2, 4}}, "fc");
-  CHECK(copy_of(coded.positions.bytes) == copy_of(plain.positions.bytes));
+  CHECK(copy_of(coded.metadata.bytes) == copy_of(plain.metadata.bytes));
   CHECK(unpack_weight(coded) == unpack_weight(plain));
 }
 

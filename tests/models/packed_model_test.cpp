@@ -152,7 +152,7 @@ TEST_CASE_METHOD(Files, "only pruning removes a weight, and a wider pattern may 
   pack_model({{.path = source, .pattern = Pattern{2, 4}}, packed, {{prune}}});
   CHECK(PackedReader(packed).info("fc").pattern == Pattern{2, 4});
   CHECK((matrix("fc") ==
-         unpack_weight(pack_rows({{dense.bytes}, {700, 1000, DType::bf16, prune}, "fc"}, largest_grains))));
+         unpack_weight(pack_rows({{dense.bytes}, {700, 1000, DType::bf16, prune}, "fc"}, largest_blocks))));
 }
 
 TEST_CASE_METHOD(Files, "a dtype converts the packed layers, their biases and the config, and nothing else") {
