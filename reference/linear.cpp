@@ -3,7 +3,6 @@
 #include "compress/activations.hpp"
 #include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 

@@ -2,7 +2,6 @@
 
 #include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/parallel.hpp"
 #include "support/random.hpp"
 

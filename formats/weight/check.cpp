@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
 

@@ -2,7 +2,6 @@
 
 #include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
 #include "support/errors.hpp"
 
 namespace nmgen {

@@ -3,7 +3,6 @@
 
 #include <functional>
 
-#include "formats/weight/permutation.hpp"
 #include "formats/weight/sparsity.hpp"
 
 namespace nmgen {

@@ -1,7 +1,7 @@
 #include "models/checkpoint/checkpoint_writer.hpp"
 
 #include "models/checkpoint/config.hpp"
-#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "support/errors.hpp"
 #include "support/json.hpp"
 

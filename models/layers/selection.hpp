@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compress/detection.hpp"
-#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "models/import/coded_matrix.hpp"
 #include "models/import/source_model.hpp"
 #include "support/parallel.hpp"

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "models/checkpoint/packed_reader.hpp"
 #include "models/import/quant_config.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/names.hpp"

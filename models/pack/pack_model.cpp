@@ -2,7 +2,6 @@
 
 #include "compress/quantise.hpp"
 #include "formats/weight/conversion.hpp"
-#include "models/checkpoint/packed_reader.hpp"
 #include "models/layers/fusion.hpp"
 #include "support/errors.hpp"
 

@@ -10,7 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "formats/weight/linear_spec.hpp"
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "models/import/forms.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/selection.hpp"

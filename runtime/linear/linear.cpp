@@ -3,7 +3,7 @@
 
 #include "compress/compress.hpp"
 #include "formats/weight/slicing.hpp"
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "runtime/cuda/cuda_device.hpp"
 #include "runtime/linear/linear_op.hpp"
 

@@ -6,7 +6,7 @@
 #include "compress/quantise.hpp"
 #include "formats/weight/conversion.hpp"
 #include "formats/weight/slicing.hpp"
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "models/pack/pack_model.hpp"
 #include "reference/linear.hpp"
 #include "support/parallel.hpp"

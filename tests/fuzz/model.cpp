@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "models/pack/pack_model.hpp"
 #include "tests/fuzz/target.hpp"
 #include "tests/support/listed_model.hpp"

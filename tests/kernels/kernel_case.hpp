@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "generator/linear/problem.hpp"
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "reference/linear.hpp"
 #include "runtime/chooser.hpp"
 #include "runtime/device.hpp"

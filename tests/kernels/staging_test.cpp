@@ -6,7 +6,7 @@
 
 #include "compress/activations.hpp"
 #include "formats/weight/codes.hpp"
-#include "formats/weight/permutation.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
 #include "reference/linear.hpp"

@@ -1,7 +1,7 @@
 // Masked, compressed and quantised checkpoints, written by hand. tests/python has those of the real libraries.
 #include <fmt/ranges.h>
 
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "models/pack/pack_model.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/listed_model.hpp"

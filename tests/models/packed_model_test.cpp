@@ -1,11 +1,11 @@
 // Packing and unpacking whole models.
+#include "models/checkpoint/packed_model.hpp"
+
 #include <cmath>
 #include <set>
 #include <utility>
 
 #include "formats/weight/packing.hpp"
-#include "models/checkpoint/packed_format.hpp"
-#include "models/checkpoint/packed_reader.hpp"
 #include "models/pack/pack_model.hpp"
 #include "support/errors.hpp"
 #include "tests/support/catch.hpp"
@@ -127,7 +127,7 @@ TEST_CASE_METHOD(Files, "a square layer is a Conv1D if its block's biases say so
     put_checkpoint(source / "model.safetensors", tensors);
     fs::remove_all(packed);
     pack_model({{source}, packed, {{{2, 4}}}});
-    return read_packed_header(Checkpoint(packed).shards()[0]).layers.at(0).transposed;
+    return PackedReader(packed).shards()[0].header.layers.at(0).transposed;
   };
   const std::string pair = R"({"encoder": {"model_type": "gpt_bigcode"}, "decoder": {"model_type": "gpt2"}})";
   CHECK(is_transposed(pair, "decoder.transformer.h"));

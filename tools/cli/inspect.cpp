@@ -1,19 +1,128 @@
 #include "tools/cli/inspect.hpp"
 
+#include <algorithm>
 #include <cmath>
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "compress/detection.hpp"
 #include "formats/graph/graph_file.hpp"
-#include "tools/cli/expected_gain.hpp"
-#include "tools/cli/graph_text.hpp"
-#include "tools/cli/survey_text.hpp"
+#include "generator/linear/problem.hpp"
+#include "support/parallel.hpp"
 #include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {
+
+/// One batch that memory limits, and one that arithmetic does.
+constexpr std::array<int64_t, 2> estimated_batches = {1, 1024};
+
+/// For each of those batches, how many times as fast as a dense layer of its dtype a layer should be.
+using SpeedUps = std::array<double, estimated_batches.size()>;
+
+WeightInfo as_dense(const WeightInfo& info) { return {info.n, info.k, info.dtype}; }
+
+/// Of each layer, on an H100, by the cost model.
+std::vector<SpeedUps> expected_speed_ups(std::span<const LayerKind> layers) {
+  // Ranking a problem's candidates takes milliseconds, so each is ranked once.
+  std::vector<WeightInfo> weights;
+  const auto index_of = [&](const WeightInfo& info) -> size_t {
+    return std::ranges::find(weights, info) - weights.begin();
+  };
+  for (const LayerKind& layer : layers) {
+    for (const WeightInfo& info : {layer.info, as_dense(layer.info)}) {
+      if (!stays_as_it_is(layer.info) && index_of(info) == weights.size()) weights.push_back(info);
+    }
+  }
+  constexpr size_t batches = estimated_batches.size();
+  const Target target = Target::named("H100");
+  std::vector<double> times(weights.size() * batches);
+  parallel_for(std::ssize(times), [&](int64_t i) {
+    const LinearProblem problem({weights[i / batches]}, estimated_batches[i % batches]);
+    times[i] = problem.candidates(target).front().cost.microseconds();
+  });
+
+  std::vector<SpeedUps> speed_ups(layers.size());
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    const WeightInfo& info = layers[layer].info;
+    for (size_t batch = 0; batch < batches; ++batch) {
+      const auto time_of = [&](const WeightInfo& weight) { return times[index_of(weight) * batches + batch]; };
+      speed_ups[layer][batch] = stays_as_it_is(info) ? 1 : time_of(as_dense(info)) / time_of(info);
+    }
+  }
+  return speed_ups;
+}
+
+constexpr auto right = Table::Align::right;
+
+std::string gain_text(const WeightInfo& info, const SpeedUps& speed_ups) {
+  if (stays_as_it_is(info)) return "gains nothing: too few zeros";
+  if (!gains_from_packing(info)) return "gains nothing: under 15% smaller";
+  return fmt::format("{:.2f}x smaller, {:.1f}x the speed",
+                     static_cast<double>(info.dense_bytes()) / static_cast<double>(info.packed_bytes()),
+                     fmt::join(speed_ups, "x / "));
+}
+
+std::string pattern_and_quant(const WeightInfo& info) {
+  const std::string pattern = info.pattern.text() + (info.permuted ? " permuted" : "");
+  return info.quant.is_none() ? pattern : pattern + ' ' + info.quant.text(info.dtype);
+}
+
+std::string layers_text(const std::vector<LayerKind>& layers) {
+  if (layers.empty()) return "No layer is selected.\n";
+  const bool has_quant =
+      std::ranges::any_of(layers, [](const LayerKind& layer) { return !layer.info.quant.is_none(); });
+  Table table({{"layer"},
+               {"count", right},
+               {"n", right},
+               {"k", right},
+               {"dtype"},
+               {has_quant ? "pattern, quant" : "pattern"},
+               {"now", right},
+               {"packed", right},
+               {"beside dense"}});
+  int64_t count = 0;
+  double stored_total = 0;
+  double packed_total = 0;
+  const std::vector<SpeedUps> speed_ups = expected_speed_ups(layers);
+  for (size_t index = 0; const LayerKind& layer : layers) {
+    const WeightInfo& info = layer.info;
+    const double packed = static_cast<double>(layer.count) * static_cast<double>(info.packed_bytes());
+    table.add_row({layer.name, std::to_string(layer.count), std::to_string(info.n), std::to_string(info.k),
+                   std::string(name_of(info.dtype)), pattern_and_quant(info), size_text(layer.stored_bytes),
+                   size_text(packed), gain_text(info, speed_ups[index++])});
+    count += layer.count;
+    stored_total += layer.stored_bytes;
+    packed_total += packed;
+  }
+  table.add_row({"total", std::to_string(count), "", "", "", "", size_text(stored_total), size_text(packed_total)});
+  if (std::ranges::none_of(layers, gains_from_packing, &LayerKind::info)) return table.text();
+  return fmt::format("{}\nSpeeds are estimates for an H100, at {} rows of x; `nmgen bench` measures them.\n",
+                     table.text(), fmt::join(estimated_batches, " / "));
+}
+
+std::string near_fits_text(const std::vector<NearFitLayer>& layers) {
+  constexpr size_t most_listed = 20;
+  Table table({{"nearly fits"}, {"pattern"}, {"broken groups", right}, {"the first"}});
+  for (const auto& [name, fit] : std::span(layers).first(std::min(layers.size(), most_listed))) {
+    table.add_row({name, fit.pattern.text(), fmt::format("{} of {}", fit.broken_groups, fit.groups),
+                   fmt::format("row {}, columns {} to {}, with {} non-zeros", fit.row, fit.column,
+                               fit.column + fit.pattern.group - 1, fit.non_zeros)});
+  }
+  const std::string rest =
+      layers.size() > most_listed ? fmt::format("and {} more, which --json lists\n", layers.size() - most_listed) : "";
+  return fmt::format("{}{}`nmgen pack --prune {}` removes the smallest weights of such groups.\n", table.text(), rest,
+                     layers.front().fit.pattern.text());
+}
+
+std::string skipped_text(const std::vector<SkippedMatrix>& skipped) {
+  Table table({{"skipped"}, {"n", right}, {"k", right}, {"reason"}});
+  for (const auto& [name, shape, reason] : skipped) {
+    table.add_row({name, std::to_string(shape.n), std::to_string(shape.k), reason});
+  }
+  return table.text();
+}
 
 std::string survey_json(const ModelSurvey& survey) {
   using Json = nlohmann::ordered_json;
@@ -63,7 +172,57 @@ std::string survey_json(const ModelSurvey& survey) {
          '\n';
 }
 
+struct Degrees {
+  double mean = 0;
+  int64_t largest = 0;
+  int64_t empty_rows = 0;
+};
+
+/// The edges are sorted by target. It keeps nothing for each row: a tiny file may name a billion.
+Degrees degrees_of(const HostGraph& graph) {
+  Degrees degrees{.empty_rows = graph.rows};
+  if (graph.rows > 0) degrees.mean = static_cast<double>(graph.edges()) / static_cast<double>(graph.rows);
+  int64_t row_start = 0;
+  for (int64_t edge = 0; edge < graph.edges(); ++edge) {
+    if (graph.targets[edge] != graph.targets[row_start]) row_start = edge;
+    if (edge == row_start) --degrees.empty_rows;
+    degrees.largest = std::max(degrees.largest, edge - row_start + 1);
+  }
+  return degrees;
+}
+
+std::string graph_text(const HostGraph& graph) {
+  const Degrees degrees = degrees_of(graph);
+  Table table({{"rows", right},
+               {"columns", right},
+               {"edges", right},
+               {"mean degree", right},
+               {"largest degree", right},
+               {"empty rows", right}});
+  table.add_row({std::to_string(graph.rows), std::to_string(graph.columns), std::to_string(graph.edges()),
+                 fmt::format("{:.2f}", degrees.mean), std::to_string(degrees.largest),
+                 std::to_string(degrees.empty_rows)});
+  return table.text();
+}
+
+std::string graph_json(const HostGraph& graph) {
+  const Degrees degrees = degrees_of(graph);
+  const nlohmann::ordered_json json = {
+      {"rows", graph.rows},          {"columns", graph.columns},          {"edges", graph.edges()},
+      {"mean_degree", degrees.mean}, {"largest_degree", degrees.largest}, {"empty_rows", degrees.empty_rows}};
+  return json.dump(2) + '\n';
+}
+
 }  // namespace
+
+std::string survey_text(const ModelSurvey& survey) {
+  std::string text = layers_text(survey.layers);
+  if (!survey.forms.empty()) text += fmt::format("\nThe weights are stored as {}.\n", fmt::join(survey.forms, " and "));
+  if (survey.patterns_assumed) text += "\nThe pattern is assumed, not read from weights.\n";
+  if (!survey.near_fits.empty()) text += '\n' + near_fits_text(survey.near_fits);
+  if (!survey.skipped.empty()) text += '\n' + skipped_text(survey.skipped);
+  return text;
+}
 
 void run_inspect(const InspectOptions& options) {
   if (is_graph_file(options.model.path)) {

@@ -6,9 +6,9 @@
 #include <set>
 
 #include "formats/graph/graph_file.hpp"
-#include "formats/weight/permutation.hpp"
+#include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
-#include "models/checkpoint/packed_reader.hpp"
+#include "models/checkpoint/packed_model.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/bench_report.hpp"
 #include "tools/cli/database_commands.hpp"

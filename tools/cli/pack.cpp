@@ -1,15 +1,61 @@
 #include "tools/cli/pack.hpp"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
 
 #include "support/errors.hpp"
 #include "tools/cli/database_commands.hpp"
-#include "tools/cli/interruption.hpp"
-#include "tools/cli/survey_text.hpp"
+#include "tools/cli/inspect.hpp"
 #include "tools/cli/terminal.hpp"
 
 namespace nmgen {
 namespace {
+
+std::atomic<int> received = 0;
+
+/// While it lives, Ctrl-C, a hang-up or SIGTERM makes work stop at its next report of progress, with an exception, so
+/// that it removes what it has written. Its destructor then ends the process by that signal. A second one of the same
+/// kind ends it at once.
+class DeferredInterruption {
+ public:
+  DeferredInterruption() {
+    for (size_t i = 0; i < signals.size(); ++i) {
+      struct sigaction action {};
+      action.sa_handler = [](int signal) { received = signal; };
+      action.sa_flags = SA_RESTART | SA_RESETHAND;
+      // Past a limit on the size of files, the write then fails as it does on a full disk.
+      if (signals[i] == SIGXFSZ) action.sa_handler = SIG_IGN;
+      sigaction(signals[i], nullptr, &previous_[i]);
+      if (previous_[i].sa_handler != SIG_IGN) sigaction(signals[i], &action, nullptr);  // As under nohup.
+    }
+  }
+
+  ~DeferredInterruption() {
+    for (size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &previous_[i], nullptr);
+    if (received != 0) std::raise(received);
+  }
+
+  DeferredInterruption(const DeferredInterruption&) = delete;
+  DeferredInterruption& operator=(const DeferredInterruption&) = delete;
+
+ private:
+  static constexpr std::array signals = {SIGINT, SIGTERM, SIGHUP, SIGXFSZ};
+
+  std::array<struct sigaction, signals.size()> previous_{};
+};
+
+/// Returns `work(progress)`. A signal stops it at its next report.
+template <class Work>
+auto interruptibly(Work work) {
+  const DeferredInterruption interruption;
+  ProgressBar bar;
+  return work([show = bar.callback()](std::string_view stage, int64_t done, int64_t total) {
+    if (received != 0) fail("interrupted");
+    show(stage, done, total);
+  });
+}
 
 void print_summary(std::string_view action, const std::filesystem::path& output, const WriteSummary& summary) {
   for (const auto& [path, reason] : summary.files_left_out)
@@ -65,13 +111,6 @@ void print_kept(const std::vector<LayerReport>& layers) {
       table.add_row({layer.name, percent(kept->unpermuted), percent(kept->permuted)});
   }
   fmt::print("{}\n", table.text());
-}
-
-/// Returns `work(progress)`. A signal stops it at its next report, so that it removes what it has written.
-template <class Work>
-auto interruptibly(Work work) {
-  const DeferredInterruption interruption;
-  return work(DeferredInterruption::watching(ProgressBar().callback()));
 }
 
 }  // namespace

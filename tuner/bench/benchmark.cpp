@@ -9,7 +9,6 @@
 #include "base.cuh"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/packing.hpp"
-#include "formats/weight/permutation.hpp"
 #include "generator/source.hpp"
 #include "reference/random_weight.hpp"
 #include "support/integers.hpp"

@@ -1,16 +1,30 @@
-#include "models/checkpoint/packed_format.hpp"
+#include "models/checkpoint/packed_model.hpp"
+
+#include <set>
 
 #include <xxhash.h>
 
-#include "formats/weight/permutation.hpp"
+#include "formats/weight/check.hpp"
+#include "formats/weight/conversion.hpp"
 #include "support/errors.hpp"
 #include "support/json.hpp"
 #include "support/parallel.hpp"
+#include "support/text.hpp"
 
 namespace nmgen {
 namespace {
 
+namespace fs = std::filesystem;
+
+constexpr int packed_format_version = 1;
+
+constexpr const char* packed_layers_key = "nmgen.layers";
+constexpr const char* packed_source_key = "nmgen.source_metadata";
 constexpr const char* version_key = "nmgen.version";
+constexpr const char* checksums_key = "nmgen.checksums";
+
+/// No tensor can have this name.
+constexpr const char* metadata_entry = "__metadata__";
 
 constexpr std::array<std::string_view, 8> layer_fields = {"n",     "k",    "dtype",      "pattern",
                                                           "quant", "bias", "transposed", "permuted"};
@@ -55,12 +69,23 @@ Json json_entry(const Metadata& metadata, const std::string& key) {
   return parse_json_object(metadata.at(key), key);
 }
 
-namespace fs = std::filesystem;
+bool is_packed(const SafetensorsFile& file) { return file.metadata.contains(version_key); }
 
-constexpr const char* checksums_key = "nmgen.checksums";
-
-/// No tensor can have this name.
-constexpr const char* metadata_entry = "__metadata__";
+/// Throws if the file is not packed, is of a newer version, or has a layer with a field that this version lacks.
+PackedHeader read_packed_header(const SafetensorsFile& file) {
+  const std::string path = file.path.string();
+  if (!is_packed(file)) fail("{} is not a packed model; make one with `nmgen pack`", path);
+  if (const std::string& version = file.metadata.at(version_key); version != std::to_string(packed_format_version)) {
+    fail("{} has version {} of the packed format, and this nmgen reads version {}; upgrade nmgen", path, version,
+         packed_format_version);
+  }
+  return with_context(path, [&] {
+    PackedHeader header{.source_metadata = text_map(json_entry(file.metadata, packed_source_key), packed_source_key)};
+    const Json layers = json_entry(file.metadata, packed_layers_key);
+    for (const auto& item : layers.items()) header.layers.push_back(to_record(item.key(), item.value()));
+    return header;
+  });
+}
 
 std::string hex(uint64_t hash) { return fmt::format("{:016x}", hash); }
 
@@ -88,6 +113,42 @@ std::string checksum_of(const Tensor& tensor) {
   fail("{} is damaged: {}; download or copy it again, or pack the model again", shard.path.string(), damage);
 }
 
+/// For each tensor, the checksum that the file lists. Throws unless the rest of its header matches. It is empty for a
+/// file that has none.
+std::map<const Tensor*, std::string> listed_checksums(const SafetensorsFile& shard) {
+  std::map<const Tensor*, std::string> checksums;
+  if (!shard.metadata.contains(checksums_key)) return checksums;
+  const std::string source = fmt::format("{}: {}", shard.path.string(), checksums_key);
+  auto listed = text_map(parse_json_object(shard.metadata.at(checksums_key), source), source);
+  if (listed[metadata_entry] != checksum_of(shard.metadata))
+    fail_on_damage(shard, "its list of layers does not match its checksum");
+  listed.erase(metadata_entry);
+  for (const Tensor& tensor : shard.tensors) {
+    const auto entry = listed.extract(tensor.name);
+    if (entry.empty()) fail_on_damage(shard, fmt::format("tensor {} has no checksum", tensor.name));
+    checksums[&tensor] = entry.mapped();
+  }
+  if (!listed.empty()) fail_on_damage(shard, fmt::format("it lacks the tensor {}", listed.begin()->first));
+  return checksums;
+}
+
+void require_tensor(const Checkpoint& checkpoint, const TensorInfo& wanted) {
+  const std::string path = checkpoint.path().string();
+  const Tensor* tensor = checkpoint.find(wanted.name);
+  if (tensor == nullptr) fail("{} lacks the tensor {}; if it is a shard, name its folder", path, wanted.name);
+  if (*tensor != wanted) {
+    fail("{} is damaged: tensor {} is {}, not {}; pack the model again", path, wanted.name, tensor->describe(),
+         wanted.describe());
+  }
+}
+
+/// It may have any dtype.
+void require_bias(const Checkpoint& checkpoint, const LayerRecord& record) {
+  const Tensor* bias = checkpoint.find(record.bias);
+  const DType dtype = bias != nullptr && bias->dtype() ? *bias->dtype() : record.info.dtype;
+  require_tensor(checkpoint, {record.bias, tensor_type(dtype), {record.info.n}});
+}
+
 }  // namespace
 
 std::vector<WeightPart> LayerRecord::parts() const {
@@ -108,23 +169,6 @@ Metadata to_metadata(const PackedHeader& header) {
           {packed_layers_key, layers.dump()},
           {packed_source_key, Json(header.source_metadata).dump()}};
 }
-
-PackedHeader read_packed_header(const SafetensorsFile& file) {
-  const std::string path = file.path.string();
-  if (!is_packed(file)) fail("{} is not a packed model; make one with `nmgen pack`", path);
-  if (const std::string& version = file.metadata.at(version_key); version != std::to_string(packed_format_version)) {
-    fail("{} has version {} of the packed format, and this nmgen reads version {}; upgrade nmgen", path, version,
-         packed_format_version);
-  }
-  return with_context(path, [&] {
-    PackedHeader header{.source_metadata = text_map(json_entry(file.metadata, packed_source_key), packed_source_key)};
-    const Json layers = json_entry(file.metadata, packed_layers_key);
-    for (const auto& item : layers.items()) header.layers.push_back(to_record(item.key(), item.value()));
-    return header;
-  });
-}
-
-bool is_packed(const SafetensorsFile& file) { return file.metadata.contains(version_key); }
 
 bool is_packed(const Checkpoint& checkpoint) {
   return std::ranges::any_of(checkpoint.shards(), [](const SafetensorsFile& shard) { return is_packed(shard); });
@@ -164,26 +208,67 @@ void add_checksums(const fs::path& path) try {
   fail_on(error);
 }
 
-std::map<const Tensor*, std::string> listed_checksums(const SafetensorsFile& shard) {
-  std::map<const Tensor*, std::string> checksums;
-  if (!shard.metadata.contains(checksums_key)) return checksums;
-  const std::string source = fmt::format("{}: {}", shard.path.string(), checksums_key);
-  auto listed = text_map(parse_json_object(shard.metadata.at(checksums_key), source), source);
-  if (listed[metadata_entry] != checksum_of(shard.metadata))
-    fail_on_damage(shard, "its list of layers does not match its checksum");
-  listed.erase(metadata_entry);
-  for (const Tensor& tensor : shard.tensors) {
-    const auto entry = listed.extract(tensor.name);
-    if (entry.empty()) fail_on_damage(shard, fmt::format("tensor {} has no checksum", tensor.name));
-    checksums[&tensor] = entry.mapped();
+PackedReader::PackedReader(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
+  // The header is read first, so that a newer file is refused for its version, and not as damaged.
+  for (const SafetensorsFile& file : checkpoint_.shards())
+    shards_.push_back({&file, read_packed_header(file), listed_checksums(file)});
+  for (PackedShard& shard : shards_) {
+    std::set<std::string> packed;
+    for (const LayerRecord& record : shard.header.layers) {
+      if (!record.bias.empty()) require_bias(checkpoint_, record);
+      for (const WeightPart& part : record.parts()) {
+        require_tensor(checkpoint_, part);
+        packed.insert(part.name);
+      }
+      const std::string name = layer_name_of(record.tensor);
+      if (!records_.emplace(name, record).second) fail("{} has two layers named {}", checkpoint_.path().string(), name);
+    }
+    for (const Tensor& tensor : shard.file->tensors) {
+      if (!packed.contains(tensor.name)) shard.ordinary.push_back(&tensor);
+    }
   }
-  if (!listed.empty()) fail_on_damage(shard, fmt::format("it lacks the tensor {}", listed.begin()->first));
-  return checksums;
 }
 
-void verify_checksum(const SafetensorsFile& shard, const Tensor& tensor, const std::string& checksum) {
-  if (checksum != checksum_of(tensor))
-    fail_on_damage(shard, fmt::format("tensor {} does not match its checksum", tensor.name));
+std::vector<std::string> PackedReader::layer_names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, layer] : records_) names.push_back(name);
+  std::ranges::sort(names, natural_less);
+  return names;
+}
+
+const LayerRecord& PackedReader::record(std::string_view name) const {
+  const auto found = records_.find(name);
+  if (found == records_.end())
+    fail("{} has no packed layer named '{}'; `nmgen inspect` lists them", checkpoint_.path().string(), name);
+  return found->second;
+}
+
+PackedWeight PackedReader::weight(std::string_view name) const {
+  PackedWeight weight{info(name)};
+  for (const WeightPart& part : record(name).parts()) weight.*part.bytes = checkpoint_.find(part.name)->shared();
+  check_weight(weight, fmt::format("{}: layer {}", checkpoint_.path().string(), name));
+  return weight;
+}
+
+PackedLayer PackedReader::layer(std::string_view name) const {
+  const LayerRecord& layer = record(name);
+  for (const WeightPart& part : layer.parts()) verify(*checkpoint_.find(part.name));
+  if (layer.bias.empty()) return {weight(name)};
+  const Tensor& bias = *checkpoint_.find(layer.bias);
+  verify(bias);
+  return {weight(name), convert_tensor(bias, bias.shared(), layer.info.dtype)};
+}
+
+void PackedReader::verify(const Tensor& tensor) const {
+  for (const PackedShard& shard : shards_) {
+    const auto listed = shard.checksums.find(&tensor);
+    if (listed == shard.checksums.end() || listed->second == checksum_of(tensor)) continue;
+    fail_on_damage(*shard.file, fmt::format("tensor {} does not match its checksum", tensor.name));
+  }
+}
+
+void PackedReader::verify(const PackedShard& shard) const {
+  parallel_for(std::ssize(shard.file->tensors), [&](int64_t i) { verify(shard.file->tensors[i]); });
 }
 
 }  // namespace nmgen

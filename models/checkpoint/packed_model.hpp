@@ -1,8 +1,41 @@
+// A packed model, as docs/packed-format.md defines it: its metadata, its checksums and its reader.
 #pragma once
 
-#include "models/checkpoint/packed_format.hpp"
+#include "formats/weight/packed_weight.hpp"
+#include "models/checkpoint/checkpoint.hpp"
 
 namespace nmgen {
+
+/// What a packed file says of one layer.
+struct LayerRecord {
+  std::string tensor;  ///< The name of the dense weight that it replaces.
+  WeightInfo info;
+  std::string bias;         ///< The name of its bias, or nothing.
+  bool transposed = false;  ///< The dense weight was stored as [k, n].
+
+  /// With their whole names.
+  std::vector<WeightPart> parts() const;
+  TensorInfo dense() const;
+};
+
+/// The metadata of one packed file.
+struct PackedHeader {
+  std::vector<LayerRecord> layers;
+  Metadata source_metadata;
+};
+
+Metadata to_metadata(const PackedHeader& header);
+
+bool is_packed(const Checkpoint& checkpoint);
+
+/// A packed file's metadata, with room for the checksums of `tensors`.
+Metadata with_blank_checksums(Metadata metadata, std::span<const TensorInfo> tensors);
+
+/// Fills that room. Call it after the last tensor is written.
+void fill_checksums(const SafetensorsWriter& writer);
+
+/// Writes a packed file that has no checksums again, with them. Any other file is left alone.
+void add_checksums(const std::filesystem::path& path);
 
 struct PackedShard {
   const SafetensorsFile* file;
