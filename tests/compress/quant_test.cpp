@@ -92,24 +92,6 @@ TEST_CASE("a quant's text is read back, and omits what is the default") {
   CHECK(Quant::parse("w4a16", DType::fp32).scale_format == numbers::fp32);
 }
 
-TEST_CASE("impossible quants are refused with the reason") {
-  const std::vector<std::pair<const char*, const char*>> refused = {{"", "not a quant"},
-                                                                    {"none,tensor", "no options"},
-                                                                    {"w4a16,", "not an option"},
-                                                                    {"w4a16,group=16", "32, 64 or 128"},
-                                                                    {"w4a16,tensor,channel", "twice"},
-                                                                    {"w4a16,block", "need fp8 weights"},
-                                                                    {"w4a16,channel,group-ids", "needs group scales"},
-                                                                    {"w4a16,outliers", "needs quantised activations"},
-                                                                    {"w8a8-int8,outliers=65", "from 1 to 64"},
-                                                                    {"w8a8-int8,group=64", "no group scales"},
-                                                                    {"w8a8-int8,zero-points", "no zero points"},
-                                                                    {"w4a8-fp8,zero-points", "no zero points"},
-                                                                    {"w4a8-int8,channel", "only group scales"}};
-  for (const auto& [text, reason] : refused) CHECK_THROWS_WITH(Quant::parse(text, DType::bf16), contains(reason));
-  CHECK_THROWS_WITH(Quant::parse("w8a8-fp8", DType::fp32), contains("not fp32"));
-}
-
 TEST_CASE("activations are rounded for each token, and the largest outlier columns are left out") {
   const auto codes_of = [](const QuantisedActivations& x) { return to_floats(x.codes, numbers::int8); };
   const auto quant = [](const char* text) { return Quant::parse(text, DType::bf16); };

@@ -1,9 +1,9 @@
-// The table of number formats, and their codecs.
+// The table of number formats, their codecs, and the quants that are made of them.
 #include <cmath>
 #include <limits>
 
 #include "formats/numbers/codecs.hpp"
-#include "formats/numbers/number_format.hpp"
+#include "formats/numbers/quant.hpp"
 #include "tests/support/catch.hpp"
 
 using namespace nmgen;
@@ -86,4 +86,22 @@ TEST_CASE("every format of up to 8 bits keeps each of its numbers in a row of an
 
 TEST_CASE("codes that share a byte lie lowest first, and zeros fill the last") {
   CHECK((from_floats(Floats{1, -2, -8}, numbers::int4) == std::vector{std::byte{0xe1}, std::byte{0x08}}));
+}
+
+TEST_CASE("impossible quants are refused with the reason") {
+  const std::vector<std::pair<const char*, const char*>> refused = {{"", "not a quant"},
+                                                                    {"none,tensor", "no options"},
+                                                                    {"w4a16,", "not an option"},
+                                                                    {"w4a16,group=16", "32, 64 or 128"},
+                                                                    {"w4a16,tensor,channel", "twice"},
+                                                                    {"w4a16,block", "need fp8 weights"},
+                                                                    {"w4a16,channel,group-ids", "needs group scales"},
+                                                                    {"w4a16,outliers", "needs quantised activations"},
+                                                                    {"w8a8-int8,outliers=65", "from 1 to 64"},
+                                                                    {"w8a8-int8,group=64", "no group scales"},
+                                                                    {"w8a8-int8,zero-points", "no zero points"},
+                                                                    {"w4a8-fp8,zero-points", "no zero points"},
+                                                                    {"w4a8-int8,channel", "only group scales"}};
+  for (const auto& [text, reason] : refused) CHECK_THROWS_WITH(Quant::parse(text, DType::bf16), contains(reason));
+  CHECK_THROWS_WITH(Quant::parse("w8a8-fp8", DType::fp32), contains("not fp32"));
 }

@@ -1,11 +1,9 @@
-// Which layers run as one kernel, and the weight that they then share.
+// Which layers run as one kernel.
+#include "models/layers/fusion.hpp"
+
 #include <fmt/core.h>
 
 #include "formats/weight/linear_spec.hpp"
-#include "formats/weight/packing.hpp"
-#include "formats/weight/slicing.hpp"
-#include "models/layers/fusion.hpp"
-#include "reference/random_weight.hpp"
 #include "tests/support/catch.hpp"
 
 using namespace nmgen;
@@ -53,26 +51,8 @@ TEST_CASE("a gate is applied in the kernel only if that has its activation, and 
   CHECK(gate(info_of(64, "2:4", "w8a16-int8,tensor"), "silu") == "h.up_proj 64 none");
 }
 
-TEST_CASE("a stack holds the rows of its weights, and gives each back") {
-  const auto [pattern, quant] = GENERATE(table<std::string, std::string>(
-      {{"2:4", "none"}, {"8:32/32x1", "none"}, {"2:4", "w4a16,group=32,zero-points"}, {"dense", "w8a8-fp8,block"}}));
-  const std::vector weights = {random_weight(info_of(256, pattern, quant), 1),
-                               random_weight(info_of(100, pattern, quant), 2)};
-  const PackedWeight whole = stack_weights(weights).value_or(PackedWeight{});
-  std::vector<std::byte> rows = unpack_weight(weights[0]);
-  const std::vector<std::byte> last_rows = unpack_weight(weights[1]);
-  rows.insert(rows.end(), last_rows.begin(), last_rows.end());
-  CHECK(unpack_weight(whole) == rows);
-  CHECK(unpack_weight(unstack_weight(whole, 256, 100)) == last_rows);
-  CHECK_THROWS_WITH(unstack_weight(whole, 256, 101), contains("356 rows"));
-}
-
-TEST_CASE("weights do not stack if they differ in what all rows share") {
-  const auto stacks = [](const WeightInfo& first, const WeightInfo& second) {
-    return stack_weights(std::vector{random_weight(first, 1), random_weight(second, 2)}).has_value();
-  };
-  const WeightInfo grouped = info_of(64, "2:4", "w4a16,group=32,group-ids");
-  CHECK(!stacks(grouped, grouped));
-  CHECK(!stacks(info_of(64), info_of(64, "1:4")));
-  CHECK(!stacks(info_of(48, "8:32/32x1"), info_of(64, "8:32/32x1")));
+TEST_CASE("only a gate and an up projection that are alike share a permutation") {
+  const std::vector<ModelLayer> layers = {
+      {"a.up_proj", info_of(64)}, {"a.gate_proj", info_of(64)}, {"b.w1", info_of(64)}, {"b.w3", info_of(64, "1:4")}};
+  CHECK(permutation_sharers(layers) == std::vector<Lines>{{"a.gate_proj", "a.up_proj"}, {"b.w1"}, {"b.w3"}});
 }
