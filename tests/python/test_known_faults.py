@@ -81,7 +81,7 @@ OLD_DRIVER = {
 
 @pytest.mark.parametrize("command", ["tune", "bench"])
 def test_a_gpu_that_is_too_old_is_named_with_what_is_needed(command: str, tmp_path: Path) -> None:
-    names = re.findall(r'EntryPoint<"(\w+)"', (Path(__file__).parents[2] / "runtime" / "driver.hpp").read_text())
+    names = re.findall(r'EntryPoint<"(\w+)"', (Path(__file__).parents[2] / "runtime/cuda/driver.hpp").read_text())
     source = "".join(f"int {name}{OLD_DRIVER.get(name, '() { return 0; }')}\n" for name in names)
     compiler = ["c++", "-shared", "-fPIC", "-x", "c", "-", "-o", str(tmp_path / "libcuda.so.1")]
     subprocess.run(compiler, input=source, text=True, check=True)
