@@ -23,8 +23,8 @@ bool matches(const fs::path& name, std::initializer_list<const char*> globs) {
 /// Those of transformers, sentence-transformers and PEFT.
 bool is_config_file(const fs::path& name) {
   return matches(name, {"config.json", "generation_config.json", "*tokenizer_config.json", "*processor_config.json",
-                        "adapter_config.json", "modules.json", "router_config.json", "sentence_*_config.json",
-                        "config_sentence_transformers.json"});
+                        "adapter_config.json", "modules.json", "router_config.json", "speaker_embeddings_path.json",
+                        "sentence_*_config.json", "config_sentence_transformers.json"});
 }
 
 bool is_tokenizer_file(const fs::path& name) {
@@ -32,7 +32,7 @@ bool is_tokenizer_file(const fs::path& name) {
                         "*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes", "dict.txt", "*.jinja"}) ||
          matches(name,
                  {"added_tokens.json", "special_tokens_map.json", "normalizer.json", "byte_maps.json", "emoji.json",
-                  "word_shape.json", "word_pronunciation.json", "tekken.json", "chat_template.json"});
+                  "word_shape.json", "word_pronunciation.json", "tekken.json", "chat_template.json", "alphabet.json"});
 }
 
 bool is_code_file(const fs::path& name) {
@@ -89,9 +89,16 @@ class Mentions {
     const bool is_card = name.extension() == ".md";
     if ((!is_code && !is_card && !is_config_file(name)) || fs::file_size(file) > max_json_bytes) return;
     const MappedFile text(file);
-    std::string_view previous;
+    const bool is_settings = matches(name, {"config.json", "generation_config.json", "adapter_config.json"});
+    std::string_view previous, key;
     for (const std::string_view word : words_of(text.text())) {
-      (is_card ? shown_ : used_).emplace(word);
+      if (std::string_view(word.end(), text.text().end()).starts_with("\":")) key = word;
+      if (is_settings) {
+        settings_.emplace(word, key);
+      } else {
+        (is_card ? shown_ : used_).emplace(word);
+      }
+      if (is_code) in_code_.emplace(word.substr(word.rfind('.') + 1));  // As in `config.glyph_file`.
       if (name == "modules.json" || name == "router_config.json") listed_.emplace(word);
       if (is_code && is_one_of(previous, {"from", "import"}) && word.starts_with('.')) add_modules(word);
       if (is_code && previous == "." && word == "import") continue;  // As in `from . import layers`.
@@ -105,25 +112,34 @@ class Mentions {
     // Code may open these too, but they are its user's.
     if (matches(name, {"*secret*", "*credential*", "*token.*", "*key.*", "*.key", "*.pem", "*.env"})) return false;
     if (name.extension() == ".py") return modules_.contains(name.stem());
-    if (used_.contains(name)) return name.has_extension();  // A name with none is just a word.
+    if (is_used(name)) return name.has_extension();  // A name with none is just a word.
     return shown_.contains(name) && matches(name, {"*.md", "*.pdf", "*.png", "*.jp*g", "*.svg", "*.gif", "*.webp"});
   }
 
   bool names_folder(const fs::path& name) const {
-    return used_.contains(name) || shown_.contains(name) || modules_.contains(name);
+    return is_used(name) || shown_.contains(name) || modules_.contains(name);
   }
 
   bool lists_module(const fs::path& name) const { return listed_.contains(name); }
 
  private:
+  /// Training scripts leave their arguments in a config, such as `train_file`. Only what code looks up is the model's.
+  bool is_used(const std::string& name) const {
+    const auto [first, last] = settings_.equal_range(name);
+    return used_.contains(name) ||
+           std::any_of(first, last, [&](const auto& setting) { return in_code_.contains(setting.second); });
+  }
+
   void add_modules(std::string_view dotted) {
     for (const std::string_view part : name_parts(dotted)) modules_.emplace(part);
   }
 
-  std::set<std::string> used_;     ///< By configs and code.
-  std::set<std::string> listed_;   ///< By sentence-transformers' lists of modules.
-  std::set<std::string> shown_;    ///< By model cards.
-  std::set<std::string> modules_;  ///< Of Python.
+  std::multimap<std::string, std::string> settings_;  ///< Each word of the model's configs, with its key.
+  std::set<std::string> in_code_;                     ///< Names and attributes.
+  std::set<std::string> used_;                        ///< By code, and the configs of tokenizers and processors.
+  std::set<std::string> listed_;                      ///< By sentence-transformers' lists of modules.
+  std::set<std::string> shown_;                       ///< By model cards.
+  std::set<std::string> modules_;                     ///< Of Python.
 };
 
 class FolderSorter {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "compress/pruning.hpp"
+#include "formats/weight/check.hpp"
 #include "formats/weight/linear_spec.hpp"
 #include "formats/weight/sparsity.hpp"
 #include "support/errors.hpp"
@@ -83,7 +84,7 @@ TEST_CASE("weights of any size, pattern and dtype pack and unpack bit for bit") 
   const WeightInfo info = info_of(37, k, pattern, GENERATE(DType::fp32, DType::fp16, DType::bf16));
   CAPTURE(pattern, k);
   const PackedWeight weight = random_weight(info, 5);
-  check_positions(weight, "w");
+  check_weight(weight, "w");
   const std::vector<std::byte> dense = unpack_weight(weight);
   for (const PackedWeight& again : {pack_weight(dense, info, "w"), pack_rows({{dense}, info, "w"}, largest_blocks)}) {
     CHECK(std::ranges::equal(again.values.bytes, weight.values.bytes));
@@ -94,7 +95,7 @@ TEST_CASE("weights of any size, pattern and dtype pack and unpack bit for bit") 
 TEST_CASE("groups with few non-zeros, empty rows and negative zeros pack, and come back as +0") {
   const WeightInfo info = info_of(2, 5, "2:4", DType::bf16);
   const PackedWeight weight = packed({-0.0F, -0.0F, -0.0F, 7, 8, 0, -0.0F, 0, 0, 0}, info);
-  check_positions(weight, "w");
+  check_weight(weight, "w");
   CHECK(copy_of(weight.values.bytes) == from_floats(Floats{0, 7, 8, 0, 0, 0, 0, 0}, info.dtype));
   CHECK(unpack_weight(weight) == from_floats(Floats{0, 0, 0, 7, 8, 0, 0, 0, 0, 0}, info.dtype));
 }
@@ -109,7 +110,7 @@ TEST_CASE("a weight that breaks its pattern is refused with its row and columns"
 TEST_CASE("damaged positions are found") {
   const auto check = [](const WeightInfo& info, int positions) {
     const auto ones = from_floats(Floats(info.values_per_row(), 1), info.dtype);
-    check_positions({info, SharedBytes::own(ones), SharedBytes::own({static_cast<std::byte>(positions)})}, "w");
+    check_weight({info, SharedBytes::own(ones), SharedBytes::own({static_cast<std::byte>(positions)})}, "w");
   };
   CHECK_NOTHROW(check(info_of(1, 8, "2:4"), 0x44));
   CHECK_THROWS_WITH(check(info_of(1, 8, "2:4"), 0x54), contains("row 0, group 1"));  // Repeated.

@@ -92,6 +92,14 @@ TEST_CASE_METHOD(ModelFolder, "a model's own files go, and those that they name,
   CHECK(fs::exists(source / "plain/adapter_model.safetensors"));
 }
 
+TEST_CASE_METHOD(ModelFolder, "a file that the config names goes only if the model's code looks that setting up") {
+  put({"data/patients.csv", "results.json", "tables/glyphs.npy"});
+  put_file(source / "config.json", R"({"model_type": "own", "auto_map": {"AutoModel": "network.Own"},
+    "train_file": "data/patients.csv", "logs": ["results.json"], "glyph_file": "tables/glyphs.npy"})");
+  put_file(source / "network.py", "glyphs = load(self.config.glyph_file)");
+  CHECK(left_out() == Names{"data", "results.json"});
+}
+
 TEST_CASE_METHOD(ModelFolder, "a link is followed within the folder, or to the blobs of the Hub's cache") {
   const auto link = [&](const std::string& name, const fs::path& target) {
     put_file(target, "{}");

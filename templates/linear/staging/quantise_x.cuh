@@ -1,4 +1,4 @@
-// Turns x into 8-bit codes and a scale for each token, with the arithmetic of formats/activation_quant.hpp.
+// Turns x into 8-bit codes and a scale for each token, with the arithmetic of compress/activations.hpp.
 //
 // A block owns one token, and a thread every few pieces of it, which stay in registers from the search for the largest
 // value until they are rounded. Only a row too long for that is taken in rounds, and read twice.
