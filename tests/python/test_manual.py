@@ -17,9 +17,9 @@ from support import pruned_linear, run_command, sparse_names, tiny_model
 from test_whole_models import MINILM
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The commands of the one have placeholders, and the other is about the tests themselves.
-FOR_USERS = [page for page in PAGES if page.stem not in ("benchmarks", "emulator")]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The commands of the first have placeholders, and the others are about the tests themselves.
+FOR_USERS = [page for page in PAGES if page.stem not in ("benchmarks", "emulator", "CONTRIBUTING")]
 
 
 def blocks(language):
