@@ -22,7 +22,8 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
-include(cmake/precompiled_headers.cmake)
+include(cmake/compile_time.cmake)
+nmgen_add_headers(nmgen_headers)
 
 # Makes the library nmgen_<folder> of every source file below the calling folder.
 function(nmgen_add_folder folder)
@@ -32,6 +33,7 @@ function(nmgen_add_folder folder)
   target_compile_features(nmgen_${folder} PUBLIC cxx_std_20)
   target_link_libraries(nmgen_${folder} PUBLIC fmt::fmt ${ARGN})
   target_precompile_headers(nmgen_${folder} REUSE_FROM nmgen_headers)
+  nmgen_compile_by_folder(nmgen_${folder})
 endfunction()
 
 # At -O2, GCC vectorises no loop of unknown length. These files are made of loops over every weight.

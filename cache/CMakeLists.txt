@@ -1,3 +1,4 @@
+nmgen_optimise_lightly()
 nmgen_add_folder(cache nmgen_support SQLite::SQLite3 PkgConfig::xxhash)
 
 set(embed_script ${PROJECT_SOURCE_DIR}/cmake/embed_shipped.cmake)

@@ -1,3 +1,4 @@
+nmgen_optimise_lightly()
 nmgen_add_folder(generator nmgen_compress nmgen_layouts PkgConfig::xxhash ${CMAKE_DL_LIBS})
 
 set(templates_folder ${PROJECT_SOURCE_DIR}/templates)

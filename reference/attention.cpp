@@ -21,7 +21,7 @@ double rounding_slack(double probability, double reciprocal, DType dtype) {
 }
 
 /// For a sum in fp32, relative to the sum of its terms' magnitudes. Roundings add up like a random walk.
-double summation_slack(int64_t terms) { return 0x1p-24 * (16 + std::sqrt(terms)); }
+double slack_of_sums(int64_t terms) { return 0x1p-24 * (16 + std::sqrt(terms)); }
 
 void check_size(std::string_view name, std::span<const float> operand, int64_t count, int64_t length) {
   if (std::ssize(operand) != count * length) fail("{} has {} values, not {}x{}", name, operand.size(), count, length);
@@ -58,7 +58,7 @@ class WeightedSum {
   /// Starts a sum of that many terms.
   void restart(int64_t terms) {
     std::ranges::fill(sums_, Estimate{});
-    relative_slack_ = summation_slack(terms);
+    relative_slack_ = slack_of_sums(terms);
   }
 
   void add(Estimate weight, HeadVector vector) {
@@ -123,7 +123,7 @@ class AttentionTerms {
       sum += left.at(i) * right.at(i);
       magnitude += left.magnitude(i) * right.magnitude(i);
     }
-    return {sum, summation_slack(inputs_.head_dim) * magnitude};
+    return {sum, slack_of_sums(inputs_.head_dim) * magnitude};
   }
 
   /// `edges` are all those of `row`. Reuses the memory of `result`.
@@ -131,7 +131,7 @@ class AttentionTerms {
     constexpr double masked = -std::numeric_limits<double>::infinity();
     // Past this a score's error says nothing about its probability, and the slack only needs to stay finite.
     constexpr double widest_score_slack = 16;
-    const double step_slack = summation_slack(0);
+    const double step_slack = slack_of_sums(0);
 
     std::vector<Estimate>& terms = result.probabilities;  // First scores, then their exponentials.
     terms.clear();
@@ -158,7 +158,7 @@ class AttentionTerms {
       sum.value += term.value;
       sum.slack += term.slack;
     }
-    const double shared_slack = sum.slack / sum.value + summation_slack(std::ssize(edges));
+    const double shared_slack = sum.slack / sum.value + slack_of_sums(std::ssize(edges));
     for (Estimate& term : terms) {
       term = {term.value / sum.value, (term.slack + (term.value + term.slack) * shared_slack) / sum.value};
     }

@@ -4,6 +4,7 @@ add_subdirectory(emulator)
 
 # Test bodies gain nothing from optimisation, and Catch2's macros are slow to optimise.
 add_compile_options(-O0)
+add_compile_definitions(CATCH_CONFIG_FAST_COMPILE)
 include_directories(${PROJECT_SOURCE_DIR})
 nmgen_add_headers(nmgen_test_headers <fstream> <tests/support/catch.hpp>)
 target_link_libraries(nmgen_test_headers PRIVATE Catch2::Catch2)
@@ -18,6 +19,7 @@ function(nmgen_add_tests folder)
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE nmgen_test_support ${ARGN})
   target_precompile_headers(test_${folder} REUSE_FROM nmgen_test_headers)
+  nmgen_compile_by_folder(test_${folder})
   add_test(NAME ${folder} COMMAND test_${folder})
   set_tests_properties(${folder} PROPERTIES SKIP_REGULAR_EXPRESSION "Skipped all [0-9]+ tests")
 endfunction()
@@ -39,13 +41,15 @@ target_sources(test_kernels PRIVATE kernels/kernel_case.cpp)
 add_dependencies(test_runtime nmgen)
 add_dependencies(test_tools nmgen example_linear)
 
+set_tests_properties(kernels PROPERTIES COST 2) # The longest starts first.
+
 if(NMGEN_PYTHON)
   set(package ${PROJECT_BINARY_DIR}/package)
   add_test(NAME python_package COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component python
     --prefix ${package})
   add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(python_package PROPERTIES FIXTURES_SETUP package)
-  set_tests_properties(python PROPERTIES FIXTURES_REQUIRED package ENVIRONMENT PYTHONPATH=${package})
+  set_tests_properties(python PROPERTIES FIXTURES_REQUIRED package ENVIRONMENT PYTHONPATH=${package} COST 1)
 endif()
 
 # Where NVIDIA's headers exist, tests check our declarations against them.

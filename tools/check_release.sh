@@ -15,6 +15,9 @@ unset PYTHONPATH VIRTUAL_ENV LD_LIBRARY_PATH
 export NMGEN_DB=tuning.db
 
 python3 -m venv environment
+# PyTorch and its CUDA libraries are gigabytes, so they are linked to those that the tests use. pip finds the rest.
+cp -rs "$checkout"/.venv/lib/python3*/site-packages/{torch,torch-*,torchgen,functorch,triton*,nvidia*} \
+  environment/lib/python3*/site-packages
 pip() { environment/bin/pip --quiet --disable-pip-version-check "$@"; }
 
 main_job() {

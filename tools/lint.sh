@@ -5,8 +5,11 @@ cd "$(dirname "$0")/.."
 source tools/packages.sh
 
 tools/setup.sh --python
-install_packages git:git clang-format:clang-format clang-tidy:clang-tidy
-cmake --preset python >/dev/null # For compile_commands.json.
+install_packages git:git clang-format:clang-format clang-tidy-22:clang-tidy-22
+cmake --preset lint >/dev/null
+
+echo "includes"
+tools/check_includes.py
 
 echo "clang-format"
 git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format --dry-run --Werror
@@ -17,6 +20,6 @@ git ls-files -z '*.py' '*.pyi' | xargs -0 .venv/bin/ruff check
 git ls-files -z '*.py' '*.pyi' | xargs -0 .venv/bin/ruff format --check
 .venv/bin/mypy python/nmgen python/_nmgen_command
 
-# Without carets, clang does not count aloud the warnings that were suppressed in system headers.
+# Before version 22, it spends most of its time checking system headers.
 echo "clang-tidy"
-git ls-files -z '*.cpp' | xargs -0 -n 1 -P 2 clang-tidy -p build --quiet --extra-arg=-fno-caret-diagnostics
+git ls-files -z '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy-22 -p build-lint --quiet

@@ -4,13 +4,18 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tools/setup.sh --python
-tools/format_libraries.sh
+# pip uses one core, so the C++ is built meanwhile.
+tools/setup.sh
+(tools/setup.sh --python && tools/format_libraries.sh) &
+installer=$!
+cmake --preset default
+cmake --build --preset default
+wait "$installer"
 cmake --preset python
 cmake --build --preset default
 
 status=0
-ctest --test-dir build --output-on-failure "$@" || status=$?
+ctest --test-dir build --output-on-failure --parallel "$(nproc)" "$@" || status=$?
 
 # ctest shows nothing of a program that passes, not even the tests that it skipped.
 grep --no-filename --no-messages -e '^Skipping ' -e '^SKIPPED ' build/Testing/Temporary/LastTest.log || true

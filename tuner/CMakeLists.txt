@@ -1,1 +1,2 @@
+nmgen_optimise_lightly()
 nmgen_add_folder(tuner nmgen_runtime nmgen_reference)

@@ -158,6 +158,7 @@ std::vector<Race> races_in(const Database& database, const Target& target) {
 /// As a logarithm. Of candidates that the model cannot tell apart, it is given the slowest.
 double regret(const CostModel& model, const Race& race) {
   std::vector<std::pair<double, double>> predicted_and_negated;
+  predicted_and_negated.reserve(race.candidates.size());
   for (size_t i = 0; const Candidate& candidate : race.candidates) {
     predicted_and_negated.emplace_back(model.microseconds(candidate), -race.microseconds[i++]);
   }

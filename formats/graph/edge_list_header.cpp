@@ -8,7 +8,6 @@ namespace nmgen {
 namespace {
 
 constexpr size_t max_title_lines = 20;
-constexpr size_t none = std::string_view::npos;
 const Words prose_words = {"and", "are", "as", "by", "each", "for", "from", "is", "of", "the", "then", "to", "with"};
 
 bool is_prose_word(std::string_view word) { return is_one_of(lower_case(word), prose_words); }
@@ -17,7 +16,7 @@ bool holds_id(const Cells& cells, int column) { return column < std::ssize(cells
 
 bool could_be_faulty_id(std::string_view field) {
   const size_t start = field.find_first_not_of("+-.([");
-  return (start != none && std::isdigit(static_cast<unsigned char>(field[start])) != 0) ||
+  return (start != field.npos && std::isdigit(static_cast<unsigned char>(field[start])) != 0) ||
          is_one_of(lower_case(field), {"na", "n/a", "#n/a", "nan", "inf", "null", "none"});
 }
 
@@ -73,8 +72,8 @@ class Heading {
   bool could_name_other_columns(char edge_separator) const {
     if (size() != edge_.size() || size() <= 2) return false;
     const auto is_name = [](std::string_view cell) {
-      return split_fields(cell, blanks).size() <= 2 && cell.find_first_of(":=") == none && !could_be_faulty_id(cell) &&
-             !is_prose_word(cell);
+      return split_fields(cell, blanks).size() <= 2 && cell.find_first_of(":=") == cell.npos &&
+             !could_be_faulty_id(cell) && !is_prose_word(cell);
     };
     if (!std::ranges::all_of(cells_, is_name)) return false;
     return (separator_ != blanks && separator_ == edge_separator) || names_[0].is_attribute() ||

@@ -1,5 +1,4 @@
 // The lines of a text file, and the cells of a line in a table of numbers, however it was saved.
-struct gzFile_s;
 #pragma once
 
 #include <filesystem>
@@ -10,6 +9,8 @@ struct gzFile_s;
 
 #include "support/errors.hpp"
 #include "support/parallel.hpp"
+
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's.
 
 namespace nmgen {
 

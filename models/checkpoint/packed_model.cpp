@@ -231,6 +231,7 @@ PackedReader::PackedReader(Checkpoint checkpoint) : checkpoint_(std::move(checkp
 
 std::vector<std::string> PackedReader::layer_names() const {
   std::vector<std::string> names;
+  names.reserve(records_.size());
   for (const auto& [name, layer] : records_) names.push_back(name);
   std::ranges::sort(names, natural_less);
   return names;

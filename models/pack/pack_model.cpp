@@ -154,6 +154,7 @@ WriteSummary write_unpacked(const PackedReader& source, const fs::path& output, 
   for (const PackedShard& shard : source.shards()) {
     source.verify(shard);
     std::vector<OutputPiece> pieces;
+    pieces.reserve(shard.header.layers.size() + shard.ordinary.size());
     for (const LayerRecord& record : shard.header.layers) pieces.push_back(unpacked_piece(source, record));
     for (const Tensor* tensor : shard.ordinary) {
       pieces.push_back({{*tensor}, [tensor](const SafetensorsWriter& writer) { writer.copy(*tensor); }});

@@ -17,6 +17,7 @@ add_library(nmgen_emulator STATIC ${sources} host_headers.cpp)
 target_include_directories(nmgen_emulator PRIVATE ${PROJECT_SOURCE_DIR}/templates)
 target_link_libraries(nmgen_emulator PUBLIC nmgen_generator PRIVATE Boost::context Threads::Threads)
 target_precompile_headers(nmgen_emulator REUSE_FROM nmgen_headers)
+nmgen_compile_by_folder(nmgen_emulator)
 
 # Only kernels call the instructions, so the linker would neither keep nor export them.
 target_link_options(nmgen_emulator INTERFACE

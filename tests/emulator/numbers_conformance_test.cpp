@@ -12,7 +12,7 @@ namespace nmgen::emulator {
 namespace {
 
 constexpr int threads = 256;
-constexpr int count = 8192;
+constexpr int samples = 8192;
 
 /// `expression` makes a word of `word`, or of `x`, which is the same as a float.
 TinyKernel map_words(const std::string& expression, const Words& input) {
@@ -27,8 +27,8 @@ TinyKernel map_words(const std::string& expression, const Words& input) {
 
 /// Random floats of every size, of which many lie half way between two 16-bit numbers.
 Words floats_to_round() {
-  Words words = random_words(count);
-  for (int i = 0; i + 1 < count; i += 4) {
+  Words words = random_words(samples);
+  for (int i = 0; i + 1 < samples; i += 4) {
     words[i] = (words[i] & ~0xffffU) | 0x8000;
     words[i + 1] = (words[i + 1] & ~0x1fffU) | 0x1000;
   }
@@ -47,7 +47,7 @@ template <class Element>
 void check_rounding(const std::string& type) {
   const TinyKernel tiny = map_words("round_to_pair<" + type + ">(x, as_float(in[i ^ 1]))", floats_to_round());
   const auto rounded = [&](int i) { return gpu_bits<Element>(Fp32::to_float(tiny.input[i])); };
-  check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
+  check_conformance(tiny, Needs::sm80, tabulate(samples, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
 }
 
 void check_finite_rounding() {
@@ -55,15 +55,15 @@ void check_finite_rounding() {
   const auto rounded = [&](int i) {
     return gpu_bits<Bf16>(std::clamp(Fp32::to_float(tiny.input[i]), -0x1.fep127F, 0x1.fep127F));
   };
-  check_conformance(tiny, Needs::sm80, tabulate(count, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
+  check_conformance(tiny, Needs::sm80, tabulate(samples, [&](int i) { return rounded(i) | rounded(i ^ 1) << 16; }));
 }
 
 template <class Element>
 void check_pair_arithmetic(const std::string& type) {
   CAPTURE(type);
   // Half of the pairs have neighbours of like size, so that differences cancel and tie.
-  Words words = random_words(count);
-  for (int i = 0; i < count; i += 4) words[i + 1] = words[i] ^ (words[i + 1] & 0x87ff87ff);
+  Words words = random_words(samples);
+  for (int i = 0; i < samples; i += 4) words[i + 1] = words[i] ^ (words[i + 1] & 0x87ff87ff);
   std::ranges::copy(std::array{0x80000000U, 0x00000000U, 0x80008000U, 0x00018000U}, words.begin());
   const auto check = [&](const std::string& expression, float (*exact)(float, float)) {
     CAPTURE(expression);
@@ -71,7 +71,7 @@ void check_pair_arithmetic(const std::string& type) {
       return gpu_bits<Element>(exact(Element::to_float(words[i] >> shift), Element::to_float(words[i ^ 1] >> shift)));
     };
     check_conformance(map_words(fmt::format(fmt::runtime(expression), type), words), Needs::sm80,
-                      tabulate(count, [&](int i) { return half(i, 0) | half(i, 16) << 16; }));
+                      tabulate(samples, [&](int i) { return half(i, 0) | half(i, 16) << 16; }));
   };
   check("subtract_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a - b; });
   check("multiply_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a * b; });
@@ -81,11 +81,11 @@ void check_pair_arithmetic(const std::string& type) {
 
 /// Both devices must come within `ulps(x)` of `exact(x)`, for x from -`limit` to `limit`.
 void check_approximation(const std::string& expression, float limit, double (*exact)(double), double (*ulps)(double)) {
-  const auto argument = [&](int i) { return limit * (static_cast<float>(2 * i + 1) / count - 1); };
+  const auto argument = [&](int i) { return limit * (static_cast<float>(2 * i + 1) / samples - 1); };
   const TinyKernel tiny =
-      map_words("as_bits(" + expression + ")", tabulate(count, [&](int i) { return Fp32::from_float(argument(i)); }));
+      map_words("as_bits(" + expression + ")", tabulate(samples, [&](int i) { return Fp32::from_float(argument(i)); }));
   const auto check = [&](const char* device, const Words& output) {
-    check_each(count, [&](int i) -> std::optional<std::string> {
+    check_each(samples, [&](int i) -> std::optional<std::string> {
       const double x = argument(i);
       const float result = Fp32::to_float(output[i]);
       if (std::abs(result - exact(x)) <= ulps(x) * std::ldexp(1.0, std::ilogb(exact(x)) - 23)) return std::nullopt;
@@ -137,8 +137,8 @@ TEST_CASE("fp8 is rounded to nearest, with ties to even, and saturates", "[gpu]"
 
 TEST_CASE("integers are rounded to nearest, with ties to even, and saturate", "[gpu]") {
   Words words = floats_to_round();
-  for (int i = 0; i < 2048; ++i) words[count - 1 - i] = Fp32::from_float(static_cast<float>(i - 1024) / 4);
-  check_conformance(map_words("round_to_int(x)", words), Needs::sm80, tabulate(count, [&](int i) {
+  for (int i = 0; i < 2048; ++i) words[samples - 1 - i] = Fp32::from_float(static_cast<float>(i - 1024) / 4);
+  check_conformance(map_words("round_to_int(x)", words), Needs::sm80, tabulate(samples, [&](int i) {
                       const double x = Fp32::to_float(words[i]);
                       return std::isnan(x) ? 0 : static_cast<int>(std::lrint(std::clamp<double>(x, INT_MIN, INT_MAX)));
                     }));
@@ -147,11 +147,11 @@ TEST_CASE("integers are rounded to nearest, with ties to even, and saturate", "[
 TEST_CASE("exact_divide rounds once, and magnitude drops the sign", "[gpu]") {
   Words words = floats_to_round();
   const auto x = [&](int i) { return Fp32::to_float(words[i]); };
-  for (int i = 0; i < count; ++i) words[i] = std::isfinite(x(i)) && x(i) != 0 ? words[i] : Fp32::from_float(127);
+  for (int i = 0; i < samples; ++i) words[i] = std::isfinite(x(i)) && x(i) != 0 ? words[i] : Fp32::from_float(127);
   check_conformance(map_words("as_bits(exact_divide(x, as_float(in[i ^ 1])))", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return Fp32::from_float(x(i) / x(i ^ 1)); }));
+                    tabulate(samples, [&](int i) { return Fp32::from_float(x(i) / x(i ^ 1)); }));
   check_conformance(map_words("as_bits(magnitude(x))", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return words[i] & 0x7fffffff; }));
+                    tabulate(samples, [&](int i) { return words[i] & 0x7fffffff; }));
 }
 
 TEST_CASE("each step of arithmetic on pairs is rounded on its own", "[gpu]") {
@@ -160,19 +160,19 @@ TEST_CASE("each step of arithmetic on pairs is rounded on its own", "[gpu]") {
 }
 
 TEST_CASE("halves, bytes and bits are moved", "[gpu]") {
-  const Words words = random_words(count);
+  const Words words = random_words(samples);
   check_conformance(map_words("both_halves(word, i % 2)", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return (words[i] >> i % 2 * 16 & 0xffff) * 0x10001; }));
+                    tabulate(samples, [&](int i) { return (words[i] >> i % 2 * 16 & 0xffff) * 0x10001; }));
   check_conformance(map_words("and_xor(word, in[i ^ 1], in[i ^ 2])", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return (words[i] & words[i ^ 1]) ^ words[i ^ 2]; }));
+                    tabulate(samples, [&](int i) { return (words[i] & words[i ^ 1]) ^ words[i ^ 2]; }));
   check_conformance(map_words("shift_down(u64{in[i ^ 1]} << 32 | word, i % 100 - 20)", words), Needs::sm80,
-                    tabulate(count, [&](int i) {
+                    tabulate(samples, [&](int i) {
                       const int shift = i % 100 - 20;
                       const uint64_t bits = uint64_t{words[i ^ 1]} << 32 | words[i];
                       return shift < 0 || shift > 63 ? 0U : static_cast<uint32_t>(bits >> shift);
                     }));
   check_conformance(map_words("permute_bytes(word, in[i ^ 1], in[i ^ 2])", words), Needs::sm80,
-                    tabulate(count, [&](int i) {
+                    tabulate(samples, [&](int i) {
                       const auto bytes = std::bit_cast<std::array<int8_t, 8>>(std::array{words[i], words[i ^ 1]});
                       std::array<int8_t, 4> picked{};
                       for (int place = 0; place < 4; ++place) {
@@ -184,12 +184,12 @@ TEST_CASE("halves, bytes and bits are moved", "[gpu]") {
 }
 
 TEST_CASE("bits are found and counted", "[gpu]") {
-  Words words = random_words(count);
-  for (int i = 0; i < count; ++i) words[i] = static_cast<uint32_t>(uint64_t{words[i]} >> i % 33);
+  Words words = random_words(samples);
+  for (int i = 0; i < samples; ++i) words[i] = static_cast<uint32_t>(uint64_t{words[i]} >> i % 33);
   check_conformance(map_words("highest_bit(word)", words), Needs::sm80,
-                    tabulate(count, [&](int i) { return 31 - std::countl_zero(words[i]); }));
+                    tabulate(samples, [&](int i) { return 31 - std::countl_zero(words[i]); }));
   check_conformance(map_words("count_bits(u64{word} << 32 | i)", words), Needs::sm80,
-                    tabulate(count, [&](uint32_t i) { return std::popcount(words[i]) + std::popcount(i); }));
+                    tabulate(samples, [&](uint32_t i) { return std::popcount(words[i]) + std::popcount(i); }));
 }
 
 // CUDA's bounds are from the correctly rounded result, which is itself half a unit from the exact one.
@@ -203,12 +203,12 @@ TEST_CASE("fast functions stay within their documented error", "[gpu]") {
 TEST_CASE("an activation is within a few roundings of x, whatever its size, and passes a NaN on", "[gpu]") {
   const Activation activation = GENERATE(Activation::relu, Activation::gelu, Activation::gelu_tanh, Activation::silu);
   CAPTURE(name_of(activation));
-  Words input = random_words(count);
-  for (int i = 0; i < count; i += 2) input[i] = Fp32::from_float(20.0F * static_cast<float>(i) / count - 10);
+  Words input = random_words(samples);
+  for (int i = 0; i < samples; i += 2) input[i] = Fp32::from_float(20.0F * static_cast<float>(i) / samples - 10);
   std::ranges::transform(std::array{INFINITY, NAN}, input.begin(), Fp32::from_float);
   const TinyKernel tiny = map_words(fmt::format("as_bits(activations::{}(x))", name_of(activation)), input);
   const auto check = [&](const char* device, const Words& output) {
-    check_each(count, [&](int i) -> std::optional<std::string> {
+    check_each(samples, [&](int i) -> std::optional<std::string> {
       const double x = Fp32::to_float(input[i]), exact = activate(activation, x), result = Fp32::to_float(output[i]);
       const bool is_close = std::abs(result - exact) <= 4e-7 * std::abs(x) + 1e-44;
       if (std::isnan(x) ? std::isnan(result) : std::isinf(x) ? result == exact : is_close) return std::nullopt;

@@ -145,7 +145,7 @@ TEST_CASE("a header decides the columns, commented or not, among any others") {
       {"target\t\tsource", "1\t\t3\n12\t0\n"},
   }));
   for (const std::string start : {"", "# ", "#", "% My graph\n% ", "My graph\n\n# "}) {
-    const std::string contents = start + header + "\n" + (start == "# " ? "# ----\n" : "") + rows;
+    const std::string contents = fmt::format("{}{}\n{}{}", start, header, start == "# " ? "# ----\n" : "", rows);
     CAPTURE(contents);
     CHECK(graph_of(contents) == HostGraph{13, 13, {3, 0}, {1, 12}});
   }

@@ -11,7 +11,6 @@ using namespace nmgen;
 namespace {
 
 using Floats = std::vector<float>;
-constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 
 float rounded(float value, DType dtype) { return to_floats(from_floats({&value, 1}, dtype), dtype)[0]; }
 
@@ -36,7 +35,7 @@ TEST_CASE("16-bit values convert exactly, and floats round to the nearest even o
   CHECK(values[1] == (dtype == DType::fp16 ? 0x1p-24F : 0x1p-133F));
   CHECK(values.back() == (dtype == DType::fp16 ? 65504.0F : 0x1.fep127F));
   CHECK(std::isinf(rounded(std::numeric_limits<float>::max(), dtype)));
-  CHECK(std::isnan(rounded(not_a_number, dtype)));
+  CHECK(std::isnan(rounded(NAN, dtype)));
 }
 
 TEST_CASE("fp8 converts exactly, rounds to the nearest even value, and saturates") {

@@ -20,7 +20,6 @@ using namespace nmgen;
 namespace {
 
 using Floats = std::vector<float>;
-constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 
 WeightInfo info_of(int64_t n, int64_t k, std::string_view pattern, DType dtype = DType::fp32) {
   return {n, k, dtype, Pattern::parse(pattern)};
@@ -123,7 +122,7 @@ TEST_CASE("damaged positions are found") {
 TEST_CASE("pruning keeps the largest magnitudes and the first of equals, and refuses NaN") {
   CHECK(pruned({1, -5, 3, 2, 4, 4, -4, 4, 9}, info_of(1, 9, "2:4")) == Floats{0, -5, 3, 0, 4, 4, 0, 0, 9});
   CHECK(pruned({9, 0, 3, -3, /**/ 0, 1, 3, 3}, info_of(2, 4, "1:2/2x2")) == Floats{0, 0, 3, -3, 0, 0, 3, 3});
-  CHECK_THROWS_WITH(pruned({1, 2, 3, not_a_number}, info_of(2, 2, "1:2")), contains("row 1, column 1 is NaN"));
+  CHECK_THROWS_WITH(pruned({1, 2, 3, NAN}, info_of(2, 2, "1:2")), contains("row 1, column 1 is NaN"));
 }
 
 TEST_CASE("random weights follow their seed, have unit gain, and use every position alike") {

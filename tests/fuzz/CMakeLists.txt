@@ -13,6 +13,8 @@ find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+include(${root}/cmake/compile_time.cmake)
+
 add_compile_options(-gline-tables-only -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all
   -fsanitize-coverage-ignorelist=${PROJECT_SOURCE_DIR}/ignored.txt)
 # These two make coverage depend on addresses, which differ from run to run.
@@ -26,11 +28,9 @@ add_library(formats STATIC ${sources})
 target_include_directories(formats PUBLIC ${root} ${root}/include)
 target_link_libraries(formats PUBLIC Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB
   PkgConfig::xxhash)
-target_precompile_headers(formats PRIVATE <algorithm> <filesystem> <functional> <span> <fmt/ranges.h>
-  <nlohmann/json.hpp>)
+nmgen_compile_by_folder(formats)
 
 foreach(target IN ITEMS graph config safetensors model)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE formats)
-  target_precompile_headers(fuzz_${target} REUSE_FROM formats)
 endforeach()

@@ -21,10 +21,10 @@
 namespace nmgen {
 namespace {
 
-constexpr DType dtype = DType::bf16;
+constexpr DType layer_dtype = DType::bf16;
 
 WeightInfo info_of(int64_t n, int64_t k, std::string_view quant, bool permuted = false) {
-  return {n, k, dtype, {2, 4}, Quant::parse(quant, dtype), permuted};
+  return {n, k, layer_dtype, {2, 4}, Quant::parse(quant, layer_dtype), permuted};
 }
 
 /// One call of a layer, with its operands on the device.
@@ -86,7 +86,7 @@ std::vector<float> awkward_tokens(int64_t k) {
     x[2 * k + column] = (column == 0 ? 127 : static_cast<float>(column % 250) - 124.5F) / 32;
     if (column % 3 == 2) x[3 * k + column] = column % 100 == 98 ? -90 : 50;
   }
-  return to_floats(from_floats(x, dtype), dtype);
+  return to_floats(from_floats(x, layer_dtype), layer_dtype);
 }
 
 /// Rows that are aligned or not, permuted or not, of less than a warp's pieces, and too long for a block's registers.
@@ -133,7 +133,7 @@ void check_non_finite_tokens(Device& device) {
   x[k + 3] = -std::numeric_limits<float>::infinity();
   x[2 * k + 100] = std::numeric_limits<float>::quiet_NaN();
   for (const char* quant : {"w8a8-int8", "w8a8-int8,static", "w8a8-int8,outliers=4", "w8a8-fp8"}) {
-    if (!can_run(device.target(), Quant::parse(quant, dtype))) continue;
+    if (!can_run(device.target(), Quant::parse(quant, layer_dtype))) continue;
     INFO(quant);
     const std::vector<float> y = LayerCall(device, random_weight(info_of(n, k, quant), 1), x).run();
     std::vector<int> nans(4);
@@ -172,12 +172,12 @@ TEST_CASE("outliers rescue a layer that plain int8 ruins") {
   constexpr int k = 256;
   std::vector<float> x = random_floats(8 * k, 1);
   for (size_t first = 0; first < x.size(); first += k) x[first + 7] = x[first + 130] = 900;
-  x = to_floats(from_floats(x, dtype), dtype);
+  x = to_floats(from_floats(x, layer_dtype), layer_dtype);
 
   // The same weights meet exact x in the reference. Only the rows that are pruned in those columns count: in the others
   // the outliers' own products would hide what became of the rest.
   PackedWeight weight = random_weight(info_of(n, k, "w8a8-int8"), 1);
-  const std::vector<float> dense = to_floats(unpack_weight(weight), dtype);
+  const std::vector<float> dense = to_floats(unpack_weight(weight), layer_dtype);
   weight.info = info_of(n, k, "w8a16-int8");
   const std::vector<double> exact = linear_reference(weight, {.x = x}).values;
   emulator::EmulatedDevice device;

@@ -69,7 +69,6 @@ struct Columns {
   }
 
   Table empty_table() const {
-    constexpr auto right = Table::Align::right;
     std::vector<Table::Column> columns = {{"layer"}};
     for (const char* title : {"m", "nmgen", "serial", "floor", "of floor"}) columns.push_back({title, right});
     if (quantises_x) columns.push_back({"whole call", right});

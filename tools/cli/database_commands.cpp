@@ -82,7 +82,7 @@ void run_database_list(const DatabaseListOptions& options) {
   const auto winners = never_used ? std::vector<Trial>() : winners_in(Database(path, Database::Access::read));
 
   Json list = Json::array();
-  Table table({{"GPU"}, {"problem"}, {"µs", Table::Align::right}, {"family"}, {"tiling"}});
+  Table table({{"GPU"}, {"problem"}, {"µs", right}, {"family"}, {"tiling"}});
   for (const Trial& trial : winners) {
     table.add_row({trial.gpu, trial.problem, fmt::format("{:.2f}", trial.microseconds), trial.family, trial.tiling});
     list.push_back({{"gpu", trial.gpu},

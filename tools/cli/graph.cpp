@@ -23,7 +23,6 @@ struct PassRow {
 };
 
 std::string text_of(const Device& device, const HostGraph& graph, std::span<const PassRow> rows) {
-  constexpr auto right = Table::Align::right;
   Table table({{"attention"}, {"nmgen", right}, {"serial", right}, {"error", right}, {"plan"}});
   for (const auto& [problem, measured] : rows) {
     table.add_row({attention_text(*problem), fmt::format("{:.1f}", measured.nmgen),

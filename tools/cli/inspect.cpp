@@ -54,8 +54,6 @@ std::vector<SpeedUps> expected_speed_ups(std::span<const LayerKind> layers) {
   return speed_ups;
 }
 
-constexpr auto right = Table::Align::right;
-
 std::string gain_text(const WeightInfo& info, const SpeedUps& speed_ups) {
   if (stays_as_it_is(info)) return "gains nothing: too few zeros";
   if (!gains_from_packing(info)) return "gains nothing: under 15% smaller";

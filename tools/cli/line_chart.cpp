@@ -9,7 +9,7 @@ namespace nmgen {
 namespace {
 
 constexpr double width = 480, height = 220;
-constexpr double left = 48, right = width - 20, top = 12, bottom = height - 40;
+constexpr double plot_left = 48, plot_right = width - 20, top = 12, bottom = height - 40;
 
 /// 1, 2 or 5 times a power of ten, which cuts `range` into at most six parts.
 double tick_step(double range) {
@@ -33,7 +33,7 @@ struct Axes {
     steps = static_cast<int>(std::ceil(largest / step));
   }
 
-  double x(double m) const { return left + (right - left) * std::log2(m) / doublings; }
+  double x(double m) const { return plot_left + (plot_right - plot_left) * std::log2(m) / doublings; }
   double y(double value) const { return bottom - (bottom - top) * value / (step * steps); }
 
   int doublings = 1;
@@ -42,7 +42,7 @@ struct Axes {
 };
 
 std::string rule(std::string_view style, double y) {
-  return fmt::format(R"(<path class="{}" d="M{},{:.1f}H{}"/>)", style, left, y, right);
+  return fmt::format(R"(<path class="{}" d="M{},{:.1f}H{}"/>)", style, plot_left, y, plot_right);
 }
 
 std::string label(std::string_view anchor, double x, double y, std::string_view text) {
@@ -53,13 +53,13 @@ std::string grid(const LineChart& chart, const Axes& axes) {
   std::string svg;
   for (int i = 0; i <= axes.steps; ++i) {
     const double y = axes.y(i * axes.step);
-    svg += rule("grid", y) + label("end", left - 8, y + 4, fmt::format("{:g}{}", i * axes.step, chart.unit));
+    svg += rule("grid", y) + label("end", plot_left - 8, y + 4, fmt::format("{:g}{}", i * axes.step, chart.unit));
   }
   for (int i = 0; i <= axes.doublings; i += 1 + axes.doublings / 8) {
     svg += label("middle", axes.x(std::exp2(i)), bottom + 16, fmt::format("{:.0f}", std::exp2(i)));
   }
   return svg + rule("reference", axes.y(chart.reference)) +
-         label("middle", (left + right) / 2, height - 4, "rows of x");
+         label("middle", (plot_left + plot_right) / 2, height - 4, "rows of x");
 }
 
 std::string drawn(const LineChart::Line& line, std::string_view unit, const Axes& axes) {

@@ -67,7 +67,7 @@ void print_summary(std::string_view action, const std::filesystem::path& output,
 std::string percent(double fraction) { return fmt::format("{:.2f}%", 100 * fraction); }
 
 void print_pruned(const std::vector<LayerReport>& layers) {
-  Table table({{"pruned"}, {"weights removed", Table::Align::right}, {"error", Table::Align::right}});
+  Table table({{"pruned"}, {"weights removed", right}, {"error", right}});
   const auto add_row = [&](const std::string& name, const PruneLoss& loss) {
     table.add_row({name, percent(loss.share_removed()), percent(loss.relative())});
   };
@@ -96,7 +96,7 @@ void print_large_pruning(const std::vector<LayerReport>& layers) {
 }
 
 void print_losses(const std::vector<LayerReport>& layers) {
-  Table table({{"quantised"}, {"loss", Table::Align::right}});
+  Table table({{"quantised"}, {"loss", right}});
   for (const LayerReport& layer : layers) {
     if (layer.quantising) table.add_row({layer.name, percent(layer.quantising->relative())});
   }
@@ -105,7 +105,7 @@ void print_losses(const std::vector<LayerReport>& layers) {
 }
 
 void print_kept(const std::vector<LayerReport>& layers) {
-  Table table({{"magnitude kept"}, {"unpermuted", Table::Align::right}, {"permuted", Table::Align::right}});
+  Table table({{"magnitude kept"}, {"unpermuted", right}, {"permuted", right}});
   for (const LayerReport& layer : layers) {
     if (const auto& kept = layer.permuting)
       table.add_row({layer.name, percent(kept->unpermuted), percent(kept->permuted)});

@@ -68,9 +68,9 @@ struct Layer {
   std::map<int64_t, std::vector<Trial>> podiums;  ///< By bucket, which is zero for attention.
 };
 
-class Layers {
+class ReportedLayers {
  public:
-  explicit Layers(const Contents& contents) {
+  explicit ReportedLayers(const Contents& contents) {
     for (const Timing& timing : contents.timings) {  // The newest comes last.
       if (timing.m < 1 || timing.nmgen <= 0) continue;
       Layer& layer = *place_of(timing.gpu, timing.problem).first;
@@ -158,7 +158,7 @@ std::string section_of(const Layer& layer) {
 
 void run_report(const ReportOptions& options) {
   const std::filesystem::path path = required_database_path(options.database);
-  const Layers layers(Database(path, Database::Access::read).contents());
+  const ReportedLayers layers(Database(path, Database::Access::read).contents());
   if (layers.by_heading.empty()) fail("{} has nothing to report: run `nmgen tune` or `nmgen bench`", path.string());
 
   refuse_to_replace_results(options.output);

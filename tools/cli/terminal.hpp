@@ -52,6 +52,8 @@ class Table {
   std::vector<std::vector<std::string>> rows_;
 };
 
+inline constexpr Table::Align right = Table::Align::right;
+
 /// The file appears whole or not at all, and never in place of `input`.
 inline void write_text(const std::filesystem::path& path, std::string_view text, const std::filesystem::path& input) {
   const StagedOutput output(path, StagedOutput::Kind::file, {&input, 1});

@@ -29,7 +29,7 @@ std::string work_through(std::span<const Job> jobs, Search& search) {
   const auto winners = search.tune_all(jobs, [&](size_t index) {
     bar.update("tuning", static_cast<int64_t>(index), std::ssize(jobs), jobs[index].label);
   });
-  Table table({{"problem"}, {"µs", Table::Align::right}, {"family"}, {"tiling"}});
+  Table table({{"problem"}, {"µs", right}, {"family"}, {"tiling"}});
   for (size_t i = 0; const std::optional<Trial>& winner : winners) {
     const std::string& label = jobs[i++].label;
     if (winner) table.add_row({label, fmt::format("{:.2f}", winner->microseconds), winner->family, winner->tiling});
