@@ -5,8 +5,9 @@ cd "$(dirname "$0")/.."
 source tools/packages.sh
 
 tools/setup.sh --python
-install_packages git:git clang-format:clang-format clang-tidy-22:clang-tidy-22
+install_packages git:git clang-format:clang-format clang-22:clang++-22 clang-tidy-22:clang-tidy-22
 cmake --preset lint >/dev/null
+cmake --build build-lint --target nmgen_headers nmgen_test_headers >/dev/null
 
 echo "includes"
 tools/check_includes.py
