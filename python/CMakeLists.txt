@@ -16,6 +16,6 @@ target_link_options(nmgen_python PRIVATE LINKER:--exclude-libs,ALL)
 
 # These make the wheel, and also the folder that the tests import. A plain install leaves them out.
 set(in_package COMPONENT python EXCLUDE_FROM_ALL)
-install(DIRECTORY nmgen _nmgen_command DESTINATION . ${in_package} PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY nmgen _nmgen_command _nmgen_vllm DESTINATION . ${in_package} PATTERN __pycache__ EXCLUDE)
 install(TARGETS nmgen_python LIBRARY DESTINATION nmgen ${in_package})
 install(TARGETS nmgen RUNTIME DESTINATION _nmgen_command/bin ${in_package})

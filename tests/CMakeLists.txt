@@ -50,6 +50,11 @@ if(NMGEN_PYTHON)
   add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(python_package PROPERTIES FIXTURES_SETUP package)
   set_tests_properties(python PROPERTIES FIXTURES_REQUIRED package ENVIRONMENT PYTHONPATH=${package} COST 1)
+
+  set(vllm ${PROJECT_SOURCE_DIR}/.cache/vllm)
+  add_test(NAME vllm COMMAND ${Python_EXECUTABLE} -m pytest tests/vllm WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(vllm PROPERTIES FIXTURES_REQUIRED package COST 1
+    ENVIRONMENT PYTHONPATH=${package}:${vllm}/engine:${vllm}/server)
 endif()
 
 # Where NVIDIA's headers exist, tests check our declarations against them.

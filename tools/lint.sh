@@ -19,7 +19,7 @@ echo "ruff and mypy"
 install_wheels ruff==0.14.0 mypy==1.18.2
 git ls-files -z '*.py' '*.pyi' | xargs -0 .venv/bin/ruff check
 git ls-files -z '*.py' '*.pyi' | xargs -0 .venv/bin/ruff format --check
-.venv/bin/mypy python/nmgen python/_nmgen_command
+.venv/bin/mypy python/nmgen python/_nmgen_command python/_nmgen_vllm
 
 # Before version 22, it spends most of its time checking system headers.
 echo "clang-tidy"

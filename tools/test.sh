@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds everything and runs the tests. Arguments go to ctest: `tools/test.sh -R cache`.
-# pytest is its test `python`.
+# pytest is its tests `python` and `vllm`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # pip uses one core, so the C++ is built meanwhile.
 tools/setup.sh
-(tools/setup.sh --python && tools/format_libraries.sh) &
+(tools/setup.sh --python && tools/format_libraries.sh && tools/vllm_libraries.sh) &
 installer=$!
 cmake --preset default
 cmake --build --preset default

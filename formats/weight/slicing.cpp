@@ -75,15 +75,6 @@ PackedWeight plain_columns_of(const PackedWeight& weight, IndexRange columns) {
   return pack_weight(part, info, "the slice");
 }
 
-void give_each_row_its_scale(PackedWeight& weight) {
-  weight.info.quant.scales = ScaleShape::channel;
-  for (SharedBytes* part : {&weight.scales, &weight.zero_points}) {
-    std::vector<std::byte> bytes;
-    for (int64_t row = 0; row < weight.info.n; ++row) bytes.insert(bytes.end(), part->bytes.begin(), part->bytes.end());
-    *part = SharedBytes::own(std::move(bytes));
-  }
-}
-
 }  // namespace
 
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns) {
@@ -109,6 +100,29 @@ PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRang
     slice.write_rows(first, is_quantised ? quantised_columns_of(slab, columns) : plain_columns_of(slab, columns));
   });
   return slice.weight();
+}
+
+WeightShard covering_shard(const WeightInfo& info, IndexRange rows, IndexRange columns) {
+  if (info.permuted || info.quant.group_ids) {
+    const auto row_at = [&](int64_t column) { return rows.first + (rows.end - rows.first) * column / info.k; };
+    rows = {row_at(columns.first), row_at(columns.end)};
+    columns = {0, info.k};
+  }
+  const int64_t group = info.pattern.group * info.pattern.grain_columns;
+  return {{rows.first - rows.first % row_step(info), rows.end},
+          {columns.first - columns.first % column_step(info), std::min(round_up(columns.end, group), info.k)},
+          rows.first};
+}
+
+PackedWeight with_row_scales(PackedWeight weight) {
+  if (weight.info.quant.scales != ScaleShape::tensor) return weight;
+  weight.info.quant.scales = ScaleShape::channel;
+  for (SharedBytes* part : {&weight.scales, &weight.zero_points}) {
+    std::vector<std::byte> bytes;
+    for (int64_t row = 0; row < weight.info.n; ++row) bytes.insert(bytes.end(), part->bytes.begin(), part->bytes.end());
+    *part = SharedBytes::own(std::move(bytes));
+  }
+  return weight;
 }
 
 std::string stacking_obstacle(const PackedLayer& first, const PackedLayer& second, bool gated,
@@ -161,8 +175,8 @@ std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights)
 
 PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view gate, std::string_view up) {
   if (first.weight.info.quant.scales == ScaleShape::tensor && second.weight.info.quant.scales == ScaleShape::tensor) {
-    give_each_row_its_scale(first.weight);
-    give_each_row_its_scale(second.weight);
+    first.weight = with_row_scales(first.weight);
+    second.weight = with_row_scales(second.weight);
   }
   if (const std::string reason = stacking_obstacle(first, second, /*gated=*/true, gate, up); !reason.empty())
     fail("{}", reason);

@@ -16,6 +16,20 @@ struct IndexRange {
 /// pattern.
 PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRange columns);
 
+/// What one GPU holds of a weight, which `slice_weight` can take.
+struct WeightShard {
+  IndexRange rows;
+  IndexRange columns;
+  int64_t first_used_row = 0;  ///< Those before it are there only for their block.
+};
+
+/// The least that covers these rows and columns. Further columns must meet zeros. A weight with a permutation or group
+/// ids cannot give some of its columns, so it gives the same share of its rows, which need the whole of x.
+WeightShard covering_shard(const WeightInfo& info, IndexRange rows, IndexRange columns);
+
+/// A scale for the whole tensor becomes one for each row, so that the weight can be stacked with others.
+PackedWeight with_row_scales(PackedWeight weight);
+
 /// Why the rows of `second` cannot follow those of `first` in one weight, or nothing. What all rows share, such as a
 /// permutation, must be the same in both, and `gated` asks for the same n and bias too. The layers may lack their
 /// bytes.

@@ -100,7 +100,7 @@ WriteSummary CheckpointWriter::commit(std::optional<DType> dtype) try {
   if (!source_.index_path().empty()) write_index();
   for (const fs::path& file : companions_.kept) {
     if (file == "config.json") {
-      copy_config(source_.path() / file, place_for(file), dtype);
+      copy_config(source_.path() / file, place_for(file), dtype, form_.is_packed);
     } else {
       fs::copy_file(source_.path() / file, place_for(file));
     }

@@ -2,6 +2,7 @@
 
 #include "formats/numbers/number_format.hpp"
 #include "support/errors.hpp"
+#include "support/files.hpp"
 #include "support/json.hpp"
 #include "support/text.hpp"
 
@@ -81,16 +82,32 @@ ConfigTexts config_texts(const std::filesystem::path& path) {
   return texts;
 }
 
-void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype) {
-  const Json original = read_json_object(from);
+AttentionSizes config_attention_sizes(const std::filesystem::path& path) {
+  const Json whole = read_json_object(path);
+  const Json& config = field(whole, "text_config").is_object() ? field(whole, "text_config") : whole;
+  const auto size = [&](const char* key) {
+    return field(config, key).is_number() ? count_field(config, key, INT32_MAX, path.string()) : 0;
+  };
+  return {size("hidden_size"), size("num_attention_heads"), size("num_key_value_heads")};
+}
+
+void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype,
+                 bool is_packed) {
+  Json original = read_json_object(from);
+  // It comes and goes as text, so that the rest of the file can keep its bytes.
+  const std::string mark =
+      fmt::format("\n  \"quantization_config\": {{\"quant_method\": \"{}\"}}", packed_quant_method);
+  std::string text(MappedFile(from).text());
+  if (const size_t place = text.find('{') + 1; text.compare(place, mark.size(), mark) == 0) {
+    text.erase(place, mark.size() + (text[place + mark.size()] == ',' ? 1 : 0));
+    original.erase("quantization_config");
+  }
   Json config = original;
   if (dtype && !config.contains("dtype")) config["torch_dtype"] = nullptr;
   update_config(config, dtype);
-  if (config == original) {
-    std::filesystem::copy_file(from, to);
-  } else {
-    write_json(to, config);
-  }
+  if (config != original) text = config.dump(2) + '\n';
+  if (is_packed) text.insert(text.find('{') + 1, config.empty() ? mark : mark + ',');
+  write_file(to, text);
 }
 
 }  // namespace nmgen

@@ -17,6 +17,9 @@ inline constexpr std::array quant_config_keys = {"quantization_config", "compres
 inline constexpr std::array quant_config_files = {"quantize_config.json", "quant_config.json", "hf_quant_config.json",
                                                   "quantization_config.json"};
 
+/// The `quant_method` of a packed model, by which vLLM chooses the plug-in.
+inline constexpr std::string_view packed_quant_method = "nmgen";
+
 /// The settings of a config that are text, such as `model_type` and `hidden_act`.
 using ConfigTexts = std::map<std::string, std::string>;
 
@@ -35,8 +38,18 @@ std::multimap<std::string, std::string> config_model_types(const std::filesystem
 /// With those of any `text_config`.
 ConfigTexts config_texts(const std::filesystem::path& path);
 
+/// Of the language model. Each is zero where the config does not say.
+struct AttentionSizes {
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t key_value_heads = 0;
+};
+
+AttentionSizes config_attention_sizes(const std::filesystem::path& path);
+
 /// Copies the config for a model whose weights are no longer quantised or compressed as it says, and which has `dtype`
-/// if one is given. A config that needs no change keeps its bytes.
-void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype);
+/// if one is given. That of a packed model names nmgen instead. One that needs no other change keeps its other bytes.
+void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype,
+                 bool is_packed);
 
 }  // namespace nmgen

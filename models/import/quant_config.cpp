@@ -306,6 +306,7 @@ std::string method_of(const Json& json) {
 
 Description read_method(const Json& json) {
   const std::string method = method_of(json);
+  if (method == packed_quant_method) return {};  // Each packed layer has its own record.
   if (method == "gptq") return read_gptq_config(json);
   if (method == "awq") return read_awq_config(json);
   if (method == "fp8") return read_fp8_config(json);

@@ -20,6 +20,8 @@ struct ModelChoice {
   std::optional<std::string> quant;  ///< As text, since what it means depends on each layer's dtype.
   std::optional<bool> fuse = false;  ///< As `fuse_layers` takes it.
   bool permuted = false;             ///< Every layer is, whatever the model says.
+  int gpus = 0;       ///< Unless it is zero, the layers are taken as vLLM runs them on this many tensor-parallel GPUs.
+  bool lora = false;  ///< An adapter adds to each product, so no kernel applies an activation.
 
   /// A layer's own weight, with what was chosen in its place. Throws, naming the layer, if its dtype has no such quant.
   WeightInfo applied_to(const WeightInfo& own, std::string_view layer) const;

@@ -5,6 +5,7 @@
 #include "models/import/quant_config.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/names.hpp"
+#include "models/layers/tensor_parallel.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"
 
@@ -28,14 +29,35 @@ std::string kind_key(const ModelLayer& layer) {
                      info.pattern.text(), info.quant.text(info.dtype), info.permuted, layer.sources.size());
 }
 
-/// `config` is empty where the model has none.
+/// A part that several GPUs have is listed once. `config` is empty where the model has none.
+std::vector<ModelLayer> as_they_run(const std::vector<ModelLayer>& layers, const ModelChoice& choice,
+                                    const std::filesystem::path& config) {
+  const ConfigTexts texts = config.empty() || choice.fuse == false ? ConfigTexts{} : config_texts(config);
+  if (choice.gpus == 0) return fuse_layers(layers, texts, choice.fuse);
+
+  const AttentionSizes attention = config.empty() ? AttentionSizes{} : config_attention_sizes(config);
+  std::vector<ModelLayer> all;
+  std::set<std::tuple<std::string, int64_t, int64_t>> listed;
+  for (int rank = 0; rank < choice.gpus; ++rank) {
+    std::vector<ModelLayer> parts;
+    for (const ModelLayer& layer : layers) {
+      if (stays_as_it_is(layer.info) && !choice.pattern) continue;
+      std::ranges::move(parts_on_gpu(layer, attention, rank, choice.gpus), std::back_inserter(parts));
+    }
+    for (ModelLayer& part : fuse_layers(parts, texts, choice.fuse.value_or(true))) {
+      if (choice.lora || !part.epilogue.gated) part.epilogue = {};
+      if (listed.emplace(part.name, part.info.n, part.info.k).second) all.push_back(std::move(part));
+    }
+  }
+  return all.empty() ? layers : all;
+}
+
 std::vector<LayerKind> group_by_kind(std::vector<ModelLayer> layers, const ModelChoice& choice,
                                      const std::filesystem::path& config) {
   for (ModelLayer& layer : layers) layer.info.permuted |= choice.permuted;
-  const ConfigTexts texts = config.empty() || choice.fuse == false ? ConfigTexts{} : config_texts(config);
   std::vector<LayerKind> kinds;
   std::map<std::string, size_t> index_of;
-  for (const ModelLayer& layer : fuse_layers(layers, texts, choice.fuse)) {
+  for (const ModelLayer& layer : as_they_run(layers, choice, config)) {
     const auto [entry, is_new] = index_of.emplace(kind_key(layer), kinds.size());
     if (is_new) kinds.push_back({.name = layer.name, .info = layer.info, .epilogue = layer.epilogue});
     LayerKind& kind = kinds[entry->second];
@@ -118,23 +140,6 @@ ModelSurvey survey_checkpoint(const ModelChoice& choice, const Progress& progres
   return survey_of(select_layers(model, choice, progress), choice, checkpoint.config_path());
 }
 
-/// Why `size` cannot be cut into parts of whole `step`s, or nothing if it can.
-std::string obstacle(int64_t size, std::string_view what, int gpus, int64_t step) {
-  if (size % (gpus * step) == 0) return {};
-  return fmt::format("its {} {} do not make {} equal parts{}", size, what, gpus,
-                     step > 1 ? fmt::format(" that are multiples of {}", step) : "");
-}
-
-std::string obstacle_in_outputs(const WeightInfo& info, int gpus) {
-  return obstacle(info.n, "outputs", gpus, row_step(info));
-}
-
-std::string obstacle_in_inputs(const WeightInfo& info, int gpus) {
-  if (info.permuted) return "its inputs are permuted";
-  if (info.quant.group_ids) return "group-ids scatter its groups over its inputs";
-  return obstacle(info.k, "inputs", gpus, column_step(info));
-}
-
 }  // namespace
 
 ModelSurvey survey_of(const LayerSelection& selection, const ModelChoice& choice, const std::filesystem::path& config) {
@@ -173,26 +178,6 @@ std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& p
         choice.path.string());
   }
   return layers;
-}
-
-std::vector<LayerKind> tensor_parallel_parts(const std::vector<LayerKind>& layers, int gpus) {
-  if (gpus == 1) return layers;
-  std::vector<LayerKind> parts;
-  for (const LayerKind& layer : layers) {
-    const size_t before = parts.size();
-    std::string reason;
-    const auto split = [&](int64_t WeightInfo::*size, std::string found) {
-      if (found.empty()) parts.emplace_back(layer).info.*size /= gpus;
-      reason = std::move(found);
-    };
-    if (!ends_block(layer.name)) split(&WeightInfo::n, obstacle_in_outputs(layer.info, gpus));
-    if (!begins_block(layer.name)) split(&WeightInfo::k, obstacle_in_inputs(layer.info, gpus));
-    if (parts.size() == before) {
-      fail("--tp {} cannot split {}, since {}; leave it out with --skip, and name its part with --shape", gpus,
-           layer.name, reason);
-    }
-  }
-  return parts;
 }
 
 }  // namespace nmgen

@@ -43,8 +43,4 @@ ModelSurvey survey_model(const ModelChoice& choice, const Progress& progress = {
 ModelSurvey survey_of(const LayerSelection& selection, const ModelChoice& choice = {},
                       const std::filesystem::path& config = {});
 
-/// What one of `gpus` holds of each layer, split as in Megatron-LM: those that end a block by their inputs, and those
-/// that begin one by their outputs. A layer whose name says neither is split each way that it can be.
-std::vector<LayerKind> tensor_parallel_parts(const std::vector<LayerKind>& layers, int gpus);
-
 }  // namespace nmgen

@@ -13,8 +13,10 @@ namespace {
 /// A LinearOp, on the GPU that each call names.
 class Kernels {
  public:
-  Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32)
-      : op_({info, parse_activation(activation), gated, fp32_products(exact_fp32, fast_fp32)}) {}
+  Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32,
+          bool constant_weights)
+      : op_({info, parse_activation(activation), gated, fp32_products(exact_fp32, fast_fp32)}),
+        constant_weights_(constant_weights) {}
 
   size_t workspace_bytes(int64_t m) const { return op_.workspace_bytes(m); }
 
@@ -28,7 +30,8 @@ class Kernels {
                                   .workspace = pointer(workspace),
                                   .workspace_bytes = workspace != 0 ? workspace_bytes(m) : 0,
                                   .stream = pointer(stream),
-                                  .x_scales = pointer<const float>(x_scales)});
+                                  .x_scales = pointer<const float>(x_scales),
+                                  .constant_weights = constant_weights_});
   }
 
   void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense) {
@@ -45,13 +48,14 @@ class Kernels {
 
  private:
   LinearOp op_;
+  bool constant_weights_;
 };
 
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<const WeightInfo&, std::string_view, bool, bool, bool>())
+      .def(nb::init<const WeightInfo&, std::string_view, bool, bool, bool, bool>())
       .def("workspace_bytes", &Kernels::workspace_bytes)
       .def("run", &Kernels::run, WithoutGil())
       .def("expand", &Kernels::expand, WithoutGil())

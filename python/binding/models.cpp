@@ -104,6 +104,7 @@ void bind_models(nb::module_& module) {
   module.def("read_records", read_records, WithoutGil());
   module.def("packed_metadata", packed_metadata);
   module.def("write_folder", write_folder);
+  module.attr("PACKED_QUANT_METHOD") = packed_quant_method;
   module.attr("PACKED_FILE_PREFIX") = std::string(packed_file_prefix);
 }
 

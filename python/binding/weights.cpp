@@ -167,6 +167,13 @@ PackedWeight sliced(const PackedWeight& weight, Pair rows, Pair columns) {
   return slice_weight(weight, {rows.first, rows.second}, {columns.first, columns.second});
 }
 
+/// Its rows, its columns, and the first row that is used.
+auto shard_of(const WeightInfo& info, Pair rows, Pair columns) {
+  const WeightShard shard = covering_shard(info, {rows.first, rows.second}, {columns.first, columns.second});
+  return std::tuple(Pair(shard.rows.first, shard.rows.end), Pair(shard.columns.first, shard.columns.end),
+                    shard.first_used_row);
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& module) {
@@ -198,6 +205,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("always_stages_x", always_stages_x)
       .def_prop_ro("outliers", [](Info info) { return info.quant.outliers; })
       .def_prop_ro("parts", describe_parts)
+      .def("covering_shard", shard_of)
       .def_prop_ro("layout_bytes", [](Info info) { return Layout::of({info})->bytes(); });
 
   nb::class_<PackedWeight>(module, "PackedWeight")
@@ -214,6 +222,7 @@ void bind_weights(nb::module_& module) {
       .def("decoded", decoded, WithoutGil())
       .def("rounded_input", rounded_input, WithoutGil())
       .def("converted", converted, WithoutGil())
+      .def("with_row_scales", with_row_scales)
       .def("sliced", sliced, WithoutGil())
       .def("unstacked", unstack_weight, WithoutGil());
 

@@ -70,7 +70,7 @@ TEST_CASE_METHOD(ListedModel, "GPTQ's version is stated once, or else shown by s
   const std::string version_2 = R"("quantization_config": {"bits": 4, "checkpoint_format": "gptq_v2"})";
   const std::string nested = R"(config.json {"thinker": {"llms": [{)" + version_2 + "}]}}";
   CHECK(first_values(gptq_tensors + nested, 1) == Floats{-1});
-  CHECK_THAT(file_contents(packed / "config.json"), !contains("quantization"));
+  CHECK_THAT(file_contents(packed / "config.json"), !contains("gptq") && contains(R"("quant_method": "nmgen")"));
   CHECK_THROWS_WITH(pack(gptq_layer + nested),
                     contains("thinker.llms.0.quantization_config and") && contains("disagree"));
 }

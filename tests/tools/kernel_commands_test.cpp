@@ -85,7 +85,7 @@ TEST_CASE_METHOD(Commands,
   CHECK_THAT(emit("*.o_proj", "4").out, contains("linear n=256 k=64 "));
   CHECK_THAT(emit("*.down_proj", "2").out, contains("linear n=256 k=512 "));
   CHECK_THAT(emit("*.down_proj", "3").err, contains("mlp.down_proj, since its 1024 inputs do not make 3 equal parts"));
-  CHECK_THAT(emit("*.o_proj", "128").err, contains("multiples of 4"));
+  CHECK_THAT(emit("*.o_proj", "128").out, contains("linear n=256 k=4 "));  // Each holds a whole group of 2:4.
 
   // A shape has no name to go by.
   const auto emit_shape = [](const std::string& shape) {
@@ -95,12 +95,31 @@ TEST_CASE_METHOD(Commands,
   CHECK_THAT(emit_shape("64x96").out, contains("linear n=64 k=32 "));
 }
 
+TEST_CASE_METHOD(Commands, "--tp fuses as vLLM does, with copies of the key and value heads") {
+  put_file(folder / "config.json", R"({"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024,
+      "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 2, "dtype": "bfloat16"})");
+  const auto emit = [&](std::vector<std::string> options) {
+    options.insert(options.begin(), {"emit", folder / "config.json", "--batch=1", "--gpu=H100"});
+    return output_of(options);
+  };
+  CHECK_THAT(emit({"--only=*.[qkv]_proj", "--tp=2"}), contains("linear n=192 k=256 "));
+  CHECK_THAT(emit({"--only=*.[qkv]_proj", "--tp=8"}), contains("linear n=96 k=256 "));
+  CHECK_THAT(emit({"--only=*.[qkv]_proj", "--tp=1", "--quant=w8a8-fp8,tensor"}), contains("linear n=384 k=256 "));
+  const auto shape = [](const char* size, const char* option) {
+    return output_of({"emit", "--batch=1", "--gpu=H100", "--shape", size, option});
+  };
+  CHECK_THAT(emit({"--only=*.gate_proj", "--only=*.up_proj", "--tp=4"}), contains("n=512 k=256 ") && contains("silu"));
+  CHECK(emit({"--only=*.gate_proj", "--only=*.up_proj", "--tp=4", "--lora"}) == shape("512x256", "--activation=none"));
+  CHECK(emit({"--only=*.gate_proj", "--only=*.up_proj", "--tp=4", "--no-fuse"}) ==
+        shape("256x256", "--activation=none"));
+}
+
 TEST_CASE_METHOD(Commands, "--tp splits only the outputs of a layer whose groups are scattered") {
   const auto emit = [](const std::string& shape) {
     return run_nmgen({"emit", "--shape", shape, "--quant=w4a16,group-ids", "--tp=2", "--batch=1", "--gpu=H100"});
   };
   CHECK_THAT(emit("64x512").out, contains("linear n=32 k=512 "));
-  CHECK_THAT(emit("63x512").err, contains("group-ids scatter its groups"));
+  CHECK_THAT(emit("63x511").err, contains("do not make 2 equal parts"));
 }
 
 TEST_CASE_METHOD(Commands, "a gate and its up projection are one problem, unless fusing is turned off") {

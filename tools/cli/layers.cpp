@@ -171,11 +171,8 @@ std::vector<int> ProblemOptions::buckets() const {
 }
 
 std::vector<LayerKind> ProblemOptions::distinct_layers() const {
-  ModelChoice choice = model;
-  if (tensor_parallel > 1) choice.fuse = model.fuse.value_or(false);  // The slices of a layer run alone.
-  const std::vector<LayerKind> whole = layers_under_each(choice, patterns);
   std::vector<LayerKind> distinct;
-  for (LayerKind& kind : tensor_parallel_parts(whole, tensor_parallel)) {
+  for (LayerKind& kind : layers_under_each(model, patterns)) {
     if (kind.epilogue == Epilogue{}) kind.epilogue = epilogue;
     with_context(kind.name, [&] {  // Refuses a bad one before any work is done.
       if (kind.info.permuted) require_permutable(kind.info.quant);

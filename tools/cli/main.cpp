@@ -162,10 +162,11 @@ void add_problems(CLI::App& command, ProblemOptions& options, const std::string&
           "--fast-fp32", [&] { options.fp32 = Fp32Products::fast; },
           "fp32 layers may use three bf16 products, for an error of 1e-5")
       ->excludes("--exact-fp32");
-  command
-      .add_option("--tp", options.tensor_parallel, "Take the part of each layer that one of N tensor-parallel GPUs has")
+  command.add_option("--tp", options.model.gpus, "Take the layers as vLLM runs them on N tensor-parallel GPUs")
       ->type_name("N")
       ->check(CLI::Range(1, 1 << 10).description(""));
+  command.add_flag("--lora", options.model.lora, "vLLM serves LoRA adapters, so the activation runs apart")
+      ->needs("--tp");
   add_database(command, options.database);
 }
 

@@ -30,7 +30,6 @@ struct ProblemOptions {
   std::vector<int64_t> batches;   ///< Empty for the command's default.
   Epilogue epilogue;              ///< Of the layers to which the model gives none.
   Fp32Products fp32 = Fp32Products::accurate;
-  int tensor_parallel = 1;  ///< The GPUs that each layer is split over.
   GraphChoice graph;
   std::filesystem::path database;
 

@@ -32,9 +32,12 @@ class Kind:
         self.permuted = "permuted" in flags
         self.exact_fp32 = "exact_fp32" in flags
         self.gated = "gated" in flags  # The layout interleaves the rows of a gate with those of its up projection.
+        self.constant = "constant" in flags  # Nothing on the stream writes the weight, so a kernel may read it early.
         self.info = WeightInfo(int(n), int(k), dtype, pattern, quant, self.permuted)
         self._may_split = dtype == "fp32" and quant == "none" and not self.exact_fp32
-        self._kernels = [Kernels(self.info, activation, self.gated, self.exact_fp32, fast) for fast in (False, True)]
+        self._kernels = [
+            Kernels(self.info, activation, self.gated, self.exact_fp32, fast, self.constant) for fast in (False, True)
+        ]
         self.n = self.info.n
         self.k = self.info.k
         self.outputs = self.n // 2 if self.gated else self.n
@@ -62,15 +65,15 @@ class Kind:
         return self._kernels[self.is_fast_fp32]
 
     @staticmethod
-    def of(info: WeightInfo, activation: str, exact_fp32: bool, gated: bool = False) -> "Kind":
+    def of(info: WeightInfo, activation: str, exact_fp32: bool, gated: bool = False, constant: bool = False) -> "Kind":
         if activation not in ACTIVATIONS:
             raise Error(f"the activation {activation!r} is not one of {', '.join(ACTIVATIONS)}")
-        flags = " permuted" * info.permuted + " exact_fp32" * exact_fp32 + " gated" * gated
+        flags = " permuted" * info.permuted + " exact_fp32" * exact_fp32 + " gated" * gated + " constant" * constant
         return kind_named(f"{info.n} {info.k} {info.dtype} {info.pattern} {info.quant} {activation}{flags}")
 
     def holding(self, info: WeightInfo) -> "Kind":
         """The kind of the same layer with another weight."""
-        return Kind.of(info, self.activation, self.exact_fp32, self.gated)
+        return Kind.of(info, self.activation, self.exact_fp32, self.gated, self.constant)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return kind_named, (self.key,)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core import PACKED_FILE_PREFIX, Error, LayerRecord, packed_metadata, write_folder
+from .._core import PACKED_FILE_PREFIX, PACKED_QUANT_METHOD, Error, LayerRecord, packed_metadata, write_folder
 from .._linear import dense_layers, state_dicts
 from .._linear.layer import SparseLinear, sparse_layers
 from .._linear.packed_module import STORE_HOOKS
@@ -141,6 +141,7 @@ def _save_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
+    config.quantization_config = {"quant_method": PACKED_QUANT_METHOD}
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

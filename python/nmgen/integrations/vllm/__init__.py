@@ -1,0 +1,1 @@
+"""The plug-in for vLLM, whose entry point is the package _nmgen_vllm."""

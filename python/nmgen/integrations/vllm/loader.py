@@ -1,0 +1,153 @@
+"""Loads a model for vLLM from any checkpoint that nmgen reads, and prepares its kernels."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from torch import Tensor, nn
+from vllm.model_executor import model_loader
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error
+from ..._library import Plan, dtype_name
+from ..._models.checkpoints import open_checkpoint
+from ..._models.conversion import config_texts
+from .linear import NmgenLinearMethod
+from .products import Gating
+from .tracing import CopyRecorder, Source
+
+logger = logging.getLogger("vllm.nmgen")  # vLLM shows only the loggers below its own.
+
+
+@functools.cache
+def install() -> None:
+    """A quantisation method cannot choose a loader, so this one takes the place of the default."""
+    was_disabled, model_loader.logger.disabled = model_loader.logger.disabled, True  # It would warn of that.
+    for load_format in ("auto", "hf", "safetensors"):
+        model_loader.register_model_loader(load_format)(Loader)
+    model_loader.logger.disabled = was_disabled
+
+
+class Loader(model_loader.DefaultModelLoader):
+    """It leaves any other model, such as a draft, to the default loader."""
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if model_config.quantization != PACKED_QUANT_METHOD:
+            return super().load_model(vllm_config, model_config, prefix)
+        if vllm_config.offload_config.uva.cpu_offload_gb or vllm_config.offload_config.prefetch.offload_group_size:
+            raise Error("nmgen's layers cannot be offloaded to the CPU, so the model must fit on its GPUs")
+        self._has_lora = vllm_config.lora_config is not None
+        # vLLM's key for a compiled graph knows nothing of the weights. Parts of the model copy this dict, not the list.
+        structures = vllm_config.additional_config.setdefault("nmgen", [])
+        model = super().load_model(vllm_config, model_config, prefix)
+        structures += [str([product.structure() for product in method.products]) for method in _methods(model)]
+        _prepare_kernels(model, vllm_config, model_config)
+        return model
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        if model_config.quantization != PACKED_QUANT_METHOD:
+            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
+        if getattr(model, "secondary_weights", None):
+            raise Error(f"{type(model).__name__} takes weights from several checkpoints, which nmgen does not support")
+        with self._open(model_config) as source:
+            if any(".experts." in name for name in source.records):
+                logger.warning("nmgen has no kernels for experts, so they are decoded, and take their dense memory.")
+            with CopyRecorder() as recorder:
+                loaded = model.load_weights(source.tensors())
+            self.track_weights_loading(model, loaded)
+            for parent, layer in _layers(model):
+                gating = None if self._has_lora else _gating_of(parent, layer, model_config.hf_config)
+                _fill(parent, layer, recorder, source, gating)
+            if names := sorted(name for name in source.made_dense if ".experts." not in name):
+                logger.warning("vLLM does not use these as plain linear layers, so they stay dense: %s", names)
+
+    def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """For `reload_weights`, as after a sleep of level 2. Converted layers are written here, and not by vLLM."""
+        if model_config.quantization != PACKED_QUANT_METHOD:
+            yield from super().get_all_weights(model_config, model)
+            return
+        with self._open(model_config) as source:
+            for method in _methods(model):
+                method.reload(source)
+            written = {piece.tensor for method in _methods(model) for piece in method.pieces}
+            yield from ((name, tensor) for name, tensor in source.tensors() if name not in written)
+
+    @contextmanager
+    def _open(self, model_config: Any) -> Iterator[Source]:
+        folder = model_config.model
+        if not Path(folder).is_dir():
+            self.download_model(model_config)
+            place = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
+            folder = huggingface_hub.snapshot_download(folder, allow_patterns="*.json", **place)
+        with open_checkpoint(Path(folder), dtype_name(model_config.dtype)) as checkpoint:
+            yield Source(checkpoint, model_config.dtype)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # Kernels take the weights for constant.
+
+
+def _layers(model: nn.Module) -> list[tuple[Any, Any]]:
+    """Each that has our method, after its parent."""
+    return [
+        (model.get_submodule(name.rpartition(".")[0]), layer)
+        for name, layer in model.named_modules()
+        if isinstance(vars(layer).get("quant_method"), NmgenLinearMethod)
+    ]
+
+
+def _methods(model: nn.Module) -> list[NmgenLinearMethod]:
+    return [layer.quant_method for _, layer in _layers(model)]
+
+
+def _gating_of(parent: nn.Module, layer: nn.Module, config: Any) -> Gating | None:
+    activation: Any = getattr(parent, "act_fn", None)
+    if getattr(parent, "gate_up_proj", None) is not layer or type(activation) not in (SiluAndMul, GeluAndMul):
+        return None
+    name = "silu" if type(activation) is SiluAndMul else "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    return Gating(name, config_texts(config))
+
+
+def _fill(parent: Any, layer: Any, recorder: CopyRecorder, source: Source, gating: Gating | None) -> None:
+    method, copies = layer.quant_method, recorder.copies_to(layer.weight)
+    if sum(copy.target.numel() for copy in copies) < layer.weight.numel():
+        raise Error(f"the checkpoint lacks some or all of the weight of {layer.prefix}")
+    pieces = source.pieces_in(copies, layer.weight.shape)
+    if pieces is None or not any(piece.tensor in source.records for piece in pieces):
+        method.give_back(layer, copies)
+        return
+    method.convert(layer, pieces, source, gating)
+    with layer.weight_packed.device:
+        record_metadata_for_reloading(layer)  # Reloading would otherwise bring back the dense weight.
+    if method.is_gated:
+        parent.act_fn = nn.Identity()
+
+
+def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any) -> None:
+    products = [product for method in _methods(model) for product in method.products]
+    kinds = list(dict.fromkeys(product.kind for product in products if product.kind))
+    logger.info("nmgen runs %d layers, as these kernels: %s", len(_methods(model)), [kind.key for kind in kinds])
+    if not products or not products[0].weight.is_cuda:
+        return
+    gpu = products[0].weight.get_device()
+    # An encoder's rows are not counted as tokens.
+    rows = (
+        LARGEST_BATCH_BUCKET
+        if model_config.is_multimodal_model
+        else vllm_config.scheduler_config.max_num_batched_tokens
+    )
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda kind: kind.kernels.prepare(gpu, rows), kinds))
+    if any(Plan(*kind.kernels.plan(gpu, 1)).source == "cost_model" for kind in kinds):
+        logger.info(
+            "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s",
+            model_config.model,
+            vllm_config.parallel_config.tensor_parallel_size,
+            dtype_name(model_config.dtype),
+            " --lora" * (vllm_config.lora_config is not None),
+        )

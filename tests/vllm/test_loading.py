@@ -1,0 +1,140 @@
+"""Which checkpoints and models serve, and what is said of those that do not."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import _nmgen_vllm
+import nmgen
+from engines import SIZES, assert_answers, assert_compiled_ahead, engine, kinds_of, packed, random_model, reference_for
+from support import prune_, run_in_new_process
+
+
+def test_a_packed_folder_serves_with_no_flag_and_one_kernel_for_each_joined_layer(tmp_path):
+    folder = packed(random_model(num_hidden_layers=2), tmp_path, "--prune=2:4", "--quant=w4a16")
+    with engine(folder) as llm:
+        assert_answers(llm, reference_for(folder))
+        (layers,) = kinds_of(llm)
+        found = {name: [(kind.n, kind.k, kind.activation) for kind in kinds] for name, kinds in layers.items()}
+        assert found == {
+            "qkv_proj": [(512, 256, "none")],
+            "o_proj": [(256, 256, "none")],
+            "gate_up_proj": [(768, 256, "silu")],
+            "down_proj": [(256, 384, "none")],
+        }
+        assert_compiled_ahead(llm, folder)
+
+
+def test_a_saved_model_serves_with_no_flag(tmp_path):
+    model = random_model("gemma", torch.bfloat16)
+    nmgen.sparsify_(model, prune="2:4")
+    nmgen.save(model, tmp_path / "saved")
+    with engine(tmp_path / "saved") as llm:
+        assert_answers(llm, reference_for(tmp_path / "saved"))
+        assert [kind.activation for kind in kinds_of(llm)[0]["gate_up_proj"]] == ["gelu_tanh"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its heads are too small for a GPU's attention")
+def test_a_folder_of_the_first_release_serves(tmp_path):
+    folder = Path(shutil.copytree(Path(__file__).parents[1] / "released/0.1.0/llama", tmp_path / "llama"))
+    reference = reference_for(folder)
+    with engine(folder, quantization="nmgen", dtype=reference.dtype) as llm:
+        assert_answers(llm, reference)
+
+
+@pytest.mark.parametrize(
+    "form", ["apex masks", "sparse-24-bitmask", "marlin-24", "fp8 static", "GPTQ with g_idx", "AWQ", "block fp8"]
+)
+def test_a_checkpoint_serves_as_it_is_published(form, tmp_path):
+    # vLLM has its own version of compressed-tensors.
+    writing = f"""if True:
+        import torch
+        from test_checkpoint_forms import FORMS, foreign, prune_, tiny_model
+        write, dtype, _ = FORMS[{form!r}]
+        torch.manual_seed(0)
+        model = tiny_model("llama", num_hidden_layers=1, initializer_range=0.05, **{SIZES}).to(dtype)
+        for layer in foreign.block_layers(model).values():
+            prune_(layer.weight)
+        write(model, folder)"""
+    run_in_new_process(writing, folder=(folder := tmp_path / "published"))
+    with engine(folder, quantization="nmgen") as llm:
+        assert_answers(llm, reference_for(folder), slack=5 if "fp8" in form else 1)
+        (layers,) = kinds_of(llm)
+        assert {kind.pattern for kinds in layers.values() for kind in kinds} == {"2:4"}
+        assert len(layers) == 4
+        if form == "fp8 static":
+            assert [kind.quant for kind in layers["qkv_proj"]] == ["w8a8-fp8,static"]
+            assert_compiled_ahead(llm, folder, "--tp=1")
+
+
+def test_members_that_differ_run_apart_and_other_layers_stay_with_vllm(tmp_path):
+    rules = ["2:4", "*.k_proj=6:8", "*.v_proj=dense", "*.up_proj=2:8", "*.o_proj=dense"]
+    folder = packed(random_model("qwen2"), tmp_path, *(f"--prune={rule}" for rule in rules))
+    with engine(folder) as llm:
+        reference = reference_for(folder)
+        assert_answers(llm, reference)
+        patterns = {name: [kind and kind.pattern for kind in kinds] for name, kinds in kinds_of(llm)[0].items()}
+        assert patterns == {"qkv_proj": ["2:4", "6:8", None], "gate_up_proj": ["2:4", "2:8"], "down_proj": ["2:4"]}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "converted"),
+    [
+        ("phi3", {}, {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
+        ("gpt2", {"num_key_value_heads": 4}, {"c_attn", "c_proj", "c_fc"}),
+        # vLLM reorders the rows of its query_key_value.
+        ("gpt_neox", {"num_key_value_heads": 4}, {"dense", "dense_h_to_4h", "dense_4h_to_h"}),
+    ],
+)
+def test_weights_that_are_stored_joined_or_transposed_serve(model_type, changes, converted, tmp_path):
+    folder = packed(random_model(model_type, **changes), tmp_path, "--prune=2:4")
+    with engine(folder) as llm:
+        assert_answers(llm, reference_for(folder))
+        assert {name: len(kinds) for name, kinds in kinds_of(llm)[0].items()} == dict.fromkeys(converted, 1)
+
+
+@pytest.mark.parametrize("missing", ["self_attn.k_proj.weight", "input_layernorm.weight"])
+def test_a_missing_weight_is_refused(missing, tmp_path):
+    model = random_model()
+    prune_(model.model.layers[0].mlp.down_proj.weight)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors[f"model.layers.0.{missing}"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(Exception, match=r"lacks .*qkv_proj|input_layernorm"), engine(tmp_path, quantization="nmgen"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "has no sparse or quantised layer"),
+        ({"load_format": "dummy"}, "leave out --load-format"),
+        ({"cpu_offload_gb": 1}, "cannot be offloaded"),
+    ],
+)
+def test_what_cannot_serve_is_named_at_the_start(options, message, tmp_path):
+    random_model().save_pretrained(tmp_path)
+    with pytest.raises(nmgen.Error, match=message), engine(tmp_path, quantization="nmgen", **options):
+        pass
+
+
+def test_an_unsupported_version_is_named(monkeypatch):
+    monkeypatch.setattr(_nmgen_vllm, "version", lambda name: "0.25.1")
+    with pytest.raises(RuntimeError, match=r"supports vLLM 0.26 to .* this is 0.25.1"):
+        _nmgen_vllm.NmgenConfig()
+
+
+def test_a_model_that_does_not_ask_is_left_alone(tmp_path):
+    (model := random_model()).save_pretrained(tmp_path)
+    _nmgen_vllm.NmgenConfig()  # As after another model in this process.
+    with engine(tmp_path) as llm:
+        assert_answers(llm, model)
+        assert kinds_of(llm) == [{}]
+    registering = "import sys, _nmgen_vllm; _nmgen_vllm.register(); assert 'nmgen' not in sys.modules"
+    subprocess.run([sys.executable, "-c", registering], check=True)
