@@ -61,10 +61,14 @@ class Loader(model_loader.DefaultModelLoader):
                 logger.warning("nmgen has no kernels for experts, so they are decoded, and take their dense memory.")
             with CopyRecorder() as recorder:
                 loaded = model.load_weights(source.tensors())
+            _check_layers(model, recorder, loaded)
             self.track_weights_loading(model, loaded)
             for parent, layer in _layers(model):
                 gating = None if self._has_lora else _gating_of(parent, layer, model_config.hf_config)
                 _fill(parent, layer, recorder, source, gating)
+            if required := getattr(model, "_loaded_params", None):
+                # vLLM demands these of every reload, but never sees a converted weight again.
+                required &= {name for name, _ in model.named_parameters(remove_duplicate=False)}
             if names := sorted(name for name in source.made_dense if ".experts." not in name):
                 logger.warning("vLLM does not use these as plain linear layers, so they stay dense: %s", names)
 
@@ -105,8 +109,24 @@ def _methods(model: nn.Module) -> list[NmgenLinearMethod]:
     return [layer.quant_method for _, layer in _layers(model)]
 
 
+def _check_layers(model: nn.Module, recorder: CopyRecorder, loaded: set[str] | None) -> None:
+    """vLLM's own check passes over any layer with a quantisation method."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for _, layer in _layers(model):
+        if sum(copy.target.numel() for copy in recorder.copies_to(layer.weight)) < layer.weight.numel():
+            raise Error(f"the checkpoint lacks some or all of the weight of {layer.prefix}")
+        if loaded is not None and layer.bias is not None and names[layer.bias] not in loaded:
+            raise Error(f"the checkpoint lacks the bias of {layer.prefix}")
+
+
+def _place_of_activation(mlp: nn.Module) -> tuple[Any, str]:
+    """Its owner and its name. vLLM wraps it in the models that it builds from transformers' code."""
+    act_fn = getattr(mlp, "act_fn", None)
+    return (act_fn, "act") if type(act_fn).__name__ == "ActAndMulQuant" else (mlp, "act_fn")
+
+
 def _gating_of(parent: nn.Module, layer: nn.Module, config: Any) -> Gating | None:
-    activation: Any = getattr(parent, "act_fn", None)
+    activation: Any = getattr(*_place_of_activation(parent), None)
     if getattr(parent, "gate_up_proj", None) is not layer or type(activation) not in (SiluAndMul, GeluAndMul):
         return None
     name = "silu" if type(activation) is SiluAndMul else "gelu_tanh" if activation.approximate == "tanh" else "gelu"
@@ -115,8 +135,6 @@ def _gating_of(parent: nn.Module, layer: nn.Module, config: Any) -> Gating | Non
 
 def _fill(parent: Any, layer: Any, recorder: CopyRecorder, source: Source, gating: Gating | None) -> None:
     method, copies = layer.quant_method, recorder.copies_to(layer.weight)
-    if sum(copy.target.numel() for copy in copies) < layer.weight.numel():
-        raise Error(f"the checkpoint lacks some or all of the weight of {layer.prefix}")
     pieces = source.pieces_in(copies, layer.weight.shape)
     if pieces is None or not any(piece.tensor in source.records for piece in pieces):
         method.give_back(layer, copies)
@@ -125,7 +143,7 @@ def _fill(parent: Any, layer: Any, recorder: CopyRecorder, source: Source, gatin
     with layer.weight_packed.device:
         record_metadata_for_reloading(layer)  # Reloading would otherwise bring back the dense weight.
     if method.is_gated:
-        parent.act_fn = nn.Identity()
+        setattr(*_place_of_activation(parent), nn.Identity())
 
 
 def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any) -> None:
