@@ -222,7 +222,8 @@ def block_fp8(model: Any, folder: Path) -> Tensors:
     for name, layer in block_layers(model).items():
         codes, scales = Fp8Quantize(quantizer).convert({f"{name}.weight": layer.weight.data}).values()
         _replace(tensors, name, {"weight": codes, "weight_scale_inv": scales})
-        decoded = Fp8Dequantize(quantizer).convert({"weight$": codes, "weight_scale_inv": scales})
+        # The key for the codes differs between releases of transformers.
+        decoded = Fp8Dequantize(quantizer).convert({"weight": codes, "weight$": codes, "weight_scale_inv": scales})
         expected[f"{name}.weight"] = decoded["weight"].to(layer.weight.dtype)
     save(model, tensors, folder, quantizer.quantization_config.to_dict())
     return expected

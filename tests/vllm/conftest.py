@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import tempfile
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from pathlib import Path
 
 import pytest
@@ -29,6 +29,10 @@ def pytest_configure():
         declare("nmgen", tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"])
     if not torch.cuda.is_available():
         declare("plain_cpu", {"vllm.platform_plugins": {"plain_cpu": "plain_cpu:platform_class"}})
+        # Later releases need Triton even on a CPU, and accept one with no driver if the GPUs are hidden. Given
+        # Triton, 0.26 would choose a model runner whose pipelines need a GPU.
+        if not version("vllm").startswith("0.26."):
+            os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     folders = [SCRATCH.name, str(ROOT / "tests/vllm"), str(ROOT / "tests/python")]
     sys.path += folders
     os.environ.update(

@@ -76,6 +76,7 @@ def engine(folder, **options):
             llm.llm_engine.engine_core.shutdown()
     finally:
         cleanup_dist_env_and_memory()
+        torch.set_default_dtype(torch.float32)  # vLLM leaves the model's if it fails to load.
 
 
 @torch.no_grad()

@@ -38,7 +38,8 @@ def test_a_compiled_graph_is_not_reused_for_another_quant_in_the_same_folder(tmp
         with engine(folder, enforce_eager=False) as llm, monkeypatch.context() as patch:
             patch.setenv("NMGEN_NO_COMPILE", "1")
             assert_answers(llm, reference_for(folder))
-            keys.add(llm.llm_engine.vllm_config.compute_hash())
+            config = llm.llm_engine.vllm_config
+            keys.add(str(config.compile_factors()) if hasattr(config, "compile_factors") else config.compute_hash())
         shutil.rmtree(tmp_path / "model")
     assert len(keys) == 2
 

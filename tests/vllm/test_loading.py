@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ import _nmgen_vllm
 import nmgen
 from engines import SIZES, assert_answers, assert_compiled_ahead, engine, kinds_of, packed, random_model, reference_for
 from support import prune_, run_in_new_process
+
+# vLLM's own code for GPT-NeoX reorders this weight's rows. Newer releases run transformers' code, which does not.
+NEOX_QKV = set() if find_spec("vllm.model_executor.models.gpt_neox") else {"query_key_value"}
 
 
 def test_a_packed_folder_serves_with_no_flag_and_one_kernel_for_each_joined_layer(tmp_path):
@@ -87,8 +91,7 @@ def test_members_that_differ_run_apart_and_other_layers_stay_with_vllm(tmp_path)
     [
         ("phi3", {}, {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
         ("gpt2", {"num_key_value_heads": 4}, {"c_attn", "c_proj", "c_fc"}),
-        # vLLM reorders the rows of its query_key_value.
-        ("gpt_neox", {"num_key_value_heads": 4}, {"dense", "dense_h_to_4h", "dense_4h_to_h"}),
+        ("gpt_neox", {"num_key_value_heads": 4}, {"dense", "dense_h_to_4h", "dense_4h_to_h"} | NEOX_QKV),
     ],
 )
 def test_weights_that_are_stored_joined_or_transposed_serve(model_type, changes, converted, tmp_path):
@@ -98,15 +101,22 @@ def test_weights_that_are_stored_joined_or_transposed_serve(model_type, changes,
         assert {name: len(kinds) for name, kinds in kinds_of(llm)[0].items()} == dict.fromkeys(converted, 1)
 
 
-@pytest.mark.parametrize("missing", ["self_attn.k_proj.weight", "input_layernorm.weight"])
-def test_a_missing_weight_is_refused(missing, tmp_path):
-    model = random_model()
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [
+        ("self_attn.k_proj.weight", "lacks .* weight of .*qkv_proj"),
+        ("mlp.down_proj.bias", "lacks the bias of .*down_proj"),
+        ("input_layernorm.weight", "input_layernorm"),
+    ],
+)
+def test_a_missing_weight_is_refused(missing, message, tmp_path):
+    model = random_model(mlp_bias=True)
     prune_(model.model.layers[0].mlp.down_proj.weight)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     del tensors[f"model.layers.0.{missing}"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(Exception, match=r"lacks .*qkv_proj|input_layernorm"), engine(tmp_path, quantization="nmgen"):
+    with pytest.raises(Exception, match=message), engine(tmp_path, quantization="nmgen"):
         pass
 
 

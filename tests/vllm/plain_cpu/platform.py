@@ -43,3 +43,4 @@ class PlainCpu(CpuPlatform):
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]  # Norms and rotations then use PyTorch's operators.
         vllm_config.compilation_config.backend = "eager"  # Without enforce_eager, Dynamo traces and nothing compiles.
+        vllm_config.kernel_config.enable_jit_warmup = False  # It would call every compiled operator of the sampler.
