@@ -3,13 +3,23 @@
 # arguments go to pytest: `tools/check_vllm.sh 0.36.0 -k server`. The environment is kept in .cache for next time.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+unset PYTHONPATH # It could hide the installed vLLM or nmgen.
 
-release=${1:-newest}
+release=newest wanted=vllm
+if [[ ${1:-} == [0-9]* ]]; then
+  release=$1 wanted=vllm==$1
+  shift
+fi
 environment=.cache/vllm-$release
-[[ $release == newest ]] && wanted=vllm || wanted=vllm==$release
+install() { "$environment/bin/pip" install --quiet --disable-pip-version-check "$@"; }
 
-tools/setup.sh --python
+tools/setup.sh
+[[ -x .venv/bin/pip ]] || python3 -m venv .venv # Its pip installs the format libraries.
 tools/format_libraries.sh
 python3 -m venv "$environment"
-"$environment/bin/pip" install --quiet --disable-pip-version-check --upgrade "$wanted" '.[vllm]' accelerate peft pytest
-"$environment/bin/python" -m pytest tests/vllm "${@:2}"
+# First alone, since pip would settle a conflict with the other packages by choosing an older vLLM.
+install --upgrade "$wanted"
+installed=$("$environment/bin/python" -c 'from importlib.metadata import version; print(version("vllm"))')
+install "vllm==$installed" '.[vllm]' accelerate peft pytest
+echo "Testing vLLM $installed"
+"$environment/bin/python" -m pytest tests/vllm "$@"
