@@ -190,8 +190,8 @@ Description read_fp8_config(const Json& json) {
     allow_only(settings,
                "quant_method method bits fmt format checkpoint_format activation_scheme weight_block_size "
                "weight_scale_method weight_scale_semantics scale_fmt store_dtype weight_per_tensor act_per_tensor "
-               "kv_cache_scheme group_size desc_act sym pack_dtype dynamic");
-    for (const char* key : {"fmt", "format", "checkpoint_format", "store_dtype"})
+               "expert_dtype kv_cache_scheme group_size desc_act sym pack_dtype dynamic");
+    for (const char* key : {"fmt", "format", "checkpoint_format", "store_dtype", "expert_dtype"})
       choice(settings, key, {"e4m3", "float8_e4m3fn", "fp8"});
     choice(settings, "weight_scale_semantics", {"inverse"});
     choice(settings, "scale_fmt", {"float", "ue8m0"});  // Powers of two, in a type that the tensors state.

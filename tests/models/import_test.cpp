@@ -79,6 +79,7 @@ TEST_CASE_METHOD(ListedModel, "fp8 scales multiply or divide as their writer mea
   const std::string codes = "fc.weight F8_E4M3 2 8 : 0x40\n";  // 2
   const std::string fours = codes + "fc.weight_scale_inv F32 2 : 0x40800000\n";
   CHECK(first_values(fours + config(R"("quant_method": "fp8")"), 1) == Floats{8});
+  CHECK(first_values(fours + config(R"("quant_method": "fp8", "expert_dtype": "fp8")"), 1) == Floats{8});
   CHECK(first_values(fours + config(R"("quant_method": "fp8", "weight_scale_semantics": "inverse")"), 1) ==
         Floats{0.5});
   CHECK_THROWS_WITH(pack(fours), contains("no config says whether fc.weight_scale_inv multiplies"));
@@ -116,6 +117,7 @@ TEST_CASE_METHOD(ListedModel, "a tensor or a setting that nothing accounts for i
       {plain + "experts.up BF16 2 2 8\nexperts.up_scale F32 2", "experts.up_scale is part"},
       {bytes + group(R"("codebook": "nf8")"), "'codebook'"},
       {bytes + config(R"("quant_method": "fp8", "fmt": "e5m2")"), "'fmt' is 'e5m2'"},
+      {bytes + config(R"("quant_method": "fp8", "expert_dtype": "fp4")"), "'expert_dtype' is 'fp4'"},
       {bytes + config(R"("quant_method": "fp8", "weight_scale_semantics": "log")"), "'weight_scale_semantics'"},
       {bytes + R"(config.json {"llm": {"quantization_bit": 4}})", "llm.quantization_bit"},
       {bytes + "metadata _quantization_metadata {}", "_quantization_metadata"},
