@@ -15,6 +15,8 @@ struct RecordWeights {
   using Operand = typename Scaling::Operand;
   using Accumulator = AccumulatorOf<Operand>;
 
+  static_assert(32 % Layout.value_bits == 0, "each code is read from one word");
+
   static constexpr RecordLayout layout() { return Layout; }
 
   static constexpr int window_grains = Layout.window_grains();
