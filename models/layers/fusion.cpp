@@ -70,6 +70,14 @@ std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const
   return result;
 }
 
+Epilogue served_epilogue(const ModelLayer& layer, const ConfigTexts& config) {
+  if (!layer.name.ends_with("gate_up_proj") || row_step(layer.info) != 1) return {};
+  const Architecture* known = find_architecture(text_of(config, "model_type"));
+  const MlpActivation mlp = known != nullptr ? known->activation : MlpActivation{};
+  const Activation activation = activation_named(text_of(config, mlp.key, mlp.usual.empty() ? "silu" : mlp.usual));
+  return {activation, activation != Activation::none};
+}
+
 std::vector<std::vector<std::string>> permutation_sharers(const std::vector<ModelLayer>& pruned) {
   std::vector<std::vector<std::string>> all;
   std::set<std::string> paired;

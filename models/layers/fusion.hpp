@@ -13,6 +13,9 @@ namespace nmgen {
 std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const ConfigTexts& config,
                                     std::optional<bool> fuse);
 
+/// What vLLM's plug-in applies in a fused layer's kernel. It sees the model's code, so any architecture may be gated.
+Epilogue served_epilogue(const ModelLayer& layer, const ConfigTexts& config);
+
 /// The layers that are searched for one permutation: a gate with its up projection if they are alike, so that they can
 /// run as one kernel, and any other alone. Each info has the pattern to prune to.
 std::vector<std::vector<std::string>> permutation_sharers(const std::vector<ModelLayer>& pruned);

@@ -45,7 +45,7 @@ std::vector<ModelLayer> as_they_run(const std::vector<ModelLayer>& layers, const
       std::ranges::move(parts_on_gpu(layer, attention, rank, choice.gpus), std::back_inserter(parts));
     }
     for (ModelLayer& part : fuse_layers(parts, texts, choice.fuse.value_or(true))) {
-      if (choice.lora || !part.epilogue.gated) part.epilogue = {};
+      part.epilogue = choice.lora || choice.fuse == false ? Epilogue{} : served_epilogue(part, texts);
       if (listed.emplace(part.name, part.info.n, part.info.k).second) all.push_back(std::move(part));
     }
   }

@@ -205,6 +205,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("always_stages_x", always_stages_x)
       .def_prop_ro("outliers", [](Info info) { return info.quant.outliers; })
       .def_prop_ro("parts", describe_parts)
+      .def_prop_ro("row_step", row_step)
       .def("covering_shard", shard_of)
       .def_prop_ro("layout_bytes", [](Info info) { return Layout::of({info})->bytes(); });
 

@@ -3,20 +3,19 @@
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.activation import SiluAndMul
 
 import _nmgen_vllm
 import nmgen
 from engines import SIZES, assert_answers, assert_compiled_ahead, engine, kinds_of, packed, random_model, reference_for
+from nmgen.integrations.vllm.gating import activation_after
 from support import prune_, run_in_new_process
-
-# vLLM's own code for GPT-NeoX reorders this weight's rows. Newer releases run transformers' code, which does not.
-NEOX_QKV = set() if find_spec("vllm.model_executor.models.gpt_neox") else {"query_key_value"}
 
 
 def test_a_packed_folder_serves_with_no_flag_and_one_kernel_for_each_joined_layer(tmp_path):
@@ -91,14 +90,38 @@ def test_members_that_differ_run_apart_and_other_layers_stay_with_vllm(tmp_path)
     [
         ("phi3", {}, {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}),
         ("gpt2", {"num_key_value_heads": 4}, {"c_attn", "c_proj", "c_fc"}),
-        ("gpt_neox", {"num_key_value_heads": 4}, {"dense", "dense_h_to_4h", "dense_4h_to_h"} | NEOX_QKV),
+        # vLLM reorders the rows of its query_key_value.
+        ("gpt_neox", {"num_key_value_heads": 4}, {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}),
     ],
 )
-def test_weights_that_are_stored_joined_or_transposed_serve(model_type, changes, converted, tmp_path):
+def test_weights_that_are_stored_joined_transposed_or_reordered_serve(model_type, changes, converted, tmp_path):
     folder = packed(random_model(model_type, **changes), tmp_path, "--prune=2:4")
     with engine(folder) as llm:
         assert_answers(llm, reference_for(folder))
         assert {name: len(kinds) for name, kinds in kinds_of(llm)[0].items()} == dict.fromkeys(converted, 1)
+
+
+def test_an_architecture_that_nmgen_does_not_know_is_fused_too(tmp_path):
+    folder = packed(random_model("granite"), tmp_path, "--prune=2:4")
+    reference = reference_for(folder)  # Before vLLM may change transformers' class.
+    with engine(folder) as llm:
+        assert_answers(llm, reference)
+        assert [kind.activation for kind in kinds_of(llm)[0]["gate_up_proj"]] == ["silu"]
+        assert_compiled_ahead(llm, folder, "--tp=1")
+
+
+@pytest.mark.parametrize("uses_the_gate", [False, True])
+def test_the_activation_moves_only_if_nothing_else_reads_the_product(uses_the_gate):
+    class Mlp(torch.nn.Module):
+        def forward(self, x):
+            product = self.gate_up_proj(x)
+            y = self.down_proj(self.act_fn(product))
+            return y + product[..., :1] if uses_the_gate else y
+
+    mlp = Mlp()
+    with set_current_vllm_config(VllmConfig()):
+        mlp.gate_up_proj, mlp.act_fn, mlp.down_proj = torch.nn.Linear(4, 8), SiluAndMul(), torch.nn.Linear(4, 4)
+    assert activation_after(mlp.gate_up_proj, mlp) == ("none" if uses_the_gate else "silu")
 
 
 @pytest.mark.parametrize(

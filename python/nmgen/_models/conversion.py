@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -37,7 +37,7 @@ def convert(
     sparse: dict[nn.Module, SparseLinear] = {}  # By the layer that it replaces.
     classes: dict[nn.Module, type[nn.Module]] = {}  # For the parents of fusions.
     for path, names in by_parent.items():
-        parent, config, groups = model.get_submodule(path), _outermost_config(model, path), []
+        parent, config, groups = model.get_submodule(path), _config_texts(model, path), []
         siblings = {name: replacement for name in names if (replacement := replacement_of(name))}
         infos = {name: sibling.weight.info for name, sibling in siblings.items()}
         known = [joined for joined, _, _ in fuse_layers(infos, config, None)]
@@ -84,17 +84,12 @@ def _fused(members: list[Replacement], activation: str, gated: bool, exact_fp32:
     }
 
 
-def _outermost_config(model: nn.Module, path: str) -> dict[str, str]:
+def _config_texts(model: nn.Module, path: str) -> dict[str, str]:
     """Of the outermost config on the way to a module, which is the one that the command would read."""
     parts = path.split(".")
     for depth in range(len(parts) + 1):
         config = getattr(model.get_submodule(".".join(parts[:depth])), "config", None)
-        if getattr(config, "model_type", None):
-            return config_texts(config)
+        if model_type := getattr(config, "model_type", None):
+            settings = getattr(getattr(config, "text_config", config), "__dict__", {}) | {"model_type": model_type}
+            return {key: value for key, value in settings.items() if isinstance(value, str)}
     return {}
-
-
-def config_texts(config: Any) -> dict[str, str]:
-    """A transformers config, as `fuse_layers` takes it."""
-    settings = getattr(getattr(config, "text_config", config), "__dict__", {}) | {"model_type": config.model_type}
-    return {key: value for key, value in settings.items() if isinstance(value, str)}

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from ..._core import Error
-from .products import Gating, Product, products_of
+from .products import Product, products_of
 from .tracing import Copy, Piece, Source
 
 
@@ -25,6 +25,7 @@ class NmgenLinearMethod(LinearMethodBase):
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
+        self.activation = "none"
         # The weights are no parameters or buffers, so vLLM neither takes them for dense ones nor keeps a copy.
         self.products: list[Product] = []
 
@@ -37,10 +38,15 @@ class NmgenLinearMethod(LinearMethodBase):
         self._create_dense = partial(UnquantizedLinearMethod().create_weights, layer, *args, **kwargs)
         with torch.device("meta"):
             self._create_dense()
+        self._dtype = layer.get_parameter("weight").dtype
 
-    def convert(self, layer: Any, pieces: list[Piece], source: Source, gating: Gating | None) -> None:
-        self.pieces, self._gating, self._dtype = pieces, gating, layer.weight.dtype
-        self.products = [product.to(self._device) for product in self._read(source)]
+    def read(self, source: Source) -> list[Product]:
+        """On the host, from any thread."""
+        weights = {name: source.read(name, self._dtype) for name in {piece.tensor for piece in self.pieces}}
+        return products_of(self.pieces, weights, self.activation)
+
+    def hold(self, layer: Any, products: list[Product]) -> None:
+        self.products = [product.to(self._device) for product in products]
         del layer.weight, self._create_dense
         layer.weight_packed = self.products[0].weight  # LoRA looks here for the layer's device.
 
@@ -51,9 +57,8 @@ class NmgenLinearMethod(LinearMethodBase):
             layer.weight.data.as_strided(target.shape, target.stride(), target.storage_offset()).copy_(source)
         layer.quant_method = UnquantizedLinearMethod()
 
-    def reload(self, source: Source) -> None:
+    def overwrite(self, products: list[Product]) -> None:
         """In place, since CUDA graphs hold the addresses."""
-        products = self._read(source)
         if [product.structure() for product in products] != [product.structure() for product in self.products]:
             raise Error(f"{self.pieces[0].tensor} has another shape, pattern or quant than before; restart the server")
         for old, new in zip(self.products, products, strict=True):
@@ -68,7 +73,3 @@ class NmgenLinearMethod(LinearMethodBase):
             return self.products[0](x, bias)
         y = torch.cat([product(x) for product in self.products], -1)
         return y if bias is None else y + bias
-
-    def _read(self, source: Source) -> list[Product]:
-        weights = {name: source.read(name, self._dtype) for name in {piece.tensor for piece in self.pieces}}
-        return products_of(self.pieces, weights, self._gating)

@@ -2,8 +2,9 @@
 
 import functools
 import logging
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,17 @@ import huggingface_hub
 import torch
 from torch import Tensor, nn
 from vllm.model_executor import model_loader
-from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error
 from ..._library import Plan, dtype_name
 from ..._models.checkpoints import open_checkpoint
-from ..._models.conversion import config_texts
+from .gating import activation_after, remove_activation
 from .linear import NmgenLinearMethod
-from .products import Gating
+from .products import Product
 from .tracing import CopyRecorder, Source
+
+LAYERS_READ_AHEAD = 8
 
 logger = logging.getLogger("vllm.nmgen")  # vLLM shows only the loggers below its own.
 
@@ -63,9 +65,7 @@ class Loader(model_loader.DefaultModelLoader):
                 loaded = model.load_weights(source.tensors())
             _check_layers(model, recorder, loaded)
             self.track_weights_loading(model, loaded)
-            for parent, layer in _layers(model):
-                gating = None if self._has_lora else _gating_of(parent, layer, model_config.hf_config)
-                _fill(parent, layer, recorder, source, gating)
+            _fill(model, recorder, source, may_gate=not self._has_lora)
             if required := getattr(model, "_loaded_params", None):
                 # vLLM demands these of every reload, but never sees a converted weight again.
                 required &= {name for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -78,9 +78,10 @@ class Loader(model_loader.DefaultModelLoader):
             yield from super().get_all_weights(model_config, model)
             return
         with self._open(model_config) as source:
-            for method in _methods(model):
-                method.reload(source)
-            written = {piece.tensor for method in _methods(model) for piece in method.pieces}
+            methods = _methods(model)
+            for method, products in zip(methods, _read_ahead(methods, source), strict=True):
+                method.overwrite(products)
+            written = {piece.tensor for method in methods for piece in method.pieces}
             yield from ((name, tensor) for name, tensor in source.tensors() if name not in written)
 
     @contextmanager
@@ -119,31 +120,32 @@ def _check_layers(model: nn.Module, recorder: CopyRecorder, loaded: set[str] | N
             raise Error(f"the checkpoint lacks the bias of {layer.prefix}")
 
 
-def _place_of_activation(mlp: nn.Module) -> tuple[Any, str]:
-    """Its owner and its name. vLLM wraps it in the models that it builds from transformers' code."""
-    act_fn = getattr(mlp, "act_fn", None)
-    return (act_fn, "act") if type(act_fn).__name__ == "ActAndMulQuant" else (mlp, "act_fn")
+def _fill(model: nn.Module, recorder: CopyRecorder, source: Source, may_gate: bool) -> None:
+    for parent, layer in _layers(model):
+        method, copies = layer.quant_method, recorder.copies_to(layer.weight)
+        method.pieces = source.pieces_in(copies, layer.weight.shape) or []
+        if not any(piece.tensor in source.records for piece in method.pieces):
+            method.give_back(layer, copies)
+        elif may_gate:
+            method.activation = activation_after(layer, parent)
+
+    for (parent, layer), products in zip(_layers(model), _read_ahead(_methods(model), source), strict=True):
+        layer.quant_method.hold(layer, products)
+        with layer.weight_packed.device:
+            record_metadata_for_reloading(layer)  # Reloading would otherwise bring back the dense weight.
+        if layer.quant_method.is_gated:
+            remove_activation(parent)
 
 
-def _gating_of(parent: nn.Module, layer: nn.Module, config: Any) -> Gating | None:
-    activation: Any = getattr(*_place_of_activation(parent), None)
-    if getattr(parent, "gate_up_proj", None) is not layer or type(activation) not in (SiluAndMul, GeluAndMul):
-        return None
-    name = "silu" if type(activation) is SiluAndMul else "gelu_tanh" if activation.approximate == "tanh" else "gelu"
-    return Gating(name, config_texts(config))
-
-
-def _fill(parent: Any, layer: Any, recorder: CopyRecorder, source: Source, gating: Gating | None) -> None:
-    method, copies = layer.quant_method, recorder.copies_to(layer.weight)
-    pieces = source.pieces_in(copies, layer.weight.shape)
-    if pieces is None or not any(piece.tensor in source.records for piece in pieces):
-        method.give_back(layer, copies)
-        return
-    method.convert(layer, pieces, source, gating)
-    with layer.weight_packed.device:
-        record_metadata_for_reloading(layer)  # Reloading would otherwise bring back the dense weight.
-    if method.is_gated:
-        setattr(*_place_of_activation(parent), nn.Identity())
+def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[list[Product]]:
+    """Much of reading a layer runs on one core. The caller allocates, since vLLM's memory pool is its thread's."""
+    with ThreadPoolExecutor(LAYERS_READ_AHEAD) as threads:
+        pending = deque[Future[list[Product]]]()
+        for method in methods:
+            pending.append(threads.submit(method.read, source))
+            if len(pending) == LAYERS_READ_AHEAD:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any) -> None:

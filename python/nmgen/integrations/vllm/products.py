@@ -1,5 +1,6 @@
 """The products that compute one GPU's part of a layer."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,10 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.distributed import tensor_model_parallel_all_gather
 
-from ..._core import PackedWeight, fuse_layers
+from ..._core import PackedWeight
 from ..._linear.kind import Kind
 from ..._linear.product import product
 from .tracing import Piece, Span
+
+_ONE_OF_EACH_KIND = threading.Lock()  # Layers are read side by side.
 
 
 @dataclass
@@ -46,23 +49,13 @@ class Product:
         return replace(self, weight=self.weight.to(device, copy=self.kind is None))
 
 
-@dataclass(frozen=True)
-class Gating:
-    """The activation that follows a layer of a gate and an up projection, and the model's config."""
-
-    activation: str
-    config: Mapping[str, str]
-
-    def fits(self, shards: Sequence["_Shard"]) -> bool:
-        """It is the rule that `nmgen tune` follows."""
-        infos = {shard.piece.tensor.removesuffix(".weight"): shard.weight.info for shard in shards}
-        return [gated for _, _, gated in fuse_layers(infos, self.config, None)] == [True]
-
-
 def products_of(
-    pieces: Sequence[Piece], weights: Mapping[str, PackedWeight | Tensor], gating: Gating | None
+    pieces: Sequence[Piece], weights: Mapping[str, PackedWeight | Tensor], activation: str
 ) -> list[Product]:
-    """On the host. There is one if the pieces can be stacked, and otherwise one for each."""
+    """On the host. There is one if the pieces can be stacked, and otherwise one for each.
+
+    It applies the activation of a gate and its up projection, if their rows can be interleaved.
+    """
     parts: list[_Shard | Tensor] = []
     for piece in pieces:
         if isinstance(weight := weights[piece.tensor], Tensor):
@@ -71,7 +64,7 @@ def products_of(
             parts.append(_Shard(weight.with_row_scales() if len(weights) > 1 else weight, piece))
     shards = [part for part in parts if isinstance(part, _Shard)]
     if len(shards) == len(parts) > 1 and (whole := PackedWeight.stacked([shard.weight for shard in shards])):
-        return [_product(whole, shards, gating.activation if gating and gating.fits(shards) else "none")]
+        return [_product(whole, shards, activation if whole.info.row_step == 1 else "none")]
     return [_product(part.weight, [part]) if isinstance(part, _Shard) else Product(part, None) for part in parts]
 
 
@@ -84,7 +77,8 @@ class _Shard:
 
 
 def _product(weight: PackedWeight, shards: Sequence[_Shard], activation: str = "none") -> Product:
-    kind = Kind.of(weight.info, activation, exact_fp32=False, gated=activation != "none", constant=True)
+    with _ONE_OF_EACH_KIND:
+        kind = Kind.of(weight.info, activation, exact_fp32=False, gated=activation != "none", constant=True)
     used_rows, end = [], 0
     for shard in shards:
         end += shard.weight.info.n

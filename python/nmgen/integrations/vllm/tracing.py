@@ -5,20 +5,22 @@ it copies from stand-ins to layers on the meta device, and the views that meet i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..._core import PackedWeight
+from ..._core import LayerRecord, PackedWeight
 from ..._library import dtype_name
 from ..._linear.read_only import WeightView
 from ..._models.checkpoints import Checkpoint
 
 Span = tuple[int, int]
+REORDERINGS = (torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default, torch.ops.aten.cat.default)
 
 
 class Piece(NamedTuple):
@@ -43,12 +45,13 @@ class Source:
         self.made_dense = checkpoint.made_dense
         self._ordinary = checkpoint.ordinary_tensors()
         self._origins: dict[torch.UntypedStorage, tuple[str, int]] = {}  # Each stand-in's name and k.
+        self._numbered: set[str] | None = None  # While stand-ins give indices in place of values: those that did.
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         parents = {_parent_of(name) for name in self.records}
         for name in sorted(self.records.keys() | self._ordinary.keys()):
             if record := self.records.get(name):
-                read = partial(self._checkpoint.dense, record, self._dtype)
+                read = partial(self._values_of, record)
                 meta = self._meta_for(name, (record.info.n, record.info.k), self._dtype)
                 yield name, WeightView(meta.t() if record.transposed else meta, torch.device("cpu"), read)
             elif (tensor := self._ordinary[name]).dim() == 2 and _parent_of(name) in parents:
@@ -63,18 +66,46 @@ class Source:
         return self._ordinary[name].to(dtype)
 
     def pieces_in(self, copies: Sequence[Copy], shape: torch.Size) -> list[Piece] | None:
-        """From the first row to the last. None if the model did more to a weight than cut it."""
+        """From the first row to the last. None if the model did more to a weight than cut it and reorder its rows."""
         pieces, next_row = [], 0
         for target, source in sorted(copies, key=lambda copy: copy.target.storage_offset()):
             if not isinstance(source, WeightView) or source.shape != target.shape:
                 return None
-            name, k = self._origins[source._meta.untyped_storage()]
-            place, part = _rectangle(target, shape[-1]), _rectangle(source._meta, k)
-            if part is None or place != ((next_row, next_row + len(target)), (0, shape[-1])):
+            place = _rectangle(target, shape[-1])
+            own = self._cut(source) or self._reordered(source)
+            if not own or place != ((next_row, next_row + len(target)), (0, shape[-1])):
                 return None
-            pieces.append(Piece(name, *part))
+            pieces += own
             next_row += len(target)
         return pieces
+
+    def _cut(self, view: WeightView) -> list[Piece]:
+        name, k = self._origins.get(view._meta.untyped_storage(), ("", 0))
+        part = _rectangle(view._meta, k) if name else None
+        return [Piece(name, *part)] if part else []
+
+    def _reordered(self, view: WeightView) -> list[Piece]:
+        """The model's steps are run again on a matrix in which each value is its own index."""
+        self._numbered = names = set[str]()
+        try:
+            indices = view._read()
+        finally:
+            self._numbered = None
+        if len(names) != 1 or indices.dtype is not torch.int32 or indices.dim() != 2 or (indices.diff() != 1).any():
+            return []
+        k = self.records[name := names.pop()].info.k
+        rows, (column, *others) = indices[:, 0] // k, (indices[:, 0] % k).unique().tolist()
+        if others or column + view.shape[1] > k:
+            return []
+        runs = rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1)
+        return [Piece(name, (int(run[0]), int(run[-1]) + 1), (column, column + view.shape[1])) for run in runs]
+
+    def _values_of(self, record: LayerRecord) -> Tensor:
+        if self._numbered is None:
+            return self._checkpoint.dense(record, self._dtype)
+        self._numbered.add(record.tensor)
+        indices = torch.arange(record.info.n * record.info.k, dtype=torch.int32).view(record.info.n, -1)
+        return indices.t().contiguous() if record.transposed else indices
 
     def _meta_for(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         meta = torch.empty(shape, dtype=dtype, device="meta")
@@ -83,7 +114,7 @@ class Source:
 
 
 class CopyRecorder(TorchDispatchMode):
-    """Keeps each copy to the meta device, which would otherwise be lost."""
+    """Keeps each copy to the meta device, which would otherwise be lost, and puts off any reordering of a stand-in."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -96,6 +127,14 @@ class CopyRecorder(TorchDispatchMode):
         if func is torch.ops.aten.copy_.default and args[0].is_meta:
             self.copies_to(args[0]).append(Copy(args[0], args[1]))
             return args[0]
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        is_plain_copy = func is torch.ops.aten.clone.default and args[0].is_contiguous()  # It may be written to.
+        if func in REORDERINGS and not is_plain_copy and all(isinstance(tensor, WeightView) for tensor in tensors):
+
+            def run(take: Callable[[WeightView], Tensor]) -> Any:
+                return func(*tree_map_only(WeightView, take, args), **(kwargs or {}))
+
+            return WeightView(run(lambda view: view._meta), tensors[0].device, lambda: run(lambda view: view._read()))
         return func(*args, **(kwargs or {}))
 
 
