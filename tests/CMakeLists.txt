@@ -41,7 +41,7 @@ target_sources(test_kernels PRIVATE kernels/kernel_case.cpp)
 add_dependencies(test_runtime nmgen)
 add_dependencies(test_tools nmgen example_linear)
 
-set_tests_properties(kernels PROPERTIES COST 2) # The longest starts first.
+set_tests_properties(kernels PROPERTIES COST 2) # The longest start first.
 
 if(NMGEN_PYTHON)
   set(package ${PROJECT_BINARY_DIR}/package)
@@ -53,7 +53,7 @@ if(NMGEN_PYTHON)
 
   set(vllm ${PROJECT_SOURCE_DIR}/.cache/vllm)
   add_test(NAME vllm COMMAND ${Python_EXECUTABLE} -m pytest tests/vllm WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(vllm PROPERTIES FIXTURES_REQUIRED package COST 1
+  set_tests_properties(vllm PROPERTIES FIXTURES_REQUIRED package COST 3
     ENVIRONMENT PYTHONPATH=${package}:${vllm}/engine:${vllm}/server)
 endif()
 
