@@ -1,13 +1,15 @@
-"""Checks nmgen.load and saving against transformers, on a tiny model of every architecture that it can build.
+"""Checks loading and saving against transformers, on a tiny model of every architecture that it can build.
 
     python tools/check_architectures.py [MODEL_TYPE...]
 
-Each model makes four trips, and comes back the same, is refused with an nmgen.Error, or is WRONG, which fails the run.
+Each model makes these trips, and comes back the same, is refused with an nmgen.Error, or is WRONG, which fails the run.
 
     pack             nmgen pack --prune 2:4, then nmgen.load, against from_pretrained of the unpacked folder
+    from_pretrained  the same, with from_pretrained in place of nmgen.load
     fp16             nmgen.load of that unpacked folder in float16, against from_pretrained's
+    config           from_pretrained with an NmgenConfig, against sparsify_
     save             sparsify_, nmgen.save and nmgen.load, against the model that was saved
-    save_pretrained  likewise, and from_pretrained must fail on the folder
+    save_pretrained  likewise, with save_pretrained and from_pretrained
 
 Parameters and buffers must be equal. Outputs are compared too, where an input can be guessed that the model takes.
 """
@@ -40,7 +42,7 @@ import nmgen
 
 SAME, SAME_PARAMETERS, REFUSED, WRONG = "same", "same parameters, not run", "refused", "WRONG"
 NOT_BUILT, NO_MODEL, NO_LAYERS = "could not be built", "only a part of another", "has no layer to prune"
-TRIPS = ("pack", "fp16", "save", "save_pretrained")
+TRIPS = ("pack", "from_pretrained", "fp16", "config", "save", "save_pretrained")
 
 MOST_PARAMETERS = 80e6
 MOST_MEMORY = 5 << 30
@@ -259,35 +261,47 @@ class Trips:
         run_command("unpack", self.folder / "packed", "-o", self.folder / "plain")
         return compare(nmgen.load(self.folder / "packed"), self.read(self.folder / "plain"), self.inputs)
 
+    def from_pretrained(self) -> Outcome:
+        if not (self.folder / "plain").exists():
+            self.pack()
+        return compare(self.read(self.folder / "packed"), self.read(self.folder / "plain"), self.inputs)
+
     def fp16(self) -> Outcome:
         plain = self.folder / "plain"
         if not plain.exists():
             self.pack()
         return compare(nmgen.load(plain, dtype=torch.float16), self.read(plain, dtype=torch.float16), None)
 
+    def config(self) -> Outcome:
+        loaded = self.read(self.folder / "dense", quantization_config=nmgen.NmgenConfig(prune="2:4"))
+        return self._compare_sparse(loaded)
+
     def save(self) -> Outcome:
-        return self._saved_by(lambda folder: nmgen.save(self.model, folder), self.folder / "saved")
+        return self._saved_by(nmgen.save, nmgen.load, self.folder / "saved")
 
     def save_pretrained(self) -> Outcome:
-        return self._saved_by(self.model.save_pretrained, self.folder / "pretrained")
+        return self._saved_by(type(self.model).save_pretrained, self.read, self.folder / "pretrained")
 
-    def _saved_by(self, save: Callable[[Path], None], folder: Path) -> Outcome:
-        if not any(map(is_sparse, self.model.modules())):
-            nmgen.sparsify_(self.model, prune="2:4")
+    @functools.cached_property
+    def _sparse(self) -> Any:
+        nmgen.sparsify_(self.model, prune="2:4")
+        return self.model
+
+    def _saved_by(self, save: Callable[[Any, Path], None], load: Callable[[Path], Any], folder: Path) -> Outcome:
         try:
-            save(folder)
+            save(self._sparse, folder)
         except nmgen.Error:
             assert not folder.exists(), "the save failed after it wrote"
             raise
-        with contextlib.suppress(OSError, ValueError):
-            self.read(folder, ignore_mismatched_sizes=True)
-            raise AssertionError("from_pretrained loads it")
         try:
-            loaded = nmgen.load(folder)
+            loaded = load(folder)
         except nmgen.Error as error:
             raise AssertionError(f"it is saved, but does not load: {error}") from error
-        assert sum(map(is_sparse, loaded.modules())) == sum(map(is_sparse, self.model.modules())), "some are dense"
-        return compare(loaded, self.model, self.inputs)
+        return self._compare_sparse(loaded)
+
+    def _compare_sparse(self, loaded: Any) -> Outcome:
+        assert sum(map(is_sparse, loaded.modules())) == sum(map(is_sparse, self._sparse.modules())), "some are dense"
+        return compare(loaded, self._sparse, self.inputs)
 
 
 def check(model_type: str) -> dict[str, Outcome]:

@@ -100,7 +100,9 @@ WriteSummary CheckpointWriter::commit(std::optional<DType> dtype) try {
   if (!source_.index_path().empty()) write_index();
   for (const fs::path& file : companions_.kept) {
     if (file == "config.json") {
-      copy_config(source_.path() / file, place_for(file), dtype, form_.is_packed);
+      const fs::path& weights = source_.index_path().empty() ? source_.shards().front().path : source_.index_path();
+      copy_config(source_.path() / file, place_for(file), dtype,
+                  form_.is_packed ? std::optional(renamed(weights)) : std::nullopt);
     } else {
       fs::copy_file(source_.path() / file, place_for(file));
     }

@@ -40,6 +40,12 @@ void update_config(Json& config, std::optional<DType> dtype) {
   for (Json& part : config) update_config(part, dtype);
 }
 
+/// It comes and goes as text, so that the rest of the file can keep its bytes.
+std::string packed_mark(const Json& weights) {
+  return fmt::format("\n  \"quantization_config\": {{\"quant_method\": \"{}\", \"weights\": {}}}", packed_quant_method,
+                     weights.dump());
+}
+
 }  // namespace
 
 std::optional<DType> config_dtype(const std::filesystem::path& path) {
@@ -62,7 +68,8 @@ std::string config_model_type(const std::filesystem::path& path) { return model_
 std::string config_weights_name(const std::filesystem::path& path) {
   constexpr const char* key = "transformers_weights";
   const Json config = read_json_object(path);
-  return field(config, key).is_null() ? "" : text_field(config, key, path.string());
+  const std::string name = field(config, key).is_null() ? "" : text_field(config, key, path.string());
+  return name == no_dense_weights ? "" : name;
 }
 
 std::multimap<std::string, std::string> config_model_types(const std::filesystem::path& path) {
@@ -92,11 +99,9 @@ AttentionSizes config_attention_sizes(const std::filesystem::path& path) {
 }
 
 void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype,
-                 bool is_packed) {
+                 const std::optional<std::string>& packed_weights) {
   Json original = read_json_object(from);
-  // It comes and goes as text, so that the rest of the file can keep its bytes.
-  const std::string mark =
-      fmt::format("\n  \"quantization_config\": {{\"quant_method\": \"{}\"}}", packed_quant_method);
+  const std::string mark = packed_mark(field(field(original, "quantization_config"), "weights"));
   std::string text(MappedFile(from).text());
   if (const size_t place = text.find('{') + 1; text.compare(place, mark.size(), mark) == 0) {
     text.erase(place, mark.size() + (text[place + mark.size()] == ',' ? 1 : 0));
@@ -104,9 +109,10 @@ void copy_config(const std::filesystem::path& from, const std::filesystem::path&
   }
   Json config = original;
   if (dtype && !config.contains("dtype")) config["torch_dtype"] = nullptr;
+  if (field(config, "transformers_weights") == std::string(no_dense_weights)) config.erase("transformers_weights");
   update_config(config, dtype);
   if (config != original) text = config.dump(2) + '\n';
-  if (is_packed) text.insert(text.find('{') + 1, config.empty() ? mark : mark + ',');
+  if (packed_weights) text.insert(text.find('{') + 1, packed_mark(*packed_weights) + (config.empty() ? "" : ","));
   write_file(to, text);
 }
 

@@ -17,8 +17,11 @@ inline constexpr std::array quant_config_keys = {"quantization_config", "compres
 inline constexpr std::array quant_config_files = {"quantize_config.json", "quant_config.json", "hf_quant_config.json",
                                                   "quantization_config.json"};
 
-/// The `quant_method` of a packed model, by which vLLM chooses the plug-in.
+/// The `quant_method` of a packed model, by which transformers and vLLM choose nmgen.
 inline constexpr std::string_view packed_quant_method = "nmgen";
+
+/// The `transformers_weights` of a model that Python saved. Without nmgen, `from_pretrained` fails and quotes it.
+inline constexpr std::string_view no_dense_weights = "dense weights (its layers are sparse, so import nmgen first)";
 
 /// The settings of a config that are text, such as `model_type` and `hidden_act`.
 using ConfigTexts = std::map<std::string, std::string>;
@@ -48,8 +51,9 @@ struct AttentionSizes {
 AttentionSizes config_attention_sizes(const std::filesystem::path& path);
 
 /// Copies the config for a model whose weights are no longer quantised or compressed as it says, and which has `dtype`
-/// if one is given. That of a packed model names nmgen instead. One that needs no other change keeps its other bytes.
+/// if one is given. That of a packed model names nmgen instead, and `packed_weights`: its one file or its index. One
+/// that needs no other change keeps its other bytes.
 void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype,
-                 bool is_packed);
+                 const std::optional<std::string>& packed_weights);
 
 }  // namespace nmgen

@@ -1,12 +1,14 @@
 #include "models/checkpoint/packed_model.hpp"
 
 #include <set>
+#include <utility>
 
 #include <xxhash.h>
 
 #include "formats/weight/check.hpp"
 #include "formats/weight/conversion.hpp"
 #include "support/errors.hpp"
+#include "support/files.hpp"
 #include "support/json.hpp"
 #include "support/parallel.hpp"
 #include "support/text.hpp"
@@ -28,6 +30,9 @@ constexpr const char* metadata_entry = "__metadata__";
 
 constexpr std::array<std::string_view, 8> layer_fields = {"n",     "k",    "dtype",      "pattern",
                                                           "quant", "bias", "transposed", "permuted"};
+
+/// What a layer's state dict has beside the packed tensors. Each follows the dense tensor's name.
+constexpr std::array label_suffixes = {"", ".pattern", ".quant", ".dtype"};
 
 /// Only a guard against overflow: the tensors' shapes must bear the sizes out.
 constexpr int64_t max_size = int64_t{1} << 40;
@@ -149,6 +154,21 @@ void require_bias(const Checkpoint& checkpoint, const LayerRecord& record) {
   require_tensor(checkpoint, {record.bias, tensor_type(dtype), {record.info.n}});
 }
 
+/// The names of a layer's packed tensors, and of any labels. Throws unless they are there as the record says.
+std::set<std::string> tensors_of(const Checkpoint& checkpoint, const LayerRecord& record) {
+  if (!record.bias.empty()) require_bias(checkpoint, record);
+  std::set<std::string> names;
+  for (const WeightPart& part : record.parts()) {
+    require_tensor(checkpoint, part);
+    names.insert(part.name);
+  }
+  for (const char* suffix : label_suffixes) {
+    const Tensor* label = checkpoint.find(record.tensor + suffix);
+    if (label != nullptr && label->type == "U8" && label->shape.size() == 1) names.insert(label->name);
+  }
+  return names;
+}
+
 }  // namespace
 
 std::vector<WeightPart> LayerRecord::parts() const {
@@ -196,14 +216,14 @@ void add_checksums(const fs::path& path) try {
   const SafetensorsFile file = read_safetensors(path);
   if (!is_packed(file) || file.metadata.contains(checksums_key)) return;
   read_packed_header(file);
-  const fs::perms mode = fs::status(path).permissions();
-  fs::remove(path);  // Its mapping stays.
+  const StagedOutput output(path, StagedOutput::Kind::file, {});
   const std::vector<TensorInfo> tensors(file.tensors.begin(), file.tensors.end());
-  const SafetensorsWriter writer(path, tensors, with_blank_checksums(file.metadata, tensors));
+  const SafetensorsWriter writer(output.path(), tensors, with_blank_checksums(file.metadata, tensors));
   for (const Tensor& tensor : file.tensors) writer.copy(tensor);
   fill_checksums(writer);
   writer.finish();
-  fs::permissions(path, mode);
+  fs::permissions(output.path(), fs::status(path).permissions());
+  output.commit();
 } catch (const fs::filesystem_error& error) {
   fail_on(error);
 }
@@ -212,18 +232,21 @@ PackedReader::PackedReader(Checkpoint checkpoint) : checkpoint_(std::move(checkp
   // The header is read first, so that a newer file is refused for its version, and not as damaged.
   for (const SafetensorsFile& file : checkpoint_.shards())
     shards_.push_back({&file, read_packed_header(file), listed_checksums(file)});
+  // transformers gives every shard the same metadata, and may end one among a layer's tensors.
+  std::set<std::string> packed;
+  std::map<std::string, const LayerRecord*> by_values;
   for (PackedShard& shard : shards_) {
-    std::set<std::string> packed;
-    for (const LayerRecord& record : shard.header.layers) {
-      if (!record.bias.empty()) require_bias(checkpoint_, record);
-      for (const WeightPart& part : record.parts()) {
-        require_tensor(checkpoint_, part);
-        packed.insert(part.name);
-      }
-      const std::string name = layer_name_of(record.tensor);
-      if (!records_.emplace(name, record).second) fail("{} has two layers named {}", checkpoint_.path().string(), name);
+    for (const LayerRecord& record : std::exchange(shard.header.layers, {})) {
+      const auto [place, is_new] = records_.emplace(layer_name_of(record.tensor), record);
+      if (place->second != record) fail("{} has two layers named {}", checkpoint_.path().string(), place->first);
+      if (!is_new) continue;
+      packed.merge(tensors_of(checkpoint_, record));
+      by_values[record.tensor + ".values"] = &place->second;
     }
+  }
+  for (PackedShard& shard : shards_) {
     for (const Tensor& tensor : shard.file->tensors) {
+      if (by_values.contains(tensor.name)) shard.header.layers.push_back(*by_values.at(tensor.name));
       if (!packed.contains(tensor.name)) shard.ordinary.push_back(&tensor);
     }
   }

@@ -16,6 +16,8 @@ struct LayerRecord {
   /// With their whole names.
   std::vector<WeightPart> parts() const;
   TensorInfo dense() const;
+
+  bool operator==(const LayerRecord&) const = default;
 };
 
 /// The metadata of one packed file.
@@ -39,7 +41,7 @@ void add_checksums(const std::filesystem::path& path);
 
 struct PackedShard {
   const SafetensorsFile* file;
-  PackedHeader header;
+  PackedHeader header;  ///< Its layers are those whose values the file has.
   std::map<const Tensor*, std::string> checksums;
   std::vector<const Tensor*> ordinary = {};  ///< The tensors that belong to no packed weight.
 };

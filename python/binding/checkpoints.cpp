@@ -1,17 +1,22 @@
-// Checkpoints that are not packed, which nmgen.load packs in memory a layer at a time.
+// Reads checkpoints a layer at a time, packed or not, and helps to write packed ones.
 #include <algorithm>
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "models/checkpoint/config.hpp"
+#include "models/checkpoint/packed_model.hpp"
+#include "models/import/forms.hpp"
 #include "models/layers/selection.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
+#include "support/files.hpp"
 
 namespace nmgen::python {
 namespace {
@@ -72,9 +77,65 @@ class SourceReader {
   std::map<std::string, SourceLayer> layers_;
 };
 
+/// Every tensor's checksum is verified.
+void open_packed(PackedReader* place, const fs::path& path) {
+  PackedReader reader(path);
+  ModelTensors others;
+  for (const PackedShard& shard : reader.shards()) {
+    reader.verify(shard);
+    for (const Tensor* tensor : shard.ordinary) others.emplace(tensor->name, ModelTensor{*tensor});
+  }
+  with_context(path.string(), [&] { refuse_stray_parts(others); });
+  new (place) PackedReader(std::move(reader));
+}
+
+std::vector<LayerRecord> packed_records(const PackedReader& reader) {
+  std::vector<LayerRecord> records;
+  for (const PackedShard& shard : reader.shards())
+    records.insert(records.end(), shard.header.layers.begin(), shard.header.layers.end());
+  return records;
+}
+
+std::map<fs::path, std::vector<std::string>> ordinary_names(const PackedReader& reader) {
+  std::map<fs::path, std::vector<std::string>> names;
+  for (const PackedShard& shard : reader.shards()) {
+    std::vector<std::string>& own = names[shard.file->path];
+    for (const Tensor* tensor : shard.ordinary) own.push_back(tensor->name);
+  }
+  return names;
+}
+
+/// Its bytes are the file's own pages, which are let go of with its last copy.
+PackedWeight mapped_weight(const PackedReader& reader, const LayerRecord& record) {
+  PackedWeight weight = reader.weight(layer_name_of(record.tensor));
+  for (const WeightPart& part : record.parts()) {
+    const Tensor& tensor = *reader.checkpoint().find(part.name);
+    (weight.*part.bytes).owner = {tensor.bytes.data(), [tensor](const void*) { tensor.release(); }};
+  }
+  return weight;
+}
+
+Metadata packed_metadata(const std::vector<LayerRecord>& layers) { return to_metadata({layers, {{"format", "pt"}}}); }
+
+void write_folder(const fs::path& destination, const std::function<void(fs::path)>& write) {
+  const StagedOutput output(destination, StagedOutput::Kind::folder, {});
+  write(output.path());
+  output.commit();
+}
+
 }  // namespace
 
 void bind_checkpoints(nb::module_& module) {
+  nb::class_<LayerRecord>(module, "LayerRecord")
+      .def(nb::init<std::string, WeightInfo, std::string, bool>())
+      .def_ro("tensor", &LayerRecord::tensor)
+      .def_ro("info", &LayerRecord::info)
+      .def_ro("transposed", &LayerRecord::transposed);
+  nb::class_<PackedReader>(module, "PackedReader")
+      .def("__init__", open_packed, WithoutGil())
+      .def("records", packed_records)
+      .def("weight", mapped_weight, WithoutGil())
+      .def("stored_tensors", ordinary_names);
   nb::class_<SourceReader>(module, "SourceReader")
       .def(nb::init<const fs::path&, const std::optional<std::string>&>(), nb::arg(), nb::arg().none(), WithoutGil())
       .def("records", &SourceReader::records)
@@ -83,6 +144,12 @@ void bind_checkpoints(nb::module_& module) {
       .def("encoded_tensors", &SourceReader::encoded_tensors)
       .def("decode", &SourceReader::decode, WithoutGil());
   module.def("is_packed", [](const fs::path& path) { return is_packed(Checkpoint(path)); });
+  module.def("packed_metadata", packed_metadata);
+  module.def("add_checksums", add_checksums, WithoutGil());
+  module.def("write_folder", write_folder);
+  module.attr("PACKED_QUANT_METHOD") = std::string(packed_quant_method);
+  module.attr("PACKED_FILE_PREFIX") = std::string(packed_file_prefix);
+  module.attr("NO_DENSE_WEIGHTS") = std::string(no_dense_weights);
 }
 
 }  // namespace nmgen::python

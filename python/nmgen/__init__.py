@@ -1,5 +1,6 @@
 """Makes pruned PyTorch models run faster than dense ones, with GPU kernels written for each layer."""
 
+import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
@@ -10,11 +11,12 @@ from ._library import Plan
 from ._linear.fusion import call_together
 from ._linear.layer import SparseLinear
 from ._linear.packing import mask
-from ._models.loading import load
 from ._models.report import ConvertedLayer, Pruning, Report
-from ._models.saving import save
 from ._models.sparsify import sparsify_
 from ._models.tuning import tune, warm_up
+from .integrations.transformers import register
+from .integrations.transformers.loading import load
+from .integrations.transformers.saving import save
 
 # A pickle names a class's module, so one that moves after a release needs an entry: where its classes are found now.
 _MOVED = {
@@ -25,18 +27,21 @@ _MOVED = {
 }
 sys.modules.update({old: sys.modules[new] for old, new in _MOVED.items()})
 
+register.install()
+
+# These import PyTorch Geometric and transformers, which take seconds, so only their users wait for that.
+_LAZY = {"TransformerConv": "._attention.transformer_conv", "NmgenConfig": ".integrations.transformers.config"}
+
 if TYPE_CHECKING:
     from ._attention.transformer_conv import TransformerConv
+    from .integrations.transformers.config import NmgenConfig
 else:
 
     def __getattr__(name: str) -> type:
-        """TransformerConv imports PyTorch Geometric, which takes seconds, so only its users wait for that."""
-        if name != "TransformerConv":
+        if name not in _LAZY:
             raise AttributeError(f"module 'nmgen' has no attribute {name!r}")
-        from ._attention.transformer_conv import TransformerConv
-
-        globals()[name] = TransformerConv
-        return TransformerConv
+        globals()[name] = getattr(importlib.import_module(_LAZY[name], __name__), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -46,6 +51,7 @@ __all__ = [
     "ConvertedLayer",
     "Error",
     "Graph",
+    "NmgenConfig",
     "Plan",
     "Pruning",
     "Report",
@@ -61,3 +67,5 @@ __all__ = [
     "tune",
     "warm_up",
 ]
+if "transformers" not in sys.modules and importlib.util.find_spec("transformers") is None:
+    __all__.remove("NmgenConfig")  # Or `import *` and `help` would fail.

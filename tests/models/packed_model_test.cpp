@@ -99,6 +99,7 @@ TEST_CASE_METHOD(Files, "a sharded folder packs to a folder with its companions 
   expected.insert(
       {"vocab.txt", "nmgen-model-1.safetensors", "nmgen-model-2.safetensors", "nmgen-model.safetensors.index.json"});
   CHECK(files_below(packed) == expected);
+  CHECK_THAT(file_contents(packed / "config.json"), contains(R"("weights": "nmgen-model.safetensors.index.json")"));
   CHECK(to_floats(PackedReader(packed).layer("h.0.fc").bias.bytes, DType::bf16) == Floats(8, 2));
   CHECK_THROWS_WITH(PackedReader(packed / "nmgen-model-1.safetensors"), contains("lacks the tensor h.0.fc.bias"));
 

@@ -9,6 +9,7 @@ from unittest.mock import create_autospec
 
 import pytest
 import torch
+import transformers
 
 import _nmgen_command
 import nmgen
@@ -76,6 +77,10 @@ def test_python_runs(code, device, among_files, monkeypatch):
     model = tiny_model("llama").to(device)
     names = {
         "nmgen": nmgen,
+        "transformers": transformers,
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "hub_id": "dense",
+        "input_ids": torch.arange(3, 8, device=device)[None],
         "model": model,
         "my_model": tiny_model("bert"),
         "layers": [layer for layer in model.model.layers.modules() if isinstance(layer, torch.nn.Linear)],

@@ -39,4 +39,6 @@ def test_layers_and_attention_know_nothing_of_models_or_of_each_other():
 
 def test_no_modules_import_each_other_in_a_circle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
-    assert order.index("nmgen._linear.kind") < order.index("nmgen._linear.layer") < order.index("nmgen._models.saving")
+    assert (
+        order.index("nmgen._linear.kind") < order.index("nmgen._linear.layer") < order.index("nmgen._models.sparsify")
+    )

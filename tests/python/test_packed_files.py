@@ -11,15 +11,17 @@ from nmgen._linear import packing
 from support import model_pair, prune_, run_command, tiny_model
 
 
-@pytest.mark.parametrize("writer", ["pack", "save"])
+@pytest.mark.parametrize("writer", ["pack", "save", "save_pretrained"])
 def test_every_tensor_has_the_documented_checksum_and_load_verifies_it(writer, tmp_path):
     dense, sparse = model_pair(tiny_model("llama"))
     if writer == "pack":
         dense.save_pretrained(tmp_path / "source")
         run_command("pack", tmp_path / "source", "-o", tmp_path / "packed")
-    else:
+    elif writer == "save":
         nmgen.save(sparse, tmp_path / "packed")
-    file = tmp_path / "packed" / "nmgen-model.safetensors"
+    else:
+        sparse.save_pretrained(tmp_path / "packed")
+    (file,) = (tmp_path / "packed").glob("*.safetensors")
     sound = file.read_bytes()
     start = 8 + int.from_bytes(sound[:8], "little")
     header = json.loads(sound[8:start])
@@ -34,8 +36,9 @@ def test_every_tensor_has_the_documented_checksum_and_load_verifies_it(writer, t
         damaged = bytearray(sound)
         damaged[start + header[name]["data_offsets"][0]] ^= 1
         file.write_bytes(damaged)
-        with pytest.raises(nmgen.Error, match=f"{file.name} is damaged: tensor {name} "):
-            nmgen.load(file.parent)
+        for load in (nmgen.load, type(dense).from_pretrained):
+            with pytest.raises(nmgen.Error, match=f"{file.name} is damaged: tensor {name} "):
+                load(file.parent)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

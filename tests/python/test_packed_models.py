@@ -20,15 +20,16 @@ def packed_by_command(model, folder, *options, **saving):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5"])
-def test_load_gives_the_pruned_model(device, name, tmp_path):
+def test_load_and_from_pretrained_give_the_pruned_model(device, name, tmp_path):
     model = tiny_model(name)
-    loaded = nmgen.load(packed_by_command(model, tmp_path, max_shard_size="100KB"), device=device)
+    packed = packed_by_command(model, tmp_path, max_shard_size="100KB")
     dense, sparse = model_pair(model)
-    assert type(loaded) is type(dense)
-    assert sparse_names(loaded) == sparse_names(sparse)
-    assert loaded.device.type == device
-    assert not any(module.training for module in loaded.modules())
-    assert_near(logits(loaded), logits(dense))
+    for loaded in (nmgen.load(packed, device=device), type(model).from_pretrained(packed, device_map=device)):
+        assert type(loaded) is type(dense)
+        assert sparse_names(loaded) == sparse_names(sparse)
+        assert {tensor.device.type for tensor in (*loaded.parameters(), *loaded.buffers())} == {device}
+        assert not any(module.training for module in loaded.modules())
+        assert_near(logits(loaded), logits(dense))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5"])
@@ -38,8 +39,7 @@ def test_what_save_writes_loads_and_unpacks(name, tmp_path):
     assert torch.equal(logits(nmgen.load(tmp_path / "packed")), logits(sparse))
     run_command("unpack", tmp_path / "packed", "-o", tmp_path / "plain")
     assert_near(logits(type(dense).from_pretrained(tmp_path / "plain")), logits(dense))
-    with pytest.raises(OSError, match="no file named"):
-        type(dense).from_pretrained(tmp_path / "packed")
+    assert torch.equal(logits(type(dense).from_pretrained(tmp_path / "packed")), logits(sparse))
 
 
 @pytest.mark.parametrize("name", ["vit", "mixtral"])
@@ -49,8 +49,9 @@ def test_save_uses_a_checkpoints_names_where_the_modules_have_others(name, tmp_p
     nmgen.save(sparse, tmp_path / "saved")
     packed = packed_by_command(model, tmp_path, "--skip=*.experts.*")
     saved, expected = (load_file(folder / "nmgen-model.safetensors") for folder in (tmp_path / "saved", packed))
-    assert set(saved) != set(sparse.state_dict()) - {f"{name}.weight.pattern" for name in sparse_names(sparse)}
-    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+    assert set(saved) != set(sparse.state_dict())
+    assert len(saved) == len(expected) + 2 * len(sparse_names(sparse))  # Each has two labels.
+    torch.testing.assert_close({key: saved[key] for key in expected}, expected, rtol=0, atol=0)
     assert sparse_names(nmgen.load(tmp_path / "saved")) == sparse_names(sparse)
 
 
@@ -187,6 +188,7 @@ def test_a_conversion_that_keeps_a_weights_name_is_applied_once(tmp_path):
         nmgen.save(model, tmp_path / "saved")
     model.save_pretrained(tmp_path / "saved")
     assert_near(logits(nmgen.load(tmp_path / "saved", model_class=Transposing)), logits(model))
+    assert_near(logits(Transposing.from_pretrained(tmp_path / "saved")), logits(model))
 
 
 def test_a_layer_that_its_class_keeps_in_fp32_is_sparse_and_not_rounded(tmp_path):
@@ -270,10 +272,11 @@ def test_weights_that_transformers_merges_load_dense_with_a_warning(tmp_path):
     model = tiny_model("mixtral")
     packed = packed_by_command(model, tmp_path)
     run_command("unpack", packed, "-o", tmp_path / "plain")
-    with pytest.warns(UserWarning, match=r"(?s)stay dense.*experts"):
-        loaded = nmgen.load(packed)
-    assert len(sparse_names(loaded)) == 8
-    assert_near(logits(loaded), logits(type(model).from_pretrained(tmp_path / "plain")))
+    for load in (nmgen.load, type(model).from_pretrained):
+        with pytest.warns(UserWarning, match=r"(?s)stay dense.*experts"):
+            loaded = load(packed)
+        assert len(sparse_names(loaded)) == 8
+        assert_near(logits(loaded), logits(type(model).from_pretrained(tmp_path / "plain")))
 
 
 MEASURE_PEAK = """

@@ -2,7 +2,11 @@
 
 import copy
 import io
+import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -23,10 +27,15 @@ def converted(name="llama", dtype=torch.float32, seed=0, **options):
     return model
 
 
-def assert_comes_back(folder, model):
-    loaded = nmgen.load(folder)
-    assert sparse_names(loaded) == sparse_names(model)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+def assert_comes_back(folder, model, **options):
+    for loaded in (nmgen.load(folder), type(model).from_pretrained(folder, **options)):
+        assert sparse_names(loaded) == sparse_names(model)
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def assert_tensors_refuse_a_dense_model(folder, model):
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(folder, config=model.config)
 
 
 @pytest.mark.parametrize(
@@ -40,22 +49,41 @@ def assert_comes_back(folder, model):
         ("nomic_bert", {"skip": "*.k_proj"}),
     ],
 )
-def test_save_pretrained_writes_what_only_nmgen_loads(device, name, options, tmp_path):
+def test_save_pretrained_writes_a_packed_model(device, name, options, tmp_path):
     model = converted(name, torch.bfloat16, **options).to(device)
-    model.save_pretrained(tmp_path, max_shard_size="20KB")
-    assert_comes_back(tmp_path, model.cpu())
-    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
-        type(model).from_pretrained(tmp_path, ignore_mismatched_sizes=True)
-    with pytest.raises(RuntimeError, match="mismatched"):  # The tensors refuse too, under another config.
-        type(model).from_pretrained(tmp_path, config=model.config)
+    model.save_pretrained(packed := tmp_path / "packed", max_shard_size="5KB")
+    assert_comes_back(packed, model.cpu())
+    run_command("unpack", packed, "-o", tmp_path / "plain")
+    plain, report = type(model).from_pretrained(tmp_path / "plain", output_loading_info=True)
+    assert not any(report.values())
+    for name in sparse_names(model):
+        weight = plain.get_submodule(name).weight
+        assert torch.equal(
+            weight.t() if model.config.model_type == "gpt2" else weight, model.get_submodule(name).weight
+        )
+    assert_tensors_refuse_a_dense_model(packed, model)
 
 
-def test_from_pretrained_fails_in_a_process_without_nmgen(tmp_path):
-    converted().save_pretrained(tmp_path)
-    code = "import sys, transformers; assert 'nmgen' not in sys.modules\n"
-    code += "transformers.LlamaForCausalLM.from_pretrained(folder)"
-    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
-        run_in_new_process(code, folder=tmp_path)
+WITHOUT_NMGEN = """
+import sys, pytest, transformers
+for folder in folders:
+    with pytest.raises((OSError, ValueError), match="no file named|import nmgen"):
+        transformers.LlamaForCausalLM.from_pretrained(folder, ignore_mismatched_sizes=True)
+assert "nmgen" not in sys.modules
+import nmgen
+for folder in folders:
+    model = transformers.LlamaForCausalLM.from_pretrained(folder)
+    assert isinstance(model.model.layers[0].mlp.up_proj, nmgen.SparseLinear)
+"""
+
+
+def test_from_pretrained_fails_until_nmgen_is_imported(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "dense")
+    folders = [tmp_path / name for name in ("command", "save", "save_pretrained")]
+    run_command("pack", tmp_path / "dense", "-o", folders[0], "--prune=2:4")
+    nmgen.save(converted(), folders[1])
+    converted().save_pretrained(folders[2])
+    run_in_new_process(WITHOUT_NMGEN, folders=folders)
 
 
 def test_a_model_that_was_put_together_by_hand_comes_back(tmp_path):
@@ -73,22 +101,43 @@ def test_compiled_blocks_come_back_as_plain_ones(tmp_path):
     model.model.layers = nn.ModuleList(map(torch.compile, model.model.layers))
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(nmgen.load(tmp_path)), expected)
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path, config=model.config)
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path)), expected)
+    assert_tensors_refuse_a_dense_model(tmp_path, model)
 
 
 def test_shards_take_the_place_of_an_earlier_models_file_and_a_variant_loads(tmp_path):
     converted(seed=1).save_pretrained(tmp_path / "shards")
     (model := converted()).save_pretrained(tmp_path / "shards", max_shard_size="50KB")
     model.save_pretrained(tmp_path / "variant", variant="sparse")
-    for folder in tmp_path.iterdir():
-        assert_comes_back(folder, model)
+    assert_comes_back(tmp_path / "shards", model)
+    assert_comes_back(tmp_path / "variant", model, variant="sparse")
+
+
+def test_a_variant_leaves_the_folders_dense_model_as_it_is(tmp_path):
+    (dense := tiny_model("llama")).save_pretrained(tmp_path)
+    (model := converted(seed=1)).save_pretrained(tmp_path, variant="sparse")
+    assert torch.equal(logits(type(dense).from_pretrained(tmp_path)), logits(dense))
+    loaded = type(dense).from_pretrained(tmp_path, variant="sparse", quantization_config=nmgen.NmgenConfig())
+    assert torch.equal(logits(loaded), logits(model))
 
 
 def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
     other = converted(seed=1)
-    converted().save_pretrained(tmp_path, state_dict=other.state_dict())
-    assert_comes_back(tmp_path, other)
+    converted().save_pretrained(tmp_path / "first")
+    type(other).from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second", state_dict=other.state_dict())
+    assert_comes_back(tmp_path / "second", other)
+
+
+def test_save_pretrained_pushes_the_whole_folder(tmp_path, monkeypatch):
+    def upload(self, folder, repo_id, *_, **options):
+        shutil.copytree(folder, tmp_path / repo_id)
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda _, name, **options: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(transformers.utils.hub, "create_and_tag_model_card", lambda *_, **options: Mock())
+    monkeypatch.setattr(transformers.PreTrainedModel, "_upload_modified_files", upload)
+    (model := converted()).save_pretrained(tmp_path / "local", push_to_hub=True, repo_id="pushed")
+    assert_comes_back(tmp_path / "pushed", model)
+    assert (tmp_path / "pushed/config.json").read_text() == (tmp_path / "local/config.json").read_text()
 
 
 each_writer = pytest.mark.parametrize(
@@ -135,11 +184,7 @@ def test_saving_into_a_packed_folder_leaves_a_packed_folder_of_the_new_model(tmp
     model = nmgen.load(packed)
     nn.init.normal_(model.model.norm.weight)
     model.save_pretrained(packed)
-    assert {file.name for file in packed.iterdir()} == {
-        "config.json",
-        "generation_config.json",
-        "nmgen-model.safetensors",
-    }
+    assert {file.name for file in packed.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
     assert_comes_back(packed, model)
     run_command("unpack", packed, "-o", tmp_path / "plain")
     assert_near(logits(type(model).from_pretrained(tmp_path / "plain")), logits(model))
@@ -187,7 +232,7 @@ def test_accelerate_saves_every_fused_bias_and_loads_it(options, tmp_path):
     accelerator.save_model(model, tmp_path / "model", max_shard_size="20KB")
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path / "model")
-    assert_comes_back(tmp_path / "model", model)
+    assert_comes_back(tmp_path / "model", model, quantization_config=nmgen.NmgenConfig())
 
     other = converted("bert", torch.bfloat16, seed=1, **options)
     accelerate.load_checkpoint_in_model(other, tmp_path / "model")
@@ -200,7 +245,7 @@ def test_accelerate_saves_every_fused_bias_and_loads_it(options, tmp_path):
     assert torch.equal(logits(model), logits(other))
 
 
-def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
+def test_sentence_transformers_converts_saves_and_loads(tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense
 
@@ -209,13 +254,16 @@ def test_sentence_transformers_saves_what_only_nmgen_loads(tmp_path):
     transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(source)
     encoder = SentenceTransformer(str(source), device="cpu")
     encoder.append(Dense(K, 32))
-    other = copy.deepcopy(encoder)
     nmgen.sparsify_(encoder, prune="2:4")
     encoder.save(str(tmp_path / "out"), create_model_card=False)
-    with pytest.raises(ValueError, match=r"open it with nmgen\.load"):
-        SentenceTransformer(str(tmp_path / "out"), device="cpu")
-    other[0].model, other[2] = nmgen.load(tmp_path / "out"), Dense.load(str(tmp_path / "out" / "2_Dense"))
+    other = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    assert sparse_names(other) == sparse_names(encoder)
     assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (other, encoder)))
+
+    options = {"quantization_config": nmgen.NmgenConfig(prune="2:4")}
+    direct = SentenceTransformer(str(source), device="cpu", model_kwargs=options)
+    direct.append(encoder[2])
+    assert torch.equal(*(model.encode("sparse", convert_to_tensor=True) for model in (direct, encoder)))
 
 
 @pytest.mark.parametrize(

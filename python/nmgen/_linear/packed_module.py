@@ -16,9 +16,6 @@ from .kind import Kind
 from .packing import compress
 from .read_only import fixed, plain
 
-# Called whenever a weight is stored, as by converting or unpickling. Any model may then come to hold it.
-STORE_HOOKS: list[Callable[[], None]] = []
-
 
 class PackedModule(nn.Module):
     """The weight follows the module through `to`, copies and pickles. It is no part of the state dict."""
@@ -55,8 +52,6 @@ class PackedModule(nn.Module):
             self._hold(layout.to(device))
             self._kind = kind
         self._finish_writing()
-        for notify in STORE_HOOKS:
-            notify()
 
     def _store_zeros(self) -> None:
         """Even zeros need valid sparsity metadata."""
@@ -65,6 +60,12 @@ class PackedModule(nn.Module):
         input_scale = 1.0 if kind.is_static else None
         weight, _, _ = compress(zeros, "the weight", pattern=kind.pattern, quant=kind.quant, input_scale=input_scale)
         self._store(weight, self._packed.device)
+
+    def _declare_constant(self) -> None:
+        """Lets kernels fetch the weight while their predecessor runs. That must never be one that writes it."""
+        kind = self._kind
+        self._kind = Kind.of(kind.info, kind.activation, kind.exact_fp32, kind.gated, constant=True)
+        self._finish_writing()
 
     def _finish_writing(self) -> None:
         """A kernel may read the weight while earlier work on its stream still runs, so no write may be in flight."""

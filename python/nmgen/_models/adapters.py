@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 from .._core import Error
-from .._linear.layer import SparseLinear, sparse_layers
+from .._linear.layer import SparseLinear
 from .architectures import blaming
 from .checkpoints import ADAPTER_CONFIG
-from .saving import guard_save_pretrained
 
 WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
 # These wrappers train a copy of that child, and would silently leave out a sparse weight, which is fixed.
@@ -80,13 +79,6 @@ def adapter_config(adapter: Path) -> Any:
         return PeftConfig.from_pretrained(str(adapter))
 
 
-def base_of(adapter: Path) -> str:
-    base: str | None = adapter_config(adapter).base_model_name_or_path
-    if not base or not Path(base).is_dir():
-        raise Error(f"{adapter / ADAPTER_CONFIG} has the base model {base!r}, which is no folder; load that first")
-    return base
-
-
 def apply_adapter(model: Any, folder: Path) -> None:
     try:
         import peft
@@ -113,8 +105,6 @@ def apply_adapter(model: Any, folder: Path) -> None:
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module) -> nn.Module | None:
-    if name == "base_model" and _is_pefts(parent) and sparse_layers(child):
-        guard_save_pretrained()
     return _with_dense_layers(child) if (type(parent).__name__, name) in COPIED else None
 
 

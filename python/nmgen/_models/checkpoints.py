@@ -5,7 +5,7 @@ import pickle
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +13,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._core import Error, LayerRecord, PackedWeight, SourceReader, is_packed, read_records
+from .._core import NO_DENSE_WEIGHTS, Error, LayerRecord, PackedReader, PackedWeight, SourceReader, is_packed
 from .._library import DTYPES, SAFETENSORS_DTYPES
 from .._linear import state_dicts
-from .._linear.packing import join_parts, parts_of, unpack
+from .._linear.packing import parts_of, unpack
 
 ADAPTER_CONFIG = "adapter_config.json"
 COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
-# What a saved state's config names as its file of weights. `from_pretrained` fails and quotes it, even with
-# `ignore_mismatched_sizes`, which would get past the layers' labels.
-NO_DENSE_WEIGHTS = "dense weights (its layers are sparse, so open it with nmgen.load)"
 
 
 class Checkpoint(ABC):
@@ -36,6 +33,11 @@ class Checkpoint(ABC):
         matrix = unpack(self.read(record, dtype)).to(dtype)
         return matrix.t().contiguous() if record.transposed else matrix
 
+    def keys_of(self, record: LayerRecord) -> list[str]:
+        """The tensors that may hold a layer, or label it."""
+        names = [part.name for part in parts_of(record.info)] + list(state_dicts.texts_of(record.info))
+        return [record.tensor, *(f"{record.tensor}.{name}" for name in names)]
+
     @abstractmethod
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
         """In the record's dtype, unless the checkpoint has more bits for `wanted`."""
@@ -45,21 +47,19 @@ class Checkpoint(ABC):
 
 
 class PackedCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
-        self._shards = read_records(folder)
-        self._shard_of = {record.tensor: shard for shard, records in self._shards.items() for record in records}
-        super().__init__([record for records in self._shards.values() for record in records])
+    def __init__(self, path: Path) -> None:
+        self._reader = PackedReader(path)
+        super().__init__(self._reader.records())
+
+    @property
+    def files(self) -> set[Path]:
+        return set(self._reader.stored_tensors())
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        shard = self._shard_of[record.tensor]
-        parts = _tensors_in(shard, only=_tensor_names(record))
-        return join_parts(list(parts.values()), record.info, f"{shard}: {record.tensor}")
+        return self._reader.weight(record)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for shard, records in self._shards.items():
-            tensors |= _tensors_in(shard, skip={name for record in records for name in _tensor_names(record)})
-        return tensors
+        return _tensors_in(self._reader.stored_tensors())
 
 
 class SourceCheckpoint(Checkpoint):
@@ -79,9 +79,7 @@ class SourceCheckpoint(Checkpoint):
         return SourceReader(self._folder, None)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for shard, names in self._reader.stored_tensors().items():
-            tensors |= _tensors_in(shard, only=names)
+        tensors = _tensors_in(self._reader.stored_tensors())
         for name, dtype, shape in self._reader.encoded_tensors():
             tensors[name] = torch.empty(shape, dtype=SAFETENSORS_DTYPES[dtype], device="cpu")
             if tensors[name].numel():
@@ -130,7 +128,10 @@ def transformers_weights(folder: Path) -> list[Path]:
     if (file := folder / "model.safetensors").is_file():
         return [file]
     if (index := folder / "model.safetensors.index.json").is_file():
-        return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+        try:
+            return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+        except (ValueError, KeyError) as error:
+            raise Error(f"{index} is damaged: {error}") from error
     return []
 
 
@@ -144,7 +145,8 @@ def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
         if not is_saved and is_packed(path):
             checkpoint = PackedCheckpoint(path)
         else:
-            checkpoint = _saved_state(path) or SourceCheckpoint(path, dtype)
+            files = transformers_weights(path) or _weight_files(path, "safetensors")
+            checkpoint = converted_checkpoint(files) or SourceCheckpoint(path, dtype)
         if not checkpoint.records:
             raise Error(
                 f"{folder} has no sparse or quantised layer; `nmgen inspect` says why, and `nmgen pack --prune 2:4` "
@@ -153,30 +155,30 @@ def open_checkpoint(folder: Path, dtype: str | None) -> Iterator[Checkpoint]:
         yield checkpoint
 
 
-def _saved_state(folder: Path) -> SavedState | None:
+def converted_checkpoint(files: Sequence[Path]) -> Checkpoint | None:
+    """None unless they are the weights of a packed model, or a converted one's state dict."""
     from safetensors import SafetensorError, safe_open
 
     try:
-        files = [safe_open(path, "pt") for path in transformers_weights(folder) or _weight_files(folder, "safetensors")]
-    except (SafetensorError, OSError, ValueError, KeyError) as error:
-        raise Error(f"the weights in {folder} are damaged or incomplete: {error}") from error
-    if not any(name.endswith(".weight.pattern") for file in files for name in file.offset_keys()):
+        opened = [safe_open(file, "pt") for file in files if file.suffix == ".safetensors"]
+    except (SafetensorError, OSError) as error:
+        raise Error(f"the weights in {files[0].parent} are damaged or incomplete: {error}") from error
+    if any("nmgen.version" in (file.metadata() or {}) for file in opened):
+        packed = PackedCheckpoint(files[0] if len(files) == 1 else files[0].parent)
+        if not packed.files <= set(files):
+            raise Error(f"{files[0].parent} has the weights of two models; remove {min(packed.files - set(files))}")
+        return packed
+    if not any(name.endswith(".weight.pattern") for file in opened for name in file.offset_keys()):
         return None
-    saved = SavedState({name: file.get_tensor(name) for file in files for name in file.offset_keys()})
+    saved = SavedState({name: file.get_tensor(name) for file in opened for name in file.offset_keys()})
     return saved if saved.records else None
 
 
-def _tensors_in(shard: Path, only: Iterable[str] | None = None, skip: Collection[str] = ()) -> dict[str, Tensor]:
-    """Opening the file each time lets go of the pages that were read."""
+def _tensors_in(shards: Mapping[Path, Sequence[str]]) -> dict[str, Tensor]:
     from safetensors import safe_open
 
-    with safe_open(shard, "pt") as file:
-        names = file.offset_keys() if only is None else only
-        return {name: file.get_tensor(name) for name in names if name not in skip}
-
-
-def _tensor_names(record: LayerRecord) -> list[str]:
-    return [f"{record.tensor}.{part.name}" for part in parts_of(record.info)]
+    files = {shard: safe_open(shard, "pt") for shard in shards}
+    return {name: files[shard].get_tensor(name) for shard, names in shards.items() for name in names}
 
 
 @contextmanager

@@ -1,0 +1,235 @@
+"""The operations that give transformers a stand-in for each weight that will be sparse, as it loads them."""
+
+import copy
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from ..._core import Error, LayerRecord, PackedWeight, PruneLoss, WeightInfo, prune_patterns
+from ..._library import dtype_name
+from ..._linear import dense_layers
+from ..._linear.layer import SparseLinear
+from ..._linear.packing import compress, parts_of
+from ..._models.adapters import Adapters
+from ..._models.checkpoints import Checkpoint, SavedState, unwrapped
+from ..._models.report import ConvertedLayer, Pruning, Report, table
+from ..._models.selection import as_list, layers_touched_by_parents, select_layers
+from .config import NmgenConfig
+from .stand_ins import StandIn, replace_stand_ins
+
+PASSED_OVER = "nmgen_part"  # What a packed layer's other tensors are renamed to, since the stand-in reads them.
+
+logger = logging.getLogger("transformers.nmgen")  # It follows transformers' verbosity.
+
+
+class Weights(ConversionOps):
+    """`infos` has the keys of the model that it takes, each with its weight if that is expected to be sparse."""
+
+    def __init__(self, model: Any, config: NmgenConfig, checkpoint: Checkpoint) -> None:
+        self.infos: dict[str, WeightInfo | None] = {}
+        self._model, self._config, self._checkpoint = model, config, checkpoint
+        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+    def routed(self, conversions: list[Any]) -> list[Any]:
+        """transformers' renamings and converters, as they must be for these weights to arrive."""
+        return conversions
+
+    def convert(self, tensors: Mapping[str, Any], source_patterns: Sequence[str], **_: Any) -> dict[str, Tensor]:
+        return {
+            key: self._taken(source_patterns[0], key, tensor[0] if isinstance(tensor, list) else tensor)
+            for key, tensor in tensors.items()
+        }
+
+    @abstractmethod
+    def _taken(self, source_key: str, key: str, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def finish(self) -> Report | None:
+        """Makes the sparse layers."""
+
+    def _replace(self) -> dict[str, SparseLinear]:
+        # Beside a quantizer, transformers takes a tensor of any shape.
+        for key, tensor in sorted(self._model.state_dict(keep_vars=True).items()):
+            wanted = self._shapes.get(key, tensor.shape)
+            if tensor.shape != wanted and key not in self._model.all_tied_weights_keys:
+                raise misshapen(key, tensor.shape, wanted)
+        return replace_stand_ins(self._model, self._checkpoint, self._config.fuse, self._config.exact_fp32)
+
+
+def misshapen(key: str, stored: Sequence[int], wanted: Sequence[int]) -> Error:
+    return Error(f"the checkpoint has {key} of {list(stored)}, but its config.json makes that {list(wanted)}")
+
+
+class StoredWeights(Weights):
+    """One small tensor of each stored layer is its token. It travels under the dense weight's name, and so comes with
+    the dtype and the device that transformers chose for that."""
+
+    def __init__(self, model: Any, config: NmgenConfig, checkpoint: Checkpoint, files: Sequence[Path]) -> None:
+        """With no files, transformers is given a token under each dense weight's name."""
+        super().__init__(model, config, checkpoint)
+        keys = {unwrapped(key) for file in files for key in safe_open(file, "pt").offset_keys()}
+        self._records: dict[str, LayerRecord] = {}  # By token.
+        self._new_names: dict[str, str] = {}
+        for record in checkpoint.records:
+            smallest = min(parts_of(record.info), key=lambda part: torch.Size(part.shape).numel())
+            token = record.tensor if record.tensor in keys or not files else f"{record.tensor}.{smallest.name}"
+            self._records[token] = record
+            self._new_names |= dict.fromkeys(checkpoint.keys_of(record), PASSED_OVER) | {token: record.tensor}
+        self._awaited: dict[str, str] = {}  # The stored name, for each key that only a stand-in can fill.
+        # A state dict has been through transformers' conversions, and not all of them can be applied twice.
+        self._is_converted = (
+            isinstance(checkpoint, SavedState) and checkpoint.meta_state().keys() <= self._shapes.keys()
+        )
+        model._keys_to_ignore_on_load_unexpected = {PASSED_OVER, *(model._keys_to_ignore_on_load_unexpected or ())}
+
+    def routed(self, conversions: list[Any]) -> list[Any]:
+        conversions = [] if self._is_converted else conversions
+        trial = copy.deepcopy(conversions)  # They remember what they have matched.
+        steps = [[step for step in trial if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        for record in sorted(self._records.values(), key=lambda record: dot_natural_key(record.tensor)):
+            key, converter = rename_source_key(record.tensor, *steps, prefix, self._shapes)
+            if key not in self._shapes and record.tensor in self._shapes:
+                key, converter = record.tensor, None
+            if key in self._shapes:
+                is_layer = not converter and dense_layers.is_linear(self._model.get_submodule(key.rpartition(".")[0]))
+                self.infos[key] = record.info if is_layer else None
+                self._awaited[key] = record.tensor
+        for step in conversions:
+            if type(step) is WeightConverter:
+                step.__class__ = _StandInConverter
+        return [_Renaming(self._new_names), *conversions]
+
+    def stand_in_for(self, source_key: str, tensor: Tensor) -> Tensor:
+        """Any tensor but a token stays as it is."""
+        record = self._records.get(unwrapped(source_key))
+        return tensor if record is None else StandIn.of(self._checkpoint, record, tensor.dtype, tensor.device)
+
+    def _taken(self, source_key: str, key: str, tensor: Tensor) -> Tensor:
+        self._awaited.pop(key, None)
+        return self.stand_in_for(source_key, tensor)
+
+    def finish(self) -> None:
+        for stored in self._awaited.values():
+            raise Error(f"transformers finds no place for {stored} in this folder; open it with nmgen.load")
+        self._model._keys_to_ignore_on_load_unexpected.discard(PASSED_OVER)
+        if self._is_converted:
+            self._model._weight_conversions = None  # Saving then takes the architecture's own.
+        self._replace()
+
+
+class _Renaming(WeightRenaming):
+    """By a table, since a pattern for each layer would take time in proportion to their square."""
+
+    def __init__(self, new_names: Mapping[str, str]) -> None:
+        super().__init__(PASSED_OVER, PASSED_OVER)
+        self._new_names = new_names
+
+    def rename_source_key(self, source_key: str) -> tuple[str, None]:
+        return self._new_names.get(key := unwrapped(source_key), key), None
+
+
+class _StandInConverter(WeightConverter):
+    """It joins, splits or reorders tensors, so a token must become its stand-in first."""
+
+    __slots__ = ()
+
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
+        weights = self.quantization_operation
+        read = future if weights is None else lambda: weights.stand_in_for(source_key, future())
+        super().add_tensor(target_key, source_key, source_pattern, read)
+
+
+class DenseWeights(Weights):
+    """Each is pruned and quantised when it arrives, so only one is ever dense on its device."""
+
+    _checkpoint: "_InMemory"
+
+    def __init__(self, model: Any, config: NmgenConfig) -> None:
+        super().__init__(model, config, _InMemory())
+        layers, self._skipped = select_layers(model, Adapters(model), as_list(config.only), as_list(config.skip))
+        touched = layers_touched_by_parents(model)
+        for name, reason in list(self._skipped.items()):
+            if reason.startswith("on the meta") and model.get_submodule(name) not in touched:
+                layers[name] = model.get_submodule(name)
+                del self._skipped[name]
+        ties = model.all_tied_weights_keys  # They are not made yet.
+        for key, other in (ties | {source: target for target, source in ties.items()}).items():
+            if layers.pop(name := key.removesuffix(".weight"), None):
+                self._skipped[name] = f"tied to {other}"
+        rules = [("*", config.prune)] if isinstance(config.prune, str) else list((config.prune or {}).items())
+        self._patterns = prune_patterns(rules, list(layers))
+        for name in layers:
+            layer = model.get_submodule(name)
+            n, k = layer.weight.shape[:: -1 if dense_layers.is_conv1d(layer) else 1]
+            pattern = config.pattern or self._patterns.get(name, "dense")
+            self.infos[f"{name}.weight"] = WeightInfo(n, k, dtype_name(layer.weight.dtype), pattern, config.quant)
+        self._losses: dict[str, tuple[PruneLoss, float]] = {}
+        self._failure: Error | None = None
+
+    def _taken(self, source_key: str, key: str, tensor: Tensor) -> Tensor:
+        if key not in self.infos or tensor.shape != self._shapes[key]:
+            return tensor
+        try:
+            return tensor.new_empty(()).expand(tensor.shape) if self._failure else self._compressed(key, tensor)
+        except Error as error:  # transformers would only log it, and raise one of its own.
+            self._failure = error
+            return tensor
+
+    def _compressed(self, key: str, tensor: Tensor) -> Tensor:
+        name, config = key.removesuffix(".weight"), self._config
+        transposed = dense_layers.is_conv1d(self._model.get_submodule(name))
+        options = {"pattern": config.pattern, "quant": config.quant, "input_scale": config.input_scale}
+        matrix = tensor.t() if transposed else tensor
+        weight, removed, loss = compress(matrix, key, prune=self._patterns.get(name), **options)
+        if weight.info.pattern == "dense" and config.quant == "none":
+            self._skipped[name] = "dense, so it gains nothing"
+            return tensor
+        self._losses[name] = removed, loss
+        self._checkpoint.weights[key] = weight
+        return StandIn.of(self._checkpoint, LayerRecord(key, weight.info, "", transposed), tensor.dtype, tensor.device)
+
+    def finish(self) -> Report:
+        if self._failure:
+            raise self._failure
+        summaries, whole = {}, PruneLoss()
+        for name, layer in self._replace().items():
+            removed, loss = self._losses[name]
+            pruning = Pruning.of(removed) if name in self._patterns else None
+            if pruning:
+                whole.add(removed)
+            layer._has_changed = loss > 0 or (pruning is not None and pruning.error > 0)
+            summaries[name] = ConvertedLayer._of(layer, loss, None, pruning)
+        if not summaries:
+            advice = "every selected layer is dense; add prune='2:4'" if self.infos else "no layer is selected"
+            raise Error(f"nothing to convert: {advice}\n{table(self._skipped.items())}".rstrip())
+        report = Report(summaries, self._skipped, Pruning.of(whole) if self._patterns else None)
+        logger.warning("%s", report)
+        return report
+
+
+class _InMemory(Checkpoint):
+    """It lets go of a weight when that is read, so that no more than a few are held twice."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.weights: dict[str, PackedWeight] = {}
+
+    def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
+        return self.weights.pop(record.tensor)
+
+    def ordinary_tensors(self) -> dict[str, Tensor]:
+        return {}
