@@ -160,7 +160,7 @@ def test_the_operator_for_a_members_columns(device):
     _, sparse = model_pair(Projections().to(device), fuse=True)
     fusion = sparse.wq._fusion
     x = torch.randn(4, K, device=device, requires_grad=True)
-    arguments = (fusion(x).detach(), x, fusion._packed, sparse.wk.bias, fusion._kind.key, K, K + 32, 1)
+    arguments = (fusion(x, fusion.biases()).detach(), x, fusion._packed, sparse.wk.bias, fusion._kind.key, K, K + 32, 1)
     assert set(torch.library.opcheck(torch.ops.nmgen.columns.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -98,17 +98,17 @@ class _Product:
         self.fusion = fusion
         self.input = input if scales is None else input.detach()
         self.taken: list[int] = []
-        self._packed = fusion._packed
-        biases = [] if bias is None or fusion._kind.gated else fusion.biases()
+        self._packed, self._kind = fusion._operands()
+        biases = [] if bias is None or self._kind.gated else fusion.biases()
         if biases and biases[member._place] is not bias:  # DataParallel's replicas have biases of their own.
             biases = []
         self._has_bias = len(biases) > 0
         self._has_own_gradients = torch.is_grad_enabled() and not is_forward_mode()
         if self._has_own_gradients:
             with torch.no_grad():
-                self._y = product(input, scales, self._packed, biases, fusion._kind.bare)
+                self._y = product(input, scales, self._packed, biases, self._kind.bare)
         else:
-            self._y = product(input, scales, self._packed, biases, fusion._kind.bare)
+            self._y = product(input, scales, self._packed, biases, self._kind.bare)
 
     def take(self, place: int, bias: Tensor | None) -> Tensor:
         """One member's result. To autograd it has nothing to do with the others', so each allows a backward pass."""
@@ -116,7 +116,7 @@ class _Product:
         rows = self.fusion.rows(place)
         if self._has_own_gradients:
             added = bias if self._has_bias else None
-            own = columns_of(self._y, rows, self.input, self._packed, added, self.fusion._kind)
+            own = columns_of(self._y, rows, self.input, self._packed, added, self._kind)
         else:
             own = self._y[..., rows]
         return own if self._has_bias or bias is None else own + bias.to(own.dtype)
@@ -130,19 +130,20 @@ class Fusion(PackedModule):
 
     def __init__(self, weight: PackedWeight, kind: Kind, sizes: Sequence[int], device: torch.device) -> None:
         super().__init__()
-        self._ranges = [(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+        self._ranges = tuple((sum(sizes[:place]), size) for place, size in enumerate(sizes))
         self._parameter_tables: list[dict[str, Any]] = [{} for _ in sizes]  # The members' own, for their biases.
         self._reserve(kind, "meta")
         self._store(weight, device)
 
-    def forward(self, input: Tensor) -> Tensor:
-        """With the activation, and any gate."""
-        return product(input, None, self._packed, self.biases(), self._kind)
+    def forward(self, input: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        """With the activation, and any gate. `biases` are those of all members, or none."""
+        packed, kind = self._operands()
+        return product(input, None, packed, biases, kind)
 
     def rows(self, place: int) -> slice:
         """A member's rows of the layout."""
         first, size = self._ranges[place]
-        return slice(place, 2 * size, 2) if self._kind.gated else slice(first, first + size, 1)
+        return slice(place, 2 * size, 2) if self._operands()[1].gated else slice(first, first + size, 1)
 
     def biases(self) -> list[Tensor]:
         """Those of all members, or none if any lacks a plain one."""

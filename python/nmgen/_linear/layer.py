@@ -133,8 +133,8 @@ class SparseLinear(PackedModule, nn.Linear):
 
         The scales are float32, one for each row, or with a static quant just one. Neither gets a gradient.
         """
-        bias = self._bias()
-        return product(input, scales, self._packed, () if bias is None else (bias,), self._kind)
+        bias, (packed, kind) = self._bias(), self._operands()
+        return product(input, scales, packed, () if bias is None else (bias,), kind)
 
     def slice_outputs(self, start: int, stop: int) -> "SparseLinear":
         """The layer that gives `y[..., start:stop]`. `start` is a multiple of the rows in a sparsity block."""

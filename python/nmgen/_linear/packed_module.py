@@ -16,11 +16,23 @@ from .kind import Kind
 from .packing import compress
 from .read_only import fixed, plain
 
+# A module holds only the key. If many held one object, compiled code would check that in Python before each call.
+_KINDS: dict[str, Kind] = {}
+
 
 class PackedModule(nn.Module):
     """The weight follows the module through `to`, copies and pickles. It is no part of the state dict."""
 
-    _kind: Kind
+    _key: str
+
+    @property
+    def _kind(self) -> Kind:
+        return _KINDS[self._key]
+
+    @_kind.setter
+    def _kind(self, kind: Kind) -> None:
+        self._key = kind.key
+        _KINDS[kind.key] = kind
 
     @property
     def _packed(self) -> Tensor:
@@ -28,6 +40,10 @@ class PackedModule(nn.Module):
         if "_packed" not in self._buffers:
             raise AttributeError("_packed")
         return plain(self._buffers["_packed"])  # type: ignore[arg-type]
+
+    def _operands(self) -> tuple[Tensor, Kind]:
+        """`_packed` and `_kind`, for a product. Compiled code checks each property that it reads, at every call."""
+        return plain(self._buffers["_packed"]), _KINDS[self._key]  # type: ignore[arg-type]
 
     def _hold(self, packed: Tensor) -> None:
         self.register_buffer("_packed", fixed(packed), persistent=False)
@@ -76,13 +92,13 @@ class PackedModule(nn.Module):
 
     def __getstate__(self) -> Any:
         """A pickle holds the portable form, since layouts change between versions. An empty buffer keeps the device."""
-        attributes = super().__getstate__() | {"_buffers": self._buffers | {"_packed": self._packed.new_empty(0)}}
-        return attributes, self._weight_entries("weight")
+        buffers = self._buffers | {"_packed": self._packed.new_empty(0)}
+        return super().__getstate__() | {"_buffers": buffers, "_kind": self._kind}, self._weight_entries("weight")
 
     def __setstate__(self, state: Any) -> None:
         attributes, entries = state
         super().__setstate__(attributes)
-        self._reserve(self._kind, self._packed.device)
+        self._reserve(vars(self).pop("_kind"), self._packed.device)
         if not self._packed.is_meta:
             self._store(state_dicts.read_weight(entries, "weight", self._kind.n, self._kind.k), self._packed.device)
 

@@ -30,8 +30,8 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         gate, up, activation = self.gate_proj, self.up_proj, self.act_fn
-        if _kernel_replaces(activation, gate, up):
-            return self.down_proj(gate._fusion(x))
+        if (y := _by_one_kernel(x, activation, gate, up)) is not None:
+            return self.down_proj(y)
         sharing = Sharing((gate, activation, up))
         return self.down_proj(activation(sharing.call(gate, x)) * sharing.call(up, x))
 
@@ -44,7 +44,8 @@ class Intermediate(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Any:
         dense, activation = self.dense, self.intermediate_act_fn
-        return dense._fusion(hidden_states) if _kernel_replaces(activation, dense) else activation(dense(hidden_states))
+        y = _by_one_kernel(hidden_states, activation, dense)
+        return activation(dense(hidden_states)) if y is None else y
 
 
 def stand_in_for(module: nn.Module, activation: str, gated: bool) -> type[nn.Module] | None:
@@ -59,13 +60,16 @@ def _name_of(activation: object) -> str | None:
     return ACTIVATION_OF_CLASS.get(type(activation).__name__)
 
 
-def _kernel_replaces(activation: nn.Module, *layers: Any) -> bool:
+def _by_one_kernel(x: Tensor, activation: nn.Module, *layers: Any) -> Any:
+    """The layers' result with the activation, or None if their kernel cannot stand for those modules."""
     if any(type(layer) is not FusedLinear for layer in layers):
-        return False
+        return None
     fusion = layers[0]._fusion
-    return (
-        all(layer._fusion is fusion and layer._place == place for place, layer in enumerate(layers))
-        and _name_of(activation) == fusion._kind.activation
-        and not are_watched((activation, *layers))
-        and (all(layer._bias() is None for layer in layers) or len(fusion.biases()) > 0)
-    )
+    if (
+        not all(layer._fusion is fusion and layer._place == place for place, layer in enumerate(layers))
+        or _name_of(activation) != fusion._operands()[1].activation
+        or are_watched((activation, *layers))
+    ):
+        return None
+    biases = [bias for bias in [layer._bias() for layer in layers] if bias is not None]
+    return fusion(x, biases) if len(biases) in (0, len(layers)) else None
