@@ -216,8 +216,8 @@ class FusedLinear(SparseLinear):
     def _packed(self) -> Tensor:
         return self._fusion._packed
 
-    @property
-    def _kind(self) -> Kind:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def _kind(self) -> Kind:
         """The one that it would have alone."""
         whole = self._fusion._kind
         info = WeightInfo(self.out_features, whole.k, whole.info.dtype, whole.pattern, whole.quant, whole.permuted)
