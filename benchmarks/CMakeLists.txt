@@ -1,3 +1,5 @@
-add_executable(call_latency call_latency.cpp)
-target_link_libraries(call_latency PRIVATE nmgen_tuner)
-target_precompile_headers(call_latency REUSE_FROM nmgen_headers)
+foreach(benchmark IN ITEMS call_latency gradient_tilings)
+  add_executable(${benchmark} ${benchmark}.cpp)
+  target_link_libraries(${benchmark} PRIVATE nmgen_tuner)
+  target_precompile_headers(${benchmark} REUSE_FROM nmgen_headers)
+endforeach()

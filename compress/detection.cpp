@@ -112,14 +112,13 @@ bool gains_from(const Pattern& pattern, WeightInfo packed) {
 }
 
 /// The candidates, each with the smallest N that the weight fits. None, as soon as none can gain.
-std::vector<Pattern> fitting_patterns(const DenseRows& weight, const WeightInfo& packed) {
-  const WeightInfo& info = weight.info;
-  std::vector<Pattern> patterns = candidates(info);
+std::vector<Pattern> fitting_patterns(const WeightInfo& packed, const ReadBits& non_zeros) {
+  std::vector<Pattern> patterns = candidates(packed);
   std::mutex mutex;
   std::atomic<bool> may_gain = true;
-  parallel_runs(info.n, max_block_side, [&](int64_t first_row, int64_t end_row) {
+  parallel_runs(packed.n, max_block_side, [&](int64_t first_row, int64_t end_row) {
     if (!may_gain) return;
-    const Census census = take_census(non_zeros_of(weight.slice(first_row, end_row)));
+    const Census census = take_census(non_zeros(first_row, end_row));
     const auto level = [](int size) { return std::countr_zero(static_cast<unsigned>(size)); };
     const std::lock_guard lock(mutex);
     for (Pattern& pattern : patterns) {
@@ -214,12 +213,15 @@ NearFit count_breaks(const DenseRows& weight, const Pattern& pattern) {
 bool gains_from_packing(const WeightInfo& info) { return is_enough_smaller(info.packed_bytes(), info.dense_bytes()); }
 
 Pattern detect_pattern(const DenseRows& weight, DType dtype, const Quant& quant) {
-  const WeightInfo& info = weight.info;
-  if (info.n == 0 || info.k == 0) return {};
-  const WeightInfo packed{info.n, info.k, dtype, {}, quant};
-  std::vector<Pattern> patterns = fitting_patterns(weight, packed);
+  return detect_pattern({weight.info.n, weight.info.k, dtype, {}, quant},
+                        [&](int64_t first, int64_t end) { return non_zeros_of(weight.slice(first, end)); });
+}
+
+Pattern detect_pattern(const WeightInfo& packed, const ReadBits& non_zeros) {
+  if (packed.n == 0 || packed.k == 0) return {};
+  std::vector<Pattern> patterns = fitting_patterns(packed, non_zeros);
   if (patterns.empty()) return {};
-  const Pattern pattern = preferred(std::move(patterns), info.k);
+  const Pattern pattern = preferred(std::move(patterns), packed.k);
   return gains_from(pattern, packed) ? pattern : Pattern{};
 }
 

@@ -13,6 +13,11 @@ bool gains_from_packing(const WeightInfo& info);
 /// nothing with values of `dtype`, or with codes of `quant`. Only which of the matrix's values are zero need be right.
 Pattern detect_pattern(const DenseRows& weight, DType dtype, const Quant& quant = {});
 
+/// The same for a matrix that is elsewhere. `non_zeros(first, end)` gives a bit for each weight of those rows, and is
+/// safe on several threads.
+using ReadBits = std::function<std::vector<std::vector<uint64_t>>(int64_t first, int64_t end)>;
+Pattern detect_pattern(const WeightInfo& packed, const ReadBits& non_zeros);
+
 /// A dense layer that is not quantised is not packed.
 inline bool stays_as_it_is(const WeightInfo& info) { return info.pattern.is_dense() && info.quant.is_none(); }
 

@@ -22,6 +22,9 @@ struct Quantised {
 /// `plain` is not quantised. Its zeros stay exactly zero. Throws at a NaN or an infinity.
 Quantised quantise(const PackedWeight& plain, const Quant& quant, const QuantiseOptions& options);
 
+/// Sets the quant, and those of its parts that no value decides: the input scale and the group ids.
+PackedWeight with_quant(PackedWeight weight, const Quant& quant, std::optional<float> input_scale);
+
 /// Of all the weights. It throws as `quantise` does.
 ValueRange value_range(const PackedWeight& plain, std::string_view name, int64_t first_row);
 

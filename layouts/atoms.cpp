@@ -43,12 +43,7 @@ class CodeMover {
       for (const int bit : bits) {
         const unsigned code =
             index < values_ ? field(values, portable_index(index++) * width, width) : padding & ((1U << width) - 1);
-        if (has_signs_apart_) {
-          add_field(atom, AtomLayout::magnitude_bit(bit), code < 8 ? code : 16 - code);
-          add_field(atom, AtomLayout::sign_bit(bit), code / 8);
-        } else {
-          add_field(atom, bit, code ^ flipped_);
-        }
+        layout_.add_code(reinterpret_cast<kernels::u8*>(atom), bit, code, flipped_ != 0, has_signs_apart_);
       }
     }
   }
@@ -133,6 +128,12 @@ Atoms::Atoms(const LinearSpec& spec, const WeightInfo& matrix, int64_t table_byt
     decoder.headers.emplace(decoder.headers.begin(), "ptx/wgmma_8bit.cuh");
   give(Access::scalar, decoder);
   give(Access::tensor, decoder);
+  if (matrix != spec.weight) return;
+  decoder.headers.emplace_back("linear/gradient/transposed_atoms.cuh");
+  decoder.transposer = "TransposedAtoms";
+  const bool has_outer_scales = scales().has_row_scales || scales().group_scale_bytes > 0;
+  decoder.slice_instructions = 45 + (atoms_.is_coded() ? 15 : 0) + (has_outer_scales ? 60 : 0);
+  give(Access::transposed, decoder);
 }
 
 Atoms::Grid Atoms::grid() const {
@@ -158,6 +159,12 @@ void Atoms::write_values(const PackedWeight& weight, std::span<std::byte> bytes)
   write_strips(weight, bytes, [&](std::byte* strip, int row, int64_t source, const std::byte* values) {
     codes.write(strip, row, values, padding_code(weight, source));
   });
+}
+
+std::vector<LayoutJob> Atoms::value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const {
+  const int64_t pairs = round_up(matrix_.n, strip_rows) / 2 * atoms_.steps();
+  const auto* sorted = reinterpret_cast<const int*>(to + scales().columns_offset());
+  return {kernels::WriteAtoms{pairs, rows, atoms_, matrix_.quant.group_ids ? sorted : nullptr, to}};
 }
 
 void Atoms::read_values(std::span<const std::byte> bytes, PackedWeight& weight) const {

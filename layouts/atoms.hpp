@@ -21,6 +21,7 @@ class Atoms : public StripLayout {
   static kernels::AtomLayout atoms_of(const WeightInfo& matrix);
 
   void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const override;
+  std::vector<LayoutJob> value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const override;
   void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const override;
 
  private:

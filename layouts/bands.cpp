@@ -63,6 +63,12 @@ void Bands::write_values(const PackedWeight& weight, std::span<std::byte> bytes)
   }
 }
 
+std::vector<LayoutJob> Bands::value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const {
+  std::vector<LayoutJob> jobs = Atoms::value_jobs(rows, to);
+  jobs.emplace_back(kernels::WriteBandEntries{int64_t{bands_.bands} * bands_.entries, rows.weight, bands_, to});
+  return jobs;
+}
+
 void Bands::read_values(std::span<const std::byte> bytes, PackedWeight& weight) const {
   Atoms::read_values(bytes, weight);
   const WeightInfo& info = weight.info;

@@ -16,6 +16,7 @@ class Bands : public Atoms {
   static kernels::BandLayout bands_of(const LinearSpec& spec);
 
   void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const override;
+  std::vector<LayoutJob> value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const override;
   void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const override;
 
   kernels::BandLayout bands_;

@@ -154,12 +154,26 @@ std::vector<std::byte> Layout::write(const PackedWeight& weight) const {
   for_each_slot([&](const ScaleSlot& slot, const NumberFormat* format, int64_t byte) {
     convert(&(weight.*slot.part).bytes[byte], format, &to[slot.offset], slot.format, slot.added);
   });
+  std::ranges::copy(tables(weight), to.begin() + scales_.x_scale_offset());
+  return to;
+}
+
+std::vector<std::byte> Layout::tables(const PackedWeight& weight) const {
+  std::vector<std::byte> to(bytes() - scales_.x_scale_offset());
+  std::ranges::copy(weight.input_scale.bytes, to.begin());
   const std::vector<int32_t> sorted = sorted_columns(weight);
   const SharedBytes& table = weight.info.permuted ? weight.permutation : weight.group_ids;
   std::ranges::copy(sorts_groups_ ? std::as_bytes(std::span(sorted)) : table.bytes,
-                    to.begin() + scales_.columns_offset());
-  std::ranges::copy(weight.input_scale.bytes, to.begin() + scales_.x_scale_offset());
+                    to.begin() + (scales_.columns_offset() - scales_.x_scale_offset()));
   return to;
+}
+
+std::vector<LayoutJob> Layout::jobs(const kernels::LayoutRows& rows, kernels::u8* to) const {
+  std::vector<LayoutJob> all = value_jobs(rows, to);
+  if (scales_.x_scale_offset() > scales_.first_byte) {
+    all.emplace_back(kernels::WriteScales{spec_.weight.n * scales_.groups(), rows, scales_, to});
+  }
+  return all;
 }
 
 PackedWeight Layout::read(std::span<const std::byte> bytes, const WeightInfo& info) const {

@@ -7,8 +7,10 @@
 #include <array>
 #include <memory>
 #include <optional>
+#include <variant>
 #include <vector>
 
+#include "compress/laying_out.cuh"
 #include "formats/weight/linear_spec.hpp"
 #include "layouts/atoms.cuh"
 #include "layouts/records.cuh"
@@ -16,11 +18,12 @@
 
 namespace nmgen {
 
-/// What a family wants of a weight. Each has a concept in templates/linear/decoders.cuh.
+/// What a family wants of a weight. The first three have concepts in templates/linear/decoders.cuh.
 enum class Access {
-  scalar,  ///< One weight at a time, which every layout gives.
-  gather,  ///< A row's kept values and their positions, for the CUDA cores.
-  tensor,  ///< Fragments for the tensor cores.
+  scalar,      ///< One weight at a time, which every layout gives.
+  gather,      ///< A row's kept values and their positions, for the CUDA cores.
+  tensor,      ///< Fragments for the tensor cores.
+  transposed,  ///< Fragments of Wᵀ, for the input's gradient: templates/linear/gradient/transposed.cuh.
 };
 
 /// How the tensor cores want x: in aligned rows, or as `spread_x` or `transpose_x` leaves it.
@@ -66,9 +69,17 @@ struct Decoder {
   std::vector<std::string> headers;
   std::string type;  ///< It may name `k` and `Value`.
 
-  TensorStep step = {};                ///< For `tensor`, and for `spread_x` its records too.
+  TensorStep step = {};                ///< For `tensor` and `transposed`, and for `spread_x` its records too.
   kernels::RecordLayout records = {};  ///< For `gather`.
+
+  // For `transposed`.
+  std::string transposer = {};  ///< The class template that reads `type` down its columns.
+  int slice_instructions = 0;   ///< Those that it takes for 16 rows by 32 columns.
 };
+
+/// A kernel's part in writing a layout on the device.
+using LayoutJob =
+    std::variant<kernels::WriteAtoms, kernels::WriteRecords, kernels::WriteBandEntries, kernels::WriteScales>;
 
 class Layout {
  public:
@@ -95,6 +106,12 @@ class Layout {
 
   std::vector<std::byte> write(const PackedWeight& weight) const;
 
+  /// The last of those bytes, which need only the parts that all rows share: the scale of x, and the column table.
+  std::vector<std::byte> tables(const PackedWeight& weight) const;
+
+  /// What writes the others on a device, where `to` holds zeros and then the tables.
+  std::vector<LayoutJob> jobs(const kernels::LayoutRows& rows, kernels::u8* to) const;
+
   /// `info` is that of the weight that was written.
   PackedWeight read(std::span<const std::byte> bytes, const WeightInfo& info) const;
 
@@ -120,6 +137,9 @@ class Layout {
   /// The bytes start as zeros.
   virtual void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const = 0;
 
+  /// The same on a device, with the scales of `add_slots`.
+  virtual std::vector<LayoutJob> value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const = 0;
+
   /// Sets the values and positions of `weight`, which has all its other parts.
   virtual void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const = 0;
 
@@ -130,9 +150,7 @@ class Layout {
   void give(Access access, Decoder decoder);
   std::string scaling_type() const;
 
-  /// The weight's row that one of the layout's holds. Each row of a gate is followed by its up projection's, so that
-  /// the two meet in one thread.
-  int64_t source_row(int64_t row) const { return spec_.gated ? row % 2 * (spec_.weight.n / 2) + row / 2 : row; }
+  int64_t source_row(int64_t row) const { return kernels::source_row(row, spec_.weight.n, spec_.gated); }
 
   /// The weight's column that each of the layout's holds, if it sorts them to keep each group together. Else empty.
   std::vector<int32_t> sorted_columns(const PackedWeight& weight) const;
@@ -145,7 +163,7 @@ class Layout {
 
   bool sorts_groups_;
   kernels::ScaleLayout scales_;
-  std::array<std::optional<Decoder>, 3> decoders_;
+  std::array<std::optional<Decoder>, 4> decoders_;
 };
 
 }  // namespace nmgen

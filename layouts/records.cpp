@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "linear/arguments.cuh"
+
 namespace nmgen {
 namespace {
 
@@ -115,8 +117,14 @@ Records::Records(const LinearSpec& spec)
                          .records = records_};
   give(Access::scalar, in_place);
   if (!spec.weight.quant.quantises_x()) give(Access::gather, in_place);
-  if (suit_tensor_cores(spec.weight) && !spec.multiplies(Fp32Products::exact))
-    give(Access::tensor, expansion_of(spec, records_));
+  if (!suit_tensor_cores(spec.weight) || spec.multiplies(Fp32Products::exact)) return;
+  Decoder expansion = expansion_of(spec, records_);
+  give(Access::tensor, expansion);
+  if (expansion.step.x_form != XForm::rows || expansion.step.atom_bytes > kernels::widest_box_bytes) return;
+  expansion.headers.emplace_back("linear/gradient/transposed_records.cuh");
+  expansion.transposer = "TransposedRecords";
+  expansion.slice_instructions = 130;
+  give(Access::transposed, expansion);
 }
 
 Records::Grid Records::grid() const {
@@ -135,6 +143,10 @@ Records::Grid Records::grid() const {
     cut(records_.groups * records_.position_bits, grid.metadata[row]);
   }
   return grid;
+}
+
+std::vector<LayoutJob> Records::value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const {
+  return {kernels::WriteRecords{padded_rows(spec_.weight) * records_.stored_steps(), rows, records_, to}};
 }
 
 int values_per_load(const RecordLayout& layout, int multiple) {

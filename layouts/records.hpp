@@ -17,6 +17,7 @@ class Records : public StripLayout {
   void write_values(const PackedWeight& weight, std::span<std::byte> bytes) const override {
     write_strips(weight, bytes);
   }
+  std::vector<LayoutJob> value_jobs(const kernels::LayoutRows& rows, kernels::u8* to) const override;
   void read_values(std::span<const std::byte> bytes, PackedWeight& weight) const override {
     read_strips(bytes, weight);
   }

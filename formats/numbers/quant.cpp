@@ -183,12 +183,4 @@ ValueRange Quant::allowed_zero_points() const {
   return {weights->lowest, std::min(weights->largest + (has_two_levels() ? 0.0F : 1.0F), numbers::int8->largest)};
 }
 
-ValueRange Scaling::allowed_codes(const Quant& quant) const {
-  const NumberFormat& codes = *quant.weights;
-  if (!quant.has_two_levels() || !quant.quantises_x()) return {codes.lowest, codes.largest};
-  if (quant.rounds_operands()) return {-codes.largest, codes.largest};
-  const float reach = std::floor(quant.activations->largest / group_scale);
-  return {std::max(codes.lowest, zero_point - reach), std::min(codes.largest, zero_point + reach)};
-}
-
 }  // namespace nmgen

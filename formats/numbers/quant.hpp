@@ -4,21 +4,12 @@
 #include <algorithm>
 
 #include "formats/numbers/number_format.hpp"
+#include "numbers/code_scaling.cuh"
 
 namespace nmgen {
 
-/// The extremes of some numbers. It starts at zero, which must always be a code.
-struct ValueRange {
-  float lowest = 0;
-  float highest = 0;
-
-  void include(const ValueRange& other) {
-    lowest = std::min(lowest, other.lowest);
-    highest = std::max(highest, other.highest);
-  }
-  bool contains(float value) const { return value >= lowest && value <= highest; }
-  float largest_magnitude() const { return std::max(std::abs(lowest), highest); }
-};
+using kernels::codecs::Scaling;
+using kernels::codecs::ValueRange;
 
 /// What shares a scale: all weights, a row, `group` columns of a row, or 128×128.
 enum class ScaleShape { tensor, channel, group, block };
@@ -61,25 +52,6 @@ struct Quant {
   ValueRange allowed_zero_points() const;
 
   bool operator==(const Quant&) const = default;
-};
-
-/// What turns the codes of one row and one group into weights. A code is given as the number that it is.
-struct Scaling {
-  float scale = 0;
-  float zero_point = 0;
-  float group_scale = 1;  ///< The inner of two levels.
-
-  /// What the scale multiplies. With quantised activations, this is what the tensor cores are given.
-  float operand(const Quant& quant, float code) const {
-    const float product = (code - zero_point) * group_scale;
-    return quant.rounds_operands() ? quant.activations->nearest(product) : product;
-  }
-
-  /// Exact.
-  double dequantise(const Quant& quant, float code) const { return double{operand(quant, code)} * scale; }
-
-  /// The codes that a weight may hold. With two levels, they are those whose operands fit.
-  ValueRange allowed_codes(const Quant& quant) const;
 };
 
 }  // namespace nmgen

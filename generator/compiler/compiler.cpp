@@ -25,9 +25,13 @@ std::string binary_key(const Kernel& kernel, const Compiler& compiler, const Tar
                           fmt::join(compiler.options(target), "\n")));
 }
 
-void require_compiling_allowed(const Kernel& kernel) {
+bool is_compiling_allowed() {
   const char* setting = std::getenv("NMGEN_NO_COMPILE");
-  if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
+  return setting == nullptr || *setting == '\0' || std::string_view(setting) == "0";
+}
+
+void require_compiling_allowed(const Kernel& kernel) {
+  if (!is_compiling_allowed()) {
     fail(
         "NMGEN_NO_COMPILE is set, and the database has no cubin for {}; store it with `nmgen compile` or `nmgen tune`, "
         "run with that variable unset, for this GPU, activation and version of NVRTC",

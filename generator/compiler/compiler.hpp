@@ -49,7 +49,10 @@ std::string source_hash(std::string_view source);
 /// A hash of all that decides the binary.
 std::string binary_key(const Kernel& kernel, const Compiler& compiler, const Target& target);
 
-/// Throws if NMGEN_NO_COMPILE is set. Call it before each compile, or each batch of them.
+/// Unless NMGEN_NO_COMPILE is set.
+bool is_compiling_allowed();
+
+/// Throws if it is. Call it before each compile, or each batch of them.
 void require_compiling_allowed(const Kernel& kernel);
 
 }  // namespace nmgen

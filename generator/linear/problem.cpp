@@ -13,10 +13,7 @@ namespace nmgen {
 namespace {
 
 auto cost_finder(const LinearProblem& problem, const Target& target) {
-  if (!problem.runs_on(target)) {
-    fail("{} needs fp8 arithmetic, which came with sm_89, but the {} is sm_{}; w8a16-fp8 runs the same weights there",
-         problem.weight.quant.text(problem.weight.dtype), target.gpu, target.arch);
-  }
+  require_runs_on(target, problem.weight);
   const int64_t token_bytes =
       problem.weight.k * problem.operand_bytes() + problem.output_columns() * size_of(problem.weight.dtype);
   const auto memory_bytes = static_cast<double>(problem.layout->bytes() + problem.batch * token_bytes);
@@ -88,6 +85,12 @@ class TailFinder {
 }  // namespace
 
 bool can_run(const Target& target, const Quant& quant) { return quant.activations != numbers::fp8 || target.has_fp8(); }
+
+void require_runs_on(const Target& target, const WeightInfo& weight) {
+  if (can_run(target, weight.quant)) return;
+  fail("{} needs fp8 arithmetic, which came with sm_89, but the {} is sm_{}; w8a16-fp8 runs the same weights there",
+       weight.quant.text(weight.dtype), target.gpu, target.arch);
+}
 
 std::optional<LinearProblem> LinearProblem::of_key(std::string_view key) try {
   LinearProblem problem(LinearSpec::parse(key), key_number(key, "m"));

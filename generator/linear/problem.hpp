@@ -23,6 +23,7 @@ constexpr size_t bucket_index(int64_t m) {
 
 /// Whether the GPU has the number types that the quant needs.
 bool can_run(const Target& target, const Quant& quant);
+void require_runs_on(const Target& target, const WeightInfo& weight);
 
 /// Where activations are quantised, `arguments.x_scales` is null unless the caller has already done that.
 struct LinearLaunch : Call {
@@ -63,7 +64,7 @@ struct ExpandLaunch : Call {
   void* dense = nullptr;          ///< Row-major [n, k].
 };
 
-/// Writes a weight with its zeros, which the gradient of x needs. It takes an ExpandLaunch.
+/// Writes a weight with its zeros. It takes an ExpandLaunch.
 class ExpandProblem : public FixedProblem {
  public:
   explicit ExpandProblem(const WeightInfo& weight) : layout_(Layout::of({weight})) {}

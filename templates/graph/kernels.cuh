@@ -1,18 +1,12 @@
 // The three kernels that build a graph's indices: a loop over a job, a scan, and a pass of a sort.
 #pragma once
 
+#include "for_each.cuh"
 #include "graph/jobs.cuh"
 #include "ptx/numbers.cuh"
 #include "ptx/thread.cuh"
 
 namespace kernels {
-
-/// Runs a job that is a function of one index, with a thread for each.
-template <class Config, class Job>
-void for_each(const Job& job) {
-  const int index = ptx::block_index() * Config::threads + ptx::thread_index();
-  if (index < job.count) job(index);
-}
 
 /// Running sums. A block owns a run of values, and a warp a stretch of it, which it takes 32 at a time.
 template <class Config>

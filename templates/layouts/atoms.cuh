@@ -75,6 +75,17 @@ struct AtomLayout {
   static constexpr int magnitude_bit(int bit) { return bit / 32 * 32 + bit % 8 * 4 + bit % 32 / 8 * 4; }
   static constexpr int sign_bit(int bit) { return bit / 8 * 8 + 7 - bit % 8; }
 
+  /// Adds a code of the portable form to a coded atom, where there are zeros so far. No field crosses a byte.
+  constexpr void add_code(u8* atom, int bit, u32 code, bool is_integer, bool expands_to_fp8) const {
+    const auto add = [&](int first, u32 field) { atom[first >> 3] |= field << (first & 7); };
+    if (expands_to_fp8) {
+      add(magnitude_bit(bit), code < 8 ? code : 16 - code);
+      add(sign_bit(bit), code / 8);
+    } else {
+      add(bit, is_integer ? code ^ 1U << (value_bits - 1) : code);  // That adds half the range.
+    }
+  }
+
   constexpr int lane_metadata_offset(int lane, int word) const {
     if (is_coded()) return value_bytes() + (word * warp_size + lane) * 4;
     return lane / 16 * half_bytes() + value_bytes() / 2 + (word * 16 + lane % 16) * 4;

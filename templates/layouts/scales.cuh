@@ -9,6 +9,13 @@
 
 namespace kernels {
 
+/// The weight's row that one of a layout's holds. Each row of a gate is followed by its up projection's, so that the
+/// two meet in one thread.
+template <class Index>
+constexpr Index source_row(Index row, Index n, bool gated) {
+  return gated ? row % 2 * (n / 2) + row / 2 : row;
+}
+
 struct ScaleLayout {
   i64 first_byte;
   int rows;

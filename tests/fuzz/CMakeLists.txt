@@ -25,7 +25,7 @@ add_link_options(-fsanitize=address,undefined,fuzzer)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/support/*.cpp ${root}/formats/*.cpp ${root}/compress/*.cpp
   ${root}/models/*.cpp)
 add_library(formats STATIC ${sources})
-target_include_directories(formats PUBLIC ${root} ${root}/include)
+target_include_directories(formats PUBLIC ${root} ${root}/include ${root}/templates)
 target_link_libraries(formats PUBLIC Threads::Threads fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB
   PkgConfig::xxhash)
 nmgen_compile_by_folder(formats)

@@ -8,6 +8,7 @@
 #include "formats/graph/graph_file.hpp"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
+#include "generator/linear/gradient.hpp"
 #include "models/checkpoint/packed_model.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/bench_report.hpp"
@@ -100,7 +101,11 @@ class Layers : public Subject {
           problems.push_back(std::make_shared<LinearProblem>(options_.spec({.info = layer.info}), m));
         }
       }
-      if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For gradients.
+      for (const GradientProblem& problem :
+           GradientProblem::all(layer.info, layer.epilogue.gated, options_.buckets())) {
+        problems.push_back(std::make_shared<GradientProblem>(problem));
+      }
+      if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For `weight`.
     }
     return groups;
   }

@@ -1,9 +1,9 @@
 #include "generator/linear/families/warpgroup_shape.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
+#include "generator/linear/tensor_maps.hpp"
 #include "generator/target.hpp"
 #include "linear/arguments.cuh"
 
@@ -58,16 +58,6 @@ TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearProblem& problem, 
 
 bool has_aligned_y(const LinearProblem& problem, const LinearArguments& call) {
   return reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % 8 == 0 && problem.output_columns() % 8 == 0;
-}
-
-kernels::TensorMap map_of(const TiledMatrix& matrix, const Launcher& launcher) {
-  return std::bit_cast<kernels::TensorMap>(launcher.encode(matrix));
-}
-
-kernels::TmaOperand boxed(TiledMatrix matrix, const Launcher& launcher) {
-  const kernels::TensorMap whole = map_of(matrix, launcher);
-  matrix.box_rows = static_cast<int>(matrix.rows % matrix.box_rows);
-  return {whole, matrix.box_rows == 0 ? whole : map_of(matrix, launcher)};
 }
 
 }  // namespace

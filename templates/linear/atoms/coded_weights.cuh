@@ -19,6 +19,11 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   static constexpr int groups = Layout.groups();
   static constexpr int vectors = Layout.value_bytes() / warp_size / sizeof(Words4);
 
+  /// What dequantises a group's codes.
+  using Levels = typename Conditional<is_same<Operand, fp8>, Fp8Levels, Int8Levels>::Type;
+  using Widened = WidenedCodes<Code, Operand, Layout.has_scales, Layout.has_zero_points>;
+  using Group = typename Conditional<Scaling::has_two_levels, Levels, Widened>::Type;
+
   /// One lane's share.
   struct Atom {
     Words4 codes[vectors];
@@ -43,9 +48,6 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
   }
 
   static Fragments decode(const Atom& atom, int tile) {
-    using Levels = typename Conditional<is_same<Operand, fp8>, Fp8Levels, Int8Levels>::Type;
-    using Widened = WidenedCodes<Code, Operand, Layout.has_scales, Layout.has_zero_points>;
-    using Group = typename Conditional<Scaling::has_two_levels, Levels, Widened>::Type;
     constexpr int parts = Layout.operand_bits / Layout.value_bits;
     constexpr int group_words = 4 * Layout.fragments() / groups;
 

@@ -56,15 +56,23 @@ struct BandWeights : Atoms {
     }
   }
 
-  static float weight(const u8* weights, int row, int column) {
+  using Condensed = Atoms;
+
+  /// Where a row's band keeps a column, or -1. With no branch, its loads overlap.
+  static int condensed_column(const u8* weights, int row, int column) {
     constexpr int width = Layout.grain_columns;
     const int first = column / (Layout.group * width) * Layout.keep;
-    for (int kept = first; kept < first + Layout.keep; ++kept) {
-      if (entries(weights, row)[kept * (width / entry_columns)] == column / width * width) {
-        return Atoms::weight(weights, row, kept * width + column % width);
-      }
+    int found = -1;
+#pragma unroll
+    for (int i = 0; i < Layout.keep; ++i) {
+      if (entries(weights, row)[(first + i) * (width / entry_columns)] == column / width * width) found = first + i;
     }
-    return 0;
+    return found < 0 ? -1 : found * width + column % width;
+  }
+
+  static float weight(const u8* weights, int row, int column) {
+    const int own = condensed_column(weights, row, column);
+    return own < 0 ? 0 : Atoms::weight(weights, row, own);
   }
 };
 
