@@ -22,6 +22,7 @@ void bind(nb::module_& module) {
   set_warning_handler(warn_in_python);
   module.def("add_library_folder", NvidiaLibrary::add_folder);
   bind_weights(module);
+  bind_device_weights(module);
   bind_kernels(module);
   bind_attention(module);
   bind_models(module);

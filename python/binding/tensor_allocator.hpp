@@ -9,8 +9,8 @@ namespace nmgen::python {
 
 using NewTensor = std::function<nb::object(size_t bytes)>;
 
-/// One graph's allocator, whose memory is that of PyTorch's tensors. It takes the GIL, and must be called without it.
-/// PyTorch allocates on its current stream, which is that of every call.
+/// An allocator for one graph or weight, whose memory is that of PyTorch's tensors. It takes the GIL, and must be
+/// called without it. PyTorch allocates on its current stream, which is that of every call.
 Allocator tensor_allocator(NewTensor new_tensor);
 
 }  // namespace nmgen::python

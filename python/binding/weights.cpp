@@ -64,10 +64,10 @@ DenseRows rows_of(const BytesIn& dense, const WeightInfo& info, std::string_view
 
 using OptionalText = std::optional<std::string_view>;
 
-/// With what pruning removed, and the relative loss of quantising. `info` gives the matrix's shape and dtype.
-auto compressed(const BytesIn& dense, const WeightInfo& info, std::string_view name, const Permutation& permutation,
-                OptionalText prune_to, const std::optional<BytesIn>& scores, OptionalText pattern, OptionalText dtype,
-                std::string_view quant, std::optional<float> input_scale) {
+/// `info` gives the matrix's shape and dtype.
+void construct_options(CompressOptions* place, const WeightInfo& info, std::string_view name,
+                       const Permutation& permutation, OptionalText prune_to, OptionalText pattern, OptionalText dtype,
+                       std::string_view quant, std::optional<float> input_scale) {
   CompressOptions options{.permutation = permutation, .input_scale = input_scale};
   Permutation sorted = permutation;
   std::ranges::sort(sorted);
@@ -75,10 +75,16 @@ auto compressed(const BytesIn& dense, const WeightInfo& info, std::string_view n
     fail("the permutation of {} must name each of its {} columns once", name, info.k);
   }
   if (prune_to) options.prune = Pattern::parse(*prune_to);
-  if (scores) options.scores = rows_of(*scores, {info.n, info.k, DType::fp32}, name);
   if (pattern) options.pattern = Pattern::parse(*pattern);
   options.dtype = dtype ? parse_dtype(*dtype) : info.dtype;
   options.quant = Quant::parse(quant, *options.dtype);
+  new (place) CompressOptions(std::move(options));
+}
+
+/// With what pruning removed, and the relative loss of quantising.
+auto compressed(const BytesIn& dense, const WeightInfo& info, std::string_view name, CompressOptions options,
+                const std::optional<BytesIn>& scores) {
+  if (scores) options.scores = rows_of(*scores, {info.n, info.k, DType::fp32}, name);
   const Compressed result = compress(rows_of(dense, info, name), options);
   return std::tuple(result.weight, result.pruning, result.quantising.relative());
 }
@@ -234,10 +240,11 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("error", [](const PruneLoss& loss) { return loss.relative(); });
   module.attr("LARGE_PRUNING_ERROR") = PruneLoss::large_error;
 
-  module.def("compress", compressed, nb::arg(), nb::arg(), nb::arg(), nb::arg("permutation") = Permutation{},
-             nb::arg("prune") = nb::none(), nb::arg("scores") = nb::none(), nb::arg("pattern") = nb::none(),
-             nb::arg("dtype") = nb::none(), nb::arg("quant") = "none", nb::arg("input_scale") = nb::none(),
-             WithoutGil());
+  nb::class_<CompressOptions>(module, "CompressOptions")
+      .def("__init__", construct_options, nb::arg(), nb::arg(), nb::arg("permutation") = Permutation{},
+           nb::arg("prune") = nb::none(), nb::arg("pattern") = nb::none(), nb::arg("dtype") = nb::none(),
+           nb::arg("quant") = "none", nb::arg("input_scale") = nb::none());
+  module.def("compress", compressed, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   module.def("search_permutation", search, WithoutGil());
   module.attr("OUTLIER_THRESHOLD") = outlier_threshold;
 }

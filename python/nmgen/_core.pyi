@@ -92,6 +92,33 @@ class PruneLoss:
     @property
     def error(self) -> float: ...
 
+class CompressOptions:
+    def __init__(
+        self,
+        info: WeightInfo,
+        name: str,
+        /,
+        permutation: Sequence[int] = (),
+        prune: str | None = None,
+        pattern: str | None = None,
+        dtype: str | None = None,
+        quant: str = "none",
+        input_scale: float | None = None,
+    ) -> None: ...
+
+class DeviceWeight:
+    @property
+    def info(self) -> WeightInfo: ...
+
+class GpuCompressor:
+    def __init__(self, gpu: int, stream: int, allocate: Callable[[int], Tensor], /) -> None: ...
+    def is_available(self) -> bool: ...
+    def compress(
+        self, matrix: tuple[int, int, int], info: WeightInfo, options: CompressOptions, scores: tuple[int, int, int], /
+    ) -> tuple[DeviceWeight, PruneLoss, float] | None: ...
+    def stack(self, weights: Sequence[DeviceWeight], /) -> DeviceWeight | None: ...
+    def lay_out(self, weight: DeviceWeight, gated: bool, to: int, /) -> None: ...
+
 class Kernels:
     def __init__(
         self, info: WeightInfo, activation: str, gated: bool, exact_fp32: bool, fast_fp32: bool, constant: bool, /
@@ -101,8 +128,23 @@ class Kernels:
         self, gpu: int, stream: int, weights: int, bias: int, x: int, y: int, m: int, workspace: int, x_scales: int, /
     ) -> None: ...
     def expand(self, gpu: int, stream: int, weights: int, dense: int, /) -> None: ...
+    def gradient(
+        self,
+        gpu: int,
+        stream: int,
+        weights: int,
+        dy: int,
+        dx: int,
+        m: int,
+        dy_columns: int,
+        dy_stride: int,
+        first_row: int,
+        row_step: int,
+        /,
+    ) -> None: ...
     def prepare(self, gpu: int, max_m: int, /) -> None: ...
     def prepare_expand(self, gpu: int, /) -> None: ...
+    def prepare_gradient(self, gpu: int, max_m: int, gated: bool, /) -> None: ...
     def plan(self, gpu: int, m: int, /) -> tuple[str, str, str]: ...
     def forget_plans(self, gpu: int, /) -> None: ...
 
@@ -185,17 +227,7 @@ class SourceReader:
 def add_library_folder(folder: str, /) -> None: ...
 def number_formats() -> dict[str, NumberFormat]: ...
 def compress(
-    dense: Tensor,
-    info: WeightInfo,
-    name: str,
-    /,
-    permutation: Sequence[int] = (),
-    prune: str | None = None,
-    scores: Tensor | None = None,
-    pattern: str | None = None,
-    dtype: str | None = None,
-    quant: str = "none",
-    input_scale: float | None = None,
+    dense: Tensor, info: WeightInfo, name: str, options: CompressOptions, scores: Tensor | None, /
 ) -> tuple[PackedWeight, PruneLoss, float]: ...
 def permutation_sharers(pruned: Mapping[str, WeightInfo], /) -> list[list[str]]: ...
 def reasons_to_skip(

@@ -20,7 +20,9 @@ def test_opcheck(device, bias):
     x = torch.randn(4, 2, K, device=device).transpose(0, 1).requires_grad_()
     linear = torch.library.opcheck(torch.ops.nmgen.linear.default, (x, layer._packed, layer.bias, layer._kind.key))
     expand = torch.library.opcheck(torch.ops.nmgen.expand.default, (layer._packed, layer._kind.key))
-    assert {*linear.values(), *expand.values()} == {"SUCCESS"}
+    dy = torch.randn(4, 2, 40, device=device).transpose(0, 1)
+    gradient = torch.library.opcheck(torch.ops.nmgen.input_gradient.default, (dy, layer._packed, layer._kind.key, 7, 2))
+    assert {*linear.values(), *expand.values(), *gradient.values()} == {"SUCCESS"}
 
 
 def test_the_operator_refuses_another_layers_buffer(device):

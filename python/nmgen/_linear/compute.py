@@ -1,4 +1,4 @@
-"""The two computations on a packed buffer, each checked, on a GPU or a CPU.
+"""The computations on a packed buffer, each checked, on a GPU or a CPU.
 
 `linear` is on the path of every eager call, so it reads few attributes and allocates once.
 """
@@ -15,6 +15,7 @@ from .kind import ACTIVATIONS, Kind
 from .packing import unpack
 
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
+STRIP_ROWS = 16  # The gradient's kernels start at a multiple of this many rows of the layout.
 
 
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
@@ -51,6 +52,37 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales:
         0 if x_scales is None else x_scales.data_ptr(),
     )
     return y
+
+
+def input_gradient(dy: Tensor, packed: Tensor, kind: Kind, first_row: int, row_step: int) -> Tensor:
+    """dy W, where column i of dy belongs to row `first_row + i * row_step` of the layout. It records no gradient."""
+    check_gradient(dy, packed, kind)
+    *leading, columns = dy.shape
+    if not packed.is_cuda:
+        with torch.autocast("cpu", enabled=False):
+            return dy @ expand(packed, kind)[first_row::row_step][:columns]
+
+    rows, first_row = aligned_gradient(dy.reshape(-1, columns), first_row, row_step)
+    dx = dy.new_empty(*leading, kind.k)
+    gpu = packed.get_device()
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    addresses = packed.data_ptr(), rows.data_ptr(), dx.data_ptr()
+    kind.kernels.gradient(gpu, stream, *addresses, len(rows), rows.shape[1], rows.stride(0), first_row, row_step)
+    return dx
+
+
+def aligned_gradient(dy: Tensor, first_row: int, row_step: int) -> tuple[Tensor, int]:
+    """The matrix dy and its first row as the kernels take them. If it must be copied, zeros pad it on both sides."""
+    m, columns = dy.shape
+    piece = ROW_ALIGNMENT // dy.itemsize
+    before = first_row % STRIP_ROWS // row_step
+    has_whole_pieces = columns % piece == 0 and dy.stride(0) % piece == 0 and dy.data_ptr() % ROW_ALIGNMENT == 0
+    if before == 0 and has_whole_pieces and dy.stride(1) == 1 and dy.stride(0) >= columns:
+        return dy, first_row
+    end = before + columns
+    padded = dy.new_zeros(m, end + -end % piece)
+    padded[:, before:end] = dy
+    return padded[:, :end], first_row - before * row_step
 
 
 def expand(packed: Tensor, kind: Kind) -> Tensor:
@@ -113,6 +145,12 @@ def check_input(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None, 
         count = 1 if kind.is_static else x.numel() // kind.k
         if x_scales.dtype is not torch.float32 or x_scales.device != device or x_scales.numel() != count:
             raise _mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
+
+
+def check_gradient(dy: Tensor, packed: Tensor, kind: Kind) -> None:
+    _check_buffer(packed, kind)
+    if dy.dtype is not kind.dtype or dy.device != packed.device or dy.dim() == 0:
+        raise _mismatch("output's gradient", dy, f"{kind.dtype} on {packed.device}")
 
 
 def _code_dtype(kind: Kind) -> torch.dtype:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._core import Error, PackedWeight, WeightInfo
 from .._library import Plan, dtype_name
 from . import compute, dense_layers, state_dicts
+from .gpu_weights import Weight, compress_on_device
 from .kind import Kind
 from .packed_module import PackedModule
 from .packing import best_permutation, compress
@@ -91,7 +92,7 @@ class SparseLinear(PackedModule, nn.Linear):
                 raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
             permutation, _ = best_permutation({"the weight": matrix}, prune)
         options = {"prune": prune, "pattern": pattern, "quant": quant, "input_scale": input_scale}
-        weight, _, _ = compress(matrix, "the weight", permutation=permutation, **options)
+        weight, _, _ = compress_on_device(matrix, "the weight", permutation=permutation, **options)
         layer = cls._holding(weight, dense_layers.bias_of(linear), matrix.device, activation, exact_fp32)
         layer._has_changed = prune is not None or quant != "none" or getattr(linear, "_has_changed", False)
         return layer._in_place_of(linear)
@@ -184,7 +185,7 @@ class SparseLinear(PackedModule, nn.Linear):
     @classmethod
     def _holding(
         cls,
-        weight: PackedWeight,
+        weight: Weight,
         bias: nn.Parameter | None,
         device: torch.device,
         activation: str | None,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import Error, PackedWeight, PruneLoss, WeightInfo, search_permutation
+from .._core import CompressOptions, Error, PackedWeight, PruneLoss, WeightInfo, search_permutation
 from .._core import compress as compress_bytes
 from .._library import DTYPES, SAFETENSORS_DTYPES, dtype_name, host_bytes
 from .dense_layers import values_of
@@ -37,8 +37,14 @@ def info_of(matrix: Tensor, pattern: str) -> WeightInfo:
 
 
 def compress(matrix: Tensor, name: str, **options: Any) -> tuple[PackedWeight, PruneLoss, float]:
-    """An [n, k] matrix as `_core.compress` packs it, with what pruning removed and the loss of quantising."""
-    return compress_bytes(host_bytes(matrix), info_of(matrix, "dense"), name, **options)
+    """An [n, k] matrix under these `CompressOptions`, with what pruning removed and the loss of quantising.
+
+    Pruning ranks any `scores`, which are float32, in place of the weights.
+    """
+    values, info = host_bytes(matrix), info_of(matrix, "dense")
+    scores = options.pop("scores", None)
+    ranked = None if scores is None else host_bytes(scores)
+    return compress_bytes(values, info, name, CompressOptions(info, name, **options), ranked)
 
 
 def mask(weight: Tensor, pattern: str) -> Tensor:

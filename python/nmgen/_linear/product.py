@@ -108,6 +108,11 @@ def expand_operator(packed: Tensor, kind: str) -> Tensor:
     return compute.expand(packed, kind_named(kind))
 
 
+@torch.library.custom_op("nmgen::input_gradient", mutates_args=())
+def gradient_operator(y_gradient: Tensor, packed: Tensor, kind: str, first_row: int, row_step: int) -> Tensor:
+    return compute.input_gradient(y_gradient, packed, kind_named(kind), first_row, row_step)
+
+
 @linear_operator.register_fake
 def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
     named = kind_named(kind)
@@ -126,6 +131,21 @@ def _expand_shape(packed: Tensor, kind: str) -> Tensor:
     return packed.new_empty((named.n, named.k), dtype=named.dtype)
 
 
+@gradient_operator.register_fake
+def _gradient_shape(y_gradient: Tensor, packed: Tensor, kind: str, first_row: int, row_step: int) -> Tensor:
+    named = kind_named(kind)
+    compute.check_gradient(y_gradient, packed, named)
+    return y_gradient.new_empty((*y_gradient.shape[:-1], named.k))
+
+
+def _input_gradient(y_gradient: Tensor, packed: Tensor, kind: Kind, rows: slice) -> Tensor:
+    """A dense product serves where this gradient is itself differentiated, and where one served the forward pass."""
+    is_differentiated = (torch.is_grad_enabled() and y_gradient.requires_grad) or is_forward_mode()
+    if is_differentiated or kind.dtype not in (y_gradient.dtype, torch.float32):
+        return y_gradient @ expand_operator(packed, kind.key)[rows].to(y_gradient.dtype)  # type: ignore[no-any-return]
+    return gradient_operator(y_gradient.to(kind.dtype), packed, kind.key, rows.start, rows.step)  # type: ignore[no-any-return]
+
+
 def _save_for_backward(
     ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, str, Tensor | None], output: Tensor
 ) -> None:
@@ -140,7 +160,7 @@ def _backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, None, Tensor
         raise Error(f"nmgen::linear has no gradient through a fused {kind.activation}; call the SparseLinear instead")
     (packed,) = ctx.saved_tensors
     x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
-    x_gradient = y_gradient @ expand_operator(packed, ctx.kind) if x_needs_it else None
+    x_gradient = _input_gradient(y_gradient, packed, kind, slice(0, kind.n, 1)) if x_needs_it else None
     bias_gradient = y_gradient.reshape(-1, kind.n).sum(0) if bias_needs_it else None
     return x_gradient, None, bias_gradient, None, None
 
@@ -162,10 +182,10 @@ def _save_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None
 
 
 def _columns_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """In the dtype of the gradient, which is autocast's."""
+    """The gradient has autocast's dtype."""
     (packed,) = ctx.saved_tensors
     _, x_needs_it, _, bias_needs_it, *_ = ctx.needs_input_grad
-    x_gradient = gradient @ expand_operator(packed, ctx.kind)[ctx.rows].to(gradient.dtype) if x_needs_it else None
+    x_gradient = _input_gradient(gradient, packed, kind_named(ctx.kind), ctx.rows) if x_needs_it else None
     bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0) if bias_needs_it else None
     return None, x_gradient, None, bias_gradient, None, None, None, None
 

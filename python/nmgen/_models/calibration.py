@@ -59,8 +59,8 @@ def static_scale(maxima: Tensor, info: WeightInfo, name: str) -> float:
 
 
 def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:
-    """On the CPU. A score's magnitude says how much its weight matters."""
-    return matrix.cpu().float() * norms.cpu().clamp_min(SMALLEST_NORM)
+    """In float32. A score's magnitude says how much its weight matters."""
+    return matrix * norms.to(matrix.device).clamp_min(SMALLEST_NORM)
 
 
 def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:

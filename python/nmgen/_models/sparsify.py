@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core import Error, PruneLoss, WeightInfo, permutation_sharers, prune_patterns
-from .._library import host_bytes
 from .._linear.dense_layers import is_linear, matrix_of
-from .._linear.packing import Kept, best_permutation, compress, info_of
+from .._linear.gpu_weights import compress_on_device
+from .._linear.packing import Kept, best_permutation, info_of
 from .adapters import Adapters, adapt_to_sparse_layers
 from .calibration import input_sizes, scores_by_norms, static_scale
 from .conversion import Replacement, convert
@@ -84,12 +84,12 @@ def sparsify_(
 
     def replacement_of(name: str) -> Replacement | None:
         matrix = matrix_of(layers[name])
-        weight, removed, losses[name] = compress(
+        weight, removed, losses[name] = compress_on_device(
             matrix,
             f"{name}.weight",
             permutation=permutations.get(name, ()),
             prune=patterns.get(name),
-            scores=host_bytes(scores_of(name)) if name in patterns and name in sizes else None,
+            scores=scores_of(name) if name in patterns and name in sizes else None,
             pattern=pattern,
             quant=quant,
             input_scale=static_scale(sizes[name].maxima, quant_info, name) if measures_scales else input_scale,

@@ -56,6 +56,7 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
             kind.kernels.prepare(gpu, rows)
             if backward:
                 kind.bare.kernels.prepare(gpu, rows)
+                kind.bare.kernels.prepare_gradient(gpu, rows, kind.gated)
                 kind.kernels.prepare_expand(gpu)
 
 
