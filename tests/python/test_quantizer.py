@@ -69,14 +69,14 @@ def test_an_empty_config_finds_the_patterns(folders, pruned):
 
 
 def test_no_two_layers_are_dense_at_once(folders, monkeypatch):
-    seen, compress = [], weights.compress
+    seen, compress = [], weights.compress_on_device
 
     def watched(matrix, *arguments, **options):
         assert not any(earlier() is not None for earlier in seen)
         seen.append(weakref.ref(matrix))
         return compress(matrix, *arguments, **options)
 
-    monkeypatch.setattr(weights, "compress", watched)
+    monkeypatch.setattr(weights, "compress_on_device", watched)
     AutoModelForCausalLM.from_pretrained(folders / "dense", quantization_config=PRUNE, dtype=torch.bfloat16)
     assert len(seen) == 14
 

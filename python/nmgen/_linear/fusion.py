@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .._calls import all_are_hooked, is_forward_mode, is_hooked
 from .._core import PackedWeight, WeightInfo
 from . import compute
+from .gpu_weights import Weight, stacked
 from .kind import Kind
 from .layer import SparseLinear
 from .packed_module import PackedModule
@@ -128,7 +129,7 @@ class Fusion(PackedModule):
     It holds no member, since a cycle would keep a deleted model on the GPU until the next collection.
     """
 
-    def __init__(self, weight: PackedWeight, kind: Kind, sizes: Sequence[int], device: torch.device) -> None:
+    def __init__(self, weight: Weight, kind: Kind, sizes: Sequence[int], device: torch.device) -> None:
         super().__init__()
         self._ranges = tuple((sum(sizes[:place]), size) for place, size in enumerate(sizes))
         self._parameter_tables: list[dict[str, Any]] = [{} for _ in sizes]  # The members' own, for their biases.
@@ -165,16 +166,16 @@ class Fusion(PackedModule):
     def weight_of(self, place: int) -> PackedWeight:
         return self._portable().unstacked(*self._ranges[place])
 
-    def replace(self, place: int, weight: PackedWeight, device: torch.device) -> bool:
+    def replace(self, place: int, weight: Weight, device: torch.device) -> bool:
         """Stores a member's new weight, and says whether it could."""
         if self._packed.is_meta or device != self._packed.device:
             return False
         whole = self._portable()
         parts = [weight if other == place else whole.unstacked(*rows) for other, rows in enumerate(self._ranges)]
-        stacked = PackedWeight.stacked(parts)
-        if stacked is not None:
-            self._store(stacked, device)
-        return stacked is not None
+        replaced = stacked(parts)
+        if replaced is not None:
+            self._store(replaced, device)
+        return replaced is not None
 
     def extra_repr(self) -> str:
         kind = self._kind
@@ -226,7 +227,7 @@ class FusedLinear(SparseLinear):
     def _portable(self) -> PackedWeight:
         return self._fusion.weight_of(self._place)
 
-    def _store(self, weight: PackedWeight, device: torch.device) -> None:
+    def _store(self, weight: Weight, device: torch.device) -> None:
         if self._fusion.replace(self._place, weight, device):
             return
         kind = self._kind

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from .._core import Error, PackedWeight, WeightInfo
 from .._library import dtype_name, host_bytes
 from . import state_dicts
+from .gpu_weights import Weight
 from .kind import Kind
 from .packing import compress
 from .read_only import fixed, plain
@@ -59,7 +60,7 @@ class PackedModule(nn.Module):
         weight = None if self._packed.is_meta else self._portable()
         return state_dicts.weight_entries(weight, self._kind.info, name, transposed)
 
-    def _store(self, weight: PackedWeight, device: torch.device) -> None:
+    def _store(self, weight: Weight, device: torch.device) -> None:
         kind = self._kind.holding(weight.info)
         layout = weight.layout(kind.gated)
         if kind is self._kind and device == self._packed.device and not self._packed.is_inference():

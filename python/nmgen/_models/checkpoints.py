@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from .._core import NO_DENSE_WEIGHTS, Error, LayerRecord, PackedReader, PackedWeight, SourceReader, is_packed
-from .._library import DTYPES, SAFETENSORS_DTYPES
+from .._library import DTYPES, SAFETENSORS_DTYPES, dtype_name
 from .._linear import state_dicts
+from .._linear.gpu_weights import Weight
 from .._linear.packing import parts_of, unpack
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -32,6 +33,10 @@ class Checkpoint(ABC):
         self.made_dense[record.tensor] = record.info.pattern
         matrix = unpack(self.read(record, dtype)).to(dtype)
         return matrix.t().contiguous() if record.transposed else matrix
+
+    def packed(self, record: LayerRecord, dtype: torch.dtype) -> Weight:
+        """As a sparse layer holds it."""
+        return self.read(record, dtype).converted(dtype_name(dtype), record.tensor)
 
     def keys_of(self, record: LayerRecord) -> list[str]:
         """The tensors that may hold a layer, or label it."""

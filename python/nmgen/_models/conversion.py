@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._core import PackedWeight, fuse_layers
+from .._core import fuse_layers
 from .._linear.dense_layers import bias_of
 from .._linear.fusion import FusedLinear, Fusion
+from .._linear.gpu_weights import Weight, stacked
 from .._linear.kind import Kind
 from .._linear.layer import SparseLinear
 from .epilogues import stand_in_for
@@ -18,7 +19,7 @@ from .parents import can_share, sharing_class
 
 class Replacement(NamedTuple):
     dense: nn.Module
-    weight: PackedWeight
+    weight: Weight
     device: torch.device
 
 
@@ -73,7 +74,7 @@ def _apart(members: list[Replacement], exact_fp32: bool) -> dict[nn.Module, Spar
 def _fused(members: list[Replacement], activation: str, gated: bool, exact_fp32: bool) -> dict[nn.Module, SparseLinear]:
     """Empty where values differ that must be shared, such as permutations."""
     devices = {member.device for member in members}
-    whole = PackedWeight.stacked([member.weight for member in members])
+    whole = stacked([member.weight for member in members])
     if whole is None or len(devices) > 1:
         return {}
     kind = Kind.of(whole.info, activation, exact_fp32, gated)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core import LayerRecord, PackedWeight
-from ..._library import dtype_name
+from ..._core import LayerRecord
 from ..._linear import dense_layers
+from ..._linear.gpu_weights import Weight
 from ..._linear.layer import SparseLinear
 from ..._linear.read_only import WeightView
 from ..._models.checkpoints import Checkpoint, meta_tensor_of
@@ -38,8 +38,8 @@ class StandIn(WeightView):
         stand_in.checkpoint, stand_in.record = checkpoint, record
         return stand_in
 
-    def packed(self) -> PackedWeight:
-        return self.checkpoint.read(self.record, self.dtype).converted(dtype_name(self.dtype), self.record.tensor)
+    def packed(self) -> Weight:
+        return self.checkpoint.packed(self.record, self.dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,7 +66,7 @@ class _Reader:
 
     def __init__(self, layers: Mapping[str, Any], threads: ThreadPoolExecutor) -> None:
         self._layers, self._threads, self._unread = layers, threads, iter(layers)
-        self._pending: dict[str, Future[PackedWeight]] = {}
+        self._pending: dict[str, Future[Weight]] = {}
 
     def replacement_of(self, name: str) -> Replacement:
         while name not in self._pending or len(self._pending) < LAYERS_READ_AHEAD:

@@ -21,8 +21,9 @@ from transformers.core_model_loading import (
 from ..._core import Error, LayerRecord, PackedWeight, PruneLoss, WeightInfo, prune_patterns
 from ..._library import dtype_name
 from ..._linear import dense_layers
+from ..._linear.gpu_weights import GpuWeight, Weight, compress_on_device
 from ..._linear.layer import SparseLinear
-from ..._linear.packing import compress, parts_of
+from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
 from ..._models.checkpoints import Checkpoint, SavedState, unwrapped
 from ..._models.report import ConvertedLayer, Pruning, Report, table
@@ -194,7 +195,7 @@ class DenseWeights(Weights):
         transposed = dense_layers.is_conv1d(self._model.get_submodule(name))
         options = {"pattern": config.pattern, "quant": config.quant, "input_scale": config.input_scale}
         matrix = tensor.t() if transposed else tensor
-        weight, removed, loss = compress(matrix, key, prune=self._patterns.get(name), **options)
+        weight, removed, loss = compress_on_device(matrix, key, prune=self._patterns.get(name), **options)
         if weight.info.pattern == "dense" and config.quant == "none":
             self._skipped[name] = "dense, so it gains nothing"
             return tensor
@@ -226,10 +227,15 @@ class _InMemory(Checkpoint):
 
     def __init__(self) -> None:
         super().__init__([])
-        self.weights: dict[str, PackedWeight] = {}
+        self.weights: dict[str, Weight] = {}
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        return self.weights.pop(record.tensor)
+        weight = self.weights.pop(record.tensor)
+        return weight.on_host() if isinstance(weight, GpuWeight) else weight
+
+    def packed(self, record: LayerRecord, dtype: torch.dtype) -> Weight:
+        is_unchanged = record.info.dtype == dtype_name(dtype)
+        return self.weights.pop(record.tensor) if is_unchanged else super().packed(record, dtype)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
         return {}
