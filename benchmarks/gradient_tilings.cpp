@@ -93,7 +93,7 @@ bool measure(Device& device, const BinarySet& binaries, const Sweep& sweep, int6
     batch.insert(batch.end(), period.begin(), period.end());
 
   const auto weights = uploaded(device, sweep.problem.layout->write(weight));
-  const auto dense_weight = uploaded(device, dense);
+  const auto dense_weight = uploaded(device, random_values(info.k * sweep.dy_columns, dtype, 3));  // Zeros save power.
   const auto dy = uploaded(device, batch);
   const auto dx = device.allocate(round_up(m, 16) * info.dense_row_bytes());
   const auto cublas = make_cublas(device, {dense_weight.get(), dy.get(), dx.get(), m, info.k, sweep.dy_columns, dtype});
