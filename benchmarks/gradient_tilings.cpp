@@ -2,7 +2,9 @@
 // each result. A star marks the default.
 //
 //     gradient_tilings [M]
+#include <cstring>
 #include <iostream>
+#include <list>
 
 #include <nmgen/nmgen.hpp>
 

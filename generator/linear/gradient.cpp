@@ -1,5 +1,7 @@
 #include "generator/linear/gradient.hpp"
 
+#include <fmt/core.h>
+
 #include "generator/compiler/compiler.hpp"
 #include "generator/linear/tensor_maps.hpp"
 
