@@ -99,7 +99,7 @@ std::string checksum_of(const Metadata& metadata) {
   return hex(XXH3_64bits(text.data(), text.size()));
 }
 
-std::string checksum_of(const Tensor& tensor) {
+std::string checksum_of(const Tensor& tensor, bool keeps_pages = false) {
   constexpr size_t piece_bytes = 4 << 20;  // So that an embedding is never whole in memory.
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(), XXH3_freeState);
   if (XXH3_64bits_reset(state.get()) != XXH_OK) throw std::bad_alloc();
@@ -108,7 +108,7 @@ std::string checksum_of(const Tensor& tensor) {
   for (std::span rest = tensor.bytes; !rest.empty();) {
     const std::span piece = rest.first(std::min(rest.size(), piece_bytes));
     XXH3_64bits_update(state.get(), piece.data(), piece.size());
-    tensor.file->release(piece);
+    if (!keeps_pages) tensor.file->release(piece);
     rest = rest.subspan(piece.size());
   }
   return hex(XXH3_64bits_digest(state.get()));
@@ -274,19 +274,23 @@ PackedWeight PackedReader::weight(std::string_view name) const {
   return weight;
 }
 
-PackedLayer PackedReader::layer(std::string_view name) const {
-  const LayerRecord& layer = record(name);
-  for (const WeightPart& part : layer.parts()) verify(*checkpoint_.find(part.name));
-  if (layer.bias.empty()) return {weight(name)};
-  const Tensor& bias = *checkpoint_.find(layer.bias);
-  verify(bias);
-  return {weight(name), convert_tensor(bias, bias.shared(), layer.info.dtype)};
+PackedWeight PackedReader::verified_weight(std::string_view name) const {
+  for (const WeightPart& part : record(name).parts()) verify(*checkpoint_.find(part.name), /*keeps_pages=*/true);
+  return weight(name);
 }
 
-void PackedReader::verify(const Tensor& tensor) const {
+PackedLayer PackedReader::layer(std::string_view name) const {
+  const LayerRecord& layer = record(name);
+  if (layer.bias.empty()) return {verified_weight(name)};
+  const Tensor& bias = *checkpoint_.find(layer.bias);
+  verify(bias);
+  return {verified_weight(name), convert_tensor(bias, bias.shared(), layer.info.dtype)};
+}
+
+void PackedReader::verify(const Tensor& tensor, bool keeps_pages) const {
   for (const PackedShard& shard : shards_) {
     const auto listed = shard.checksums.find(&tensor);
-    if (listed == shard.checksums.end() || listed->second == checksum_of(tensor)) continue;
+    if (listed == shard.checksums.end() || listed->second == checksum_of(tensor, keeps_pages)) continue;
     fail_on_damage(*shard.file, fmt::format("tensor {} does not match its checksum", tensor.name));
   }
 }

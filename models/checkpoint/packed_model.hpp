@@ -64,15 +64,20 @@ class PackedReader {
   /// Its checksums, metadata, scales and codes are checked, so that a damaged file cannot reach a kernel.
   PackedLayer layer(std::string_view name) const;
 
-  /// The same with no bias, and for a shard that `verify` has read already.
+  /// The same with no bias.
+  PackedWeight verified_weight(std::string_view name) const;
+
+  /// The same, for a shard that `verify` has read already.
   PackedWeight weight(std::string_view name) const;
 
   /// Throws at the first tensor that does not match its checksum.
   void verify(const PackedShard& shard) const;
 
+  /// With `keeps_pages` its bytes stay in memory, for a caller that will read them.
+  void verify(const Tensor& tensor, bool keeps_pages = false) const;
+
  private:
   const LayerRecord& record(std::string_view name) const;
-  void verify(const Tensor& tensor) const;
 
   Checkpoint checkpoint_;
   std::vector<PackedShard> shards_;

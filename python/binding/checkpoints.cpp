@@ -17,6 +17,7 @@
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
 #include "support/files.hpp"
+#include "support/parallel.hpp"
 
 namespace nmgen::python {
 namespace {
@@ -77,14 +78,15 @@ class SourceReader {
   std::map<std::string, SourceLayer> layers_;
 };
 
-/// Every tensor's checksum is verified.
+/// The ordinary tensors are verified now, and each layer when it is read.
 void open_packed(PackedReader* place, const fs::path& path) {
   PackedReader reader(path);
   ModelTensors others;
-  for (const PackedShard& shard : reader.shards()) {
-    reader.verify(shard);
-    for (const Tensor* tensor : shard.ordinary) others.emplace(tensor->name, ModelTensor{*tensor});
-  }
+  std::vector<const Tensor*> ordinary;
+  for (const PackedShard& shard : reader.shards())
+    ordinary.insert(ordinary.end(), shard.ordinary.begin(), shard.ordinary.end());
+  parallel_for(std::ssize(ordinary), [&](int64_t i) { reader.verify(*ordinary[i]); });
+  for (const Tensor* tensor : ordinary) others.emplace(tensor->name, ModelTensor{*tensor});
   with_context(path.string(), [&] { refuse_stray_parts(others); });
   new (place) PackedReader(std::move(reader));
 }
@@ -107,7 +109,7 @@ std::map<fs::path, std::vector<std::string>> ordinary_names(const PackedReader& 
 
 /// Its bytes are the file's own pages, which are let go of with its last copy.
 PackedWeight mapped_weight(const PackedReader& reader, const LayerRecord& record) {
-  PackedWeight weight = reader.weight(layer_name_of(record.tensor));
+  PackedWeight weight = reader.verified_weight(layer_name_of(record.tensor));
   for (const WeightPart& part : record.parts()) {
     const Tensor& tensor = *reader.checkpoint().find(part.name);
     (weight.*part.bytes).owner = {tensor.bytes.data(), [tensor](const void*) { tensor.release(); }};

@@ -45,6 +45,10 @@ class GpuCompressor {
     return std::tuple(result->weight, result->pruning, result->quantising.relative());
   }
 
+  DeviceWeight upload(const PackedWeight& weight) const {
+    return with_compressor([&](const DeviceCompressor& compressor) { return compressor.upload(weight); });
+  }
+
   std::optional<DeviceWeight> stack(const std::vector<DeviceWeight>& weights) const {
     return with_compressor([&](const DeviceCompressor& compressor) { return compressor.stack(weights); });
   }
@@ -76,6 +80,7 @@ void bind_device_weights(nb::module_& module) {
       .def(nb::init<int, uintptr_t, NewTensor>())
       .def("is_available", &GpuCompressor::is_available, WithoutGil())
       .def("compress", &GpuCompressor::compress, WithoutGil())
+      .def("upload", &GpuCompressor::upload, WithoutGil())
       .def("stack", &GpuCompressor::stack, WithoutGil())
       .def("lay_out", &GpuCompressor::lay_out, WithoutGil());
 }

@@ -233,6 +233,17 @@ std::optional<CompressedOnDevice> DeviceCompressor::compress(const DeviceMatrix&
       info.quant.is_none() ? Loss{} : Loss{loss->rounding_squares, loss->kept_squares}};
 }
 
+DeviceWeight DeviceCompressor::upload(const PackedWeight& weight) const {
+  DeviceWeight copy{allocated(weight.info), {weight.info}};
+  device_.wait_for(stream_);  // Its earlier work may still use that memory.
+  for (const WeightPart& part : parts_of(weight.info)) {
+    const SharedBytes& bytes = weight.*part.bytes;
+    if (is_on_device(part)) device_.upload(address_of(copy.on_device.*part.bytes), bytes.bytes);
+    if (part.rows_covered == 0) copy.shared.*part.bytes = bytes;
+  }
+  return copy;
+}
+
 std::optional<DeviceWeight> DeviceCompressor::stack(std::span<const DeviceWeight> weights) const {
   if (weights.empty()) return std::nullopt;
   PackedWeight shared = weights.front().shared;

@@ -41,6 +41,9 @@ class DeviceCompressor {
   std::optional<CompressedOnDevice> compress(const DeviceMatrix& matrix, const WeightInfo& dense,
                                              const CompressOptions& options, const DeviceMatrix& scores = {}) const;
 
+  /// A copy of one that is packed already.
+  DeviceWeight upload(const PackedWeight& weight) const;
+
   /// As `stack_weights`.
   std::optional<DeviceWeight> stack(std::span<const DeviceWeight> weights) const;
 

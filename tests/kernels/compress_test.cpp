@@ -65,6 +65,8 @@ class Compressors {
     CHECK(first_difference == std::ssize(wanted));
   }
 
+  Both upload(const PackedWeight& weight) const { return {weight, compressor_.upload(weight)}; }
+
   /// Whether they could be stacked.
   bool check_stack(const Both& first, const Both& second, bool gated) const {
     const auto on_host = stack_weights(std::array{first.on_host, second.on_host});
@@ -113,6 +115,7 @@ void check_patterns_and_quants(const Compressors& both) {
       const auto weight = both.compress(dense, awkward_values(dense, random), options, scores, turn % 7 == 0);
       REQUIRE(weight);
       both.check_layout(*weight, /*gated=*/dense.n % 4 == 2);
+      if (turn % 3 == 0) both.check_layout(both.upload(weight->on_host), /*gated=*/false);
     }
   }
 }
@@ -167,12 +170,27 @@ void check_stacking(const Compressors& both) {
   CHECK(!stacks("2:4", "w8a16-int8,tensor", 8, 8));
 }
 
+/// GPTQ's columns may be in any group, which compressing never gives.
+void check_uploading(const Compressors& both) {
+  const WeightInfo dense{20, 256, DType::fp16};
+  for (const Pattern& pattern : {Pattern{}, two_of_four}) {
+    const CompressOptions options{.prune = pattern,
+                                  .quant = Quant::parse("w4a16,group=32,zero-points,group-ids", dense.dtype)};
+    PackedWeight weight = both.compress(dense, random_rounded(dense.n * dense.k, dense.dtype, 4), options)->on_host;
+    std::vector<int32_t> groups(dense.k);
+    for (int32_t column = 0; column < dense.k; ++column) groups[column] = column * 37 % 256 / 32;
+    weight.group_ids = SharedBytes::copy_of(std::as_bytes(std::span(groups)));
+    CHECK(both.check_stack(both.upload(weight), both.upload(weight), /*gated=*/true));
+  }
+}
+
 void check_compressing(Device& device) {
   const Compressors both(device);
   check_patterns_and_quants(both);
   check_fitting(both);
   check_refusals(both);
   check_stacking(both);
+  check_uploading(both);
 }
 
 }  // namespace

@@ -41,6 +41,15 @@ def test_every_tensor_has_the_documented_checksum_and_load_verifies_it(writer, t
                 load(file.parent)
 
 
+def test_a_damaged_expert_is_named(tmp_path):
+    (model := tiny_model("mixtral")).save_pretrained(tmp_path / "source")
+    run_command("pack", tmp_path / "source", "-o", tmp_path / "packed", "--prune=2:4", "--only=*.experts.*")
+    file = tmp_path / "packed" / "nmgen-model.safetensors"
+    file.write_bytes((sound := file.read_bytes())[:-1] + bytes([sound[-1] ^ 1]))
+    with pytest.raises(nmgen.Error, match=r"damaged: tensor .*experts"):
+        type(model).from_pretrained(file.parent)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_loss_of_pruning_is_what_pytorch_measures(dtype):
     matrix = (torch.randn(37, 70) * (torch.rand(37, 70) < 0.8)).to(dtype)

@@ -44,6 +44,13 @@ def compress_on_device(matrix: Tensor, name: str, **options: Any) -> tuple[Weigh
     return compress(matrix, name, scores=scores, **options)
 
 
+def moved(weight: Weight, device: torch.device) -> Weight:
+    """On the GPU that will hold it, which stacks and lays it out far sooner than the host."""
+    if isinstance(weight, PackedWeight) and device.type == "cuda" and _compressor(device).is_available():
+        return GpuWeight(_compressor(device).upload(weight), device)
+    return weight
+
+
 def stacked(weights: Sequence[Weight]) -> Weight | None:
     """The rows of all in one weight, or None if they differ in what those would share, or in their device."""
     on_host = [weight for weight in weights if isinstance(weight, PackedWeight)]

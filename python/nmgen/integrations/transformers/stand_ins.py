@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._core import LayerRecord
 from ..._linear import dense_layers
-from ..._linear.gpu_weights import Weight
+from ..._linear.gpu_weights import Weight, moved
 from ..._linear.layer import SparseLinear
 from ..._linear.read_only import WeightView
 from ..._models.checkpoints import Checkpoint, meta_tensor_of
@@ -39,7 +39,7 @@ class StandIn(WeightView):
         return stand_in
 
     def packed(self) -> Weight:
-        return self.checkpoint.packed(self.record, self.dtype)
+        return moved(self.checkpoint.packed(self.record, self.dtype), self.device)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +62,7 @@ def replace_stand_ins(
 
 
 class _Reader:
-    """Checking or importing a weight runs mostly on one core, so the next ones are read meanwhile."""
+    """Verifying, importing or uploading a weight runs mostly on one core, so the next ones are read meanwhile."""
 
     def __init__(self, layers: Mapping[str, Any], threads: ThreadPoolExecutor) -> None:
         self._layers, self._threads, self._unread = layers, threads, iter(layers)

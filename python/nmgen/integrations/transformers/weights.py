@@ -25,7 +25,7 @@ from ..._linear.gpu_weights import GpuWeight, Weight, compress_on_device
 from ..._linear.layer import SparseLinear
 from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
-from ..._models.checkpoints import Checkpoint, SavedState, unwrapped
+from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, unwrapped
 from ..._models.report import ConvertedLayer, Pruning, Report, table
 from ..._models.selection import as_list, layers_touched_by_parents, select_layers
 from .config import NmgenConfig
@@ -109,6 +109,8 @@ class StoredWeights(Weights):
                 is_layer = not converter and dense_layers.is_linear(self._model.get_submodule(key.rpartition(".")[0]))
                 self.infos[key] = record.info if is_layer else None
                 self._awaited[key] = record.tensor
+            if converter and isinstance(self._checkpoint, PackedCheckpoint):
+                self._checkpoint.read(record, torch.float32)  # In a converter, transformers would only log its damage.
         for step in conversions:
             if type(step) is WeightConverter:
                 step.__class__ = _StandInConverter
@@ -223,14 +225,14 @@ class DenseWeights(Weights):
 
 
 class _InMemory(Checkpoint):
-    """It lets go of a weight when that is read, so that no more than a few are held twice."""
+    """It lets go of a weight when a layer takes that, so that no more than a few are held twice."""
 
     def __init__(self) -> None:
         super().__init__([])
         self.weights: dict[str, Weight] = {}
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        weight = self.weights.pop(record.tensor)
+        weight = self.weights[record.tensor]
         return weight.on_host() if isinstance(weight, GpuWeight) else weight
 
     def packed(self, record: LayerRecord, dtype: torch.dtype) -> Weight:
