@@ -50,10 +50,10 @@ def all_are_hooked() -> bool:
 def is_hooked(module: nn.Module) -> bool:
     if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
         return True
-    return "forward" in module.__dict__ and not _is_only_dispatched(module)
+    return "forward" in module.__dict__ and not is_only_dispatched(module)
 
 
-def _is_only_dispatched(module: Any) -> bool:
+def is_only_dispatched(module: Any) -> bool:
     """accelerate's own `forward` moves the input to the module's device, where the parent has put it already."""
     return (
         type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"

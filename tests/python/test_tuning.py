@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nmgen
-from nmgen._models.tuning import tune_arguments
+from nmgen._models.tuning import kinds_by_device, planned_kinds, tune_arguments
 from support import K, N, assert_near, exact, layer_pair, model_pair, run_command, tiny_model
 
 
@@ -28,6 +28,43 @@ def test_a_model_with_nothing_to_tune_is_an_error():
         nmgen.tune(nmgen.SparseLinear(K, N))
     with pytest.raises(nmgen.Error, match="on cpu"):
         nmgen.SparseLinear(K, N).plan(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "options"),
+    [
+        ("llama", "2:4", {}),
+        ("llama", {"*": "2:4", "*.k_proj": "1:4", "*.up_proj": "dense"}, {"exact_fp32": True}),
+        ("llama", "2:4", {"permute": True, "skip": "*.o_proj"}),
+        ("llama", "dense", {"quant": "w4a16,group=32", "fuse": False}),
+        ("nomic_bert", "2:4", {"fuse": True}),
+        *((name, "2:4", {}) for name in ("mixtral", "bert", "gpt2", "t5")),
+    ],
+)
+def test_a_model_on_the_meta_device_has_the_kernels_that_converting_it_gives(name, pattern, options):
+    with torch.device("meta"):
+        planned = planned_kinds(tiny_model(name), pattern, **options)
+    model = tiny_model(name)
+    nmgen.sparsify_(model, prune=pattern, **options)
+    assert set(planned) == set(kinds_by_device(model)[torch.device("cpu")])
+
+
+def test_a_conversion_is_described_only_for_a_model_with_no_weights():
+    with pytest.raises(nmgen.Error, match="quant is only for a dense model on the meta device"):
+        nmgen.tune(nmgen.SparseLinear(K, N), quant="w4a16")
+    with pytest.raises(nmgen.Error, match="nothing to tune"):
+        nmgen.tune(nn.Embedding(N, K, device="meta"))
+
+
+@pytest.mark.gpu
+def test_a_model_that_was_tuned_without_its_weights_runs_its_winners():
+    sizes = {"hidden_size": 128, "intermediate_size": 384}
+    with torch.device("meta"):
+        empty = tiny_model("llama", **sizes).bfloat16()
+    nmgen.tune(empty, batch=1, trials=2)
+    _, sparse = model_pair(tiny_model("llama", **sizes).bfloat16())
+    layers = [module for module in sparse.cuda().modules() if isinstance(module, nmgen.SparseLinear)]
+    assert {layer.plan(1).source for layer in layers} == {"user_database"}
 
 
 @pytest.mark.gpu

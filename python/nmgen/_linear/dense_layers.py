@@ -1,15 +1,17 @@
-"""Reads the ordinary layers that a SparseLinear can replace: nn.Linear and GPT-2's Conv1D, masked or not."""
+"""Reads the ordinary layers that a SparseLinear can replace, masked or not."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.prune import BasePruningMethod
 from torch.sparse import SparseSemiStructuredTensor
 
-from .._calls import hook_tables
+from .._calls import hook_tables, is_only_dispatched
 from .._core import Error
 from .._library import DTYPES
+from .plain_forward import has_plain_forward
 from .read_only import WeightView
 
 
@@ -19,7 +21,19 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
+    return isinstance(module, nn.Linear) or is_conv1d(module) or _is_geometric(module)
+
+
+def copy_sizes(dense: nn.Module, sparse: nn.Module) -> None:
+    """PyTorch Geometric reads its layers' sizes under names of its own."""
+    if _is_geometric(dense):
+        vars(sparse).update(in_channels=sparse.in_features, out_channels=sparse.out_features)
+
+
+def shape_of(layer: nn.Module) -> tuple[int, int]:
+    """(n, k), which a layer on the meta device has too."""
+    rows, columns = _masked(layer, "weight").shape
+    return (columns, rows) if is_conv1d(layer) else (rows, columns)
 
 
 def matrix_of(layer: nn.Module) -> Tensor:
@@ -49,12 +63,17 @@ def bias_of(layer: nn.Module) -> nn.Parameter | None:
     return nn.Parameter(bias.detach(), getattr(layer, "bias_orig", bias).requires_grad)
 
 
-def obstacle(layer: nn.Module) -> str:
+def obstacle(layer: nn.Module, needs_values: bool = True) -> str:
     """Why a SparseLinear cannot take the layer's place, or nothing."""
-    if not is_conv1d(layer) and type(layer).forward is not nn.Linear.forward:
+    if not is_conv1d(layer) and not has_plain_forward(layer):
         return f"{type(layer).__name__} has a forward of its own"
+    if any(map(is_lazy, layer.parameters())):
+        return "it is lazy, and has no weight until its first call"
+    if getattr(getattr(layer, "_hf_hook", None), "offload", False):
+        return "accelerate has offloaded it"
     hooks = [hook for table in hook_tables(layer) for hook in table.values()]
-    if "forward" in vars(layer) or not all(isinstance(hook, BasePruningMethod) for hook in hooks):
+    is_wrapped = "forward" in vars(layer) and not is_only_dispatched(layer)
+    if is_wrapped or not all(isinstance(hook, BasePruningMethod) for hook in hooks):
         return "it has hooks, which would be lost"
     weight, bias = _masked(layer, "weight"), _masked(layer, "bias")
     if unreadable := _why_unreadable(weight):
@@ -63,9 +82,16 @@ def obstacle(layer: nn.Module) -> str:
         return f"its bias is a {type(bias).__name__} with the layout {bias.layout}, which a kernel cannot read"
     if weight.dtype not in DTYPES.values():
         return f"its type is {weight.dtype}"
-    if weight.is_meta:
+    if weight.is_meta and needs_values:
         return "on the meta device, so it has no values"
     return "empty" if weight.numel() == 0 else ""
+
+
+def _is_geometric(module: nn.Module) -> bool:
+    return any(
+        (kind.__module__, kind.__name__) == ("torch_geometric.nn.dense.linear", "Linear")
+        for kind in type(module).__mro__
+    )
 
 
 def _why_unreadable(weight: Tensor) -> str:

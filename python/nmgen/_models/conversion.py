@@ -1,18 +1,19 @@
 """Puts sparse layers in the place of a model's dense ones, and joins those that can run as one kernel."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._core import fuse_layers
-from .._linear.dense_layers import bias_of
+from .._core import WeightInfo, fuse_layers
+from .._linear.dense_layers import bias_of, copy_sizes
 from .._linear.fusion import FusedLinear, Fusion
 from .._linear.gpu_weights import Weight, stacked
 from .._linear.kind import Kind
 from .._linear.layer import SparseLinear
+from .dispatch import hooks_lifted
 from .epilogues import stand_in_for
 from .parents import can_share, sharing_class
 
@@ -23,6 +24,19 @@ class Replacement(NamedTuple):
     device: torch.device
 
 
+class Product(NamedTuple):
+    """Layers of one parent that would run as one kernel."""
+
+    names: list[str]
+    activation: str = "none"
+    gated: bool = False
+    stand_in: type[nn.Module] | None = None  # The parent's new class, which leaves the activation to the kernel.
+
+    @property
+    def children(self) -> tuple[str, ...]:
+        return tuple(name.rpartition(".")[2] for name in self.names)
+
+
 def convert(
     model: nn.Module,
     layers: Mapping[str, nn.Module],
@@ -31,37 +45,53 @@ def convert(
     exact_fp32: bool,
 ) -> dict[str, SparseLinear]:
     """Replaces each layer that has a replacement, under all its names. A failure leaves the model as it was."""
-    by_parent = defaultdict(list)
-    for name in layers:
-        by_parent[name.rpartition(".")[0]].append(name)
-
     sparse: dict[nn.Module, SparseLinear] = {}  # By the layer that it replaces.
     classes: dict[nn.Module, type[nn.Module]] = {}  # For the parents of fusions.
-    for path, names in by_parent.items():
-        parent, config, groups = model.get_submodule(path), _config_texts(model, path), []
-        siblings = {name: replacement for name in names if (replacement := replacement_of(name))}
-        infos = {name: sibling.weight.info for name, sibling in siblings.items()}
-        known = [joined for joined, _, _ in fuse_layers(infos, config, None)]
-        for joined, activation, gated in fuse_layers(infos, config, fuse):
-            members = [siblings[name] for name in joined]
-            children = tuple(name.rpartition(".")[2] for name in joined)
-            fused = {}
-            if stand_in := stand_in_for(parent, activation, gated):
-                if fused := _fused(members, activation, gated, exact_fp32):
-                    classes[parent] = stand_in
-            elif can_share(parent, children, joined in known) and (fused := _fused(members, "none", False, exact_fp32)):
-                groups.append(children)
-            sparse |= fused or _apart(members, exact_fp32)
-        if groups:
-            classes[parent] = sharing_class(parent, groups)
+    families = by_parent(layers)
+    with hooks_lifted(model, [*families, *layers]):
+        for path, names in families.items():
+            parent, groups = model.get_submodule(path), []
+            siblings = {name: replacement for name in names if (replacement := replacement_of(name))}
+            for product in products(model, path, {name: one.weight.info for name, one in siblings.items()}, fuse):
+                members = [siblings[name] for name in product.names]
+                joins = product.stand_in or len(members) > 1
+                fused = _fused(members, product.activation, product.gated, exact_fp32) if joins else {}
+                if fused and product.stand_in:
+                    classes[parent] = product.stand_in
+                elif fused:
+                    groups.append(product.children)
+                sparse |= fused or _apart(members, exact_fp32)
+            if groups:
+                classes[parent] = sharing_class(parent, groups)
 
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if module in sparse:
-            path, _, child = name.rpartition(".")
-            model.get_submodule(path).register_module(child, sparse[module])
-    for parent, new_class in classes.items():
-        parent.__class__ = new_class
+        for name, module in list(model.named_modules(remove_duplicate=False)):
+            if module in sparse:
+                path, _, child = name.rpartition(".")
+                copy_sizes(module, sparse[module])
+                model.get_submodule(path).register_module(child, sparse[module])
+        for parent, new_class in classes.items():
+            parent.__class__ = new_class
     return {name: sparse[layer] for name, layer in layers.items() if layer in sparse}
+
+
+def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
+    families = defaultdict(list)
+    for name in names:
+        families[name.rpartition(".")[0]].append(name)
+    return families
+
+
+def products(model: nn.Module, path: str, infos: dict[str, WeightInfo], fuse: bool | None) -> Iterator[Product]:
+    """How these children of the module at `path` run, unless their values keep them apart."""
+    parent, config = model.get_submodule(path), _config_texts(model, path)
+    known = [joined for joined, _, _ in fuse_layers(infos, config, None)]
+    for joined, activation, gated in fuse_layers(infos, config, fuse):
+        if stand_in := stand_in_for(parent, activation, gated):
+            yield Product(joined, activation, gated, stand_in)
+        elif can_share(parent, Product(joined).children, joined in known):
+            yield Product(joined)
+        else:
+            yield from (Product([name]) for name in joined)
 
 
 def _apart(members: list[Replacement], exact_fp32: bool) -> dict[nn.Module, SparseLinear]:

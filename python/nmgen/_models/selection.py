@@ -13,12 +13,12 @@ from .adapters import Adapters, layers_read_by_adapters
 
 
 def select_layers(
-    model: nn.Module, adapters: Adapters, only: Sequence[str], skip: Sequence[str]
+    model: nn.Module, adapters: Adapters, only: Sequence[str], skip: Sequence[str], needs_values: bool = True
 ) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """By name: the selected layers, and why each other matrix is skipped."""
     matrices = list(_matrices(model))
     ties = _ties(model)
-    has_config = bool(getattr(getattr(model, "config", None), "model_type", None))
+    has_config = _has_blocks(model)
     # What a matrix is for follows from the name that it had before PEFT wrapped it.
     plain = {_joined(path, key): _joined(adapters.plain_name(path), key) for path, key, _ in matrices}
     usual = reasons_to_skip({plain[tensor]: ties.get(tensor, "") for tensor in plain}, has_config, [], [])
@@ -37,7 +37,7 @@ def select_layers(
             skipped[name] = "part of a PEFT adapter"
         elif owner in read_by_adapter:
             skipped[name] = "PEFT's target_parameters replaces its weight at each call"
-        elif reason := reasons[tensor] or _obstacle(owner) or touched_by_parents.get(owner):
+        elif reason := reasons[tensor] or _obstacle(owner, needs_values) or touched_by_parents.get(owner):
             skipped[name] = reason
         else:
             selected[name] = owner
@@ -64,6 +64,12 @@ def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
 
 def as_list(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def _has_blocks(model: nn.Module) -> bool:
+    """Whether it is a model of transformers or of diffusers, which keep their blocks in numbered lists."""
+    is_diffusion_model = any(kind.__module__ == "diffusers.models.modeling_utils" for kind in type(model).__mro__)
+    return is_diffusion_model or bool(getattr(getattr(model, "config", None), "model_type", None))
 
 
 def _joined(path: str, key: str) -> str:
@@ -99,9 +105,9 @@ def _sentence_heads(model: nn.Module) -> Iterator[str]:
             yield from (_joined(path, f"{name}.weight") for name, _ in module.named_children())
 
 
-def _obstacle(owner: nn.Module) -> str:
+def _obstacle(owner: nn.Module, needs_values: bool) -> str:
     if isinstance(owner, SparseLinear):
         return "sparse already"
     if not dense_layers.is_linear(owner):
         return "an embedding" if isinstance(owner, nn.Embedding) else "not a linear layer"
-    return dense_layers.obstacle(owner)
+    return dense_layers.obstacle(owner, needs_values)

@@ -4,34 +4,54 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 import _nmgen_command
 
-from .._core import LARGEST_BATCH_BUCKET, Error
+from .._core import LARGEST_BATCH_BUCKET, Error, WeightInfo, prune_patterns
+from .._library import dtype_name
+from .._linear.dense_layers import shape_of
 from .._linear.kind import Kind
 from .._linear.layer import sparse_layers
+from .adapters import Adapters
+from .conversion import by_parent, products
+from .report import table
+from .selection import as_list, select_layers
 
 MESSAGES_IN_ERROR = 5
 
 
-def tune(model: nn.Module, batch: int | Sequence[int] | None = None, *, trials: int | None = None) -> None:
+def tune(
+    model: nn.Module, batch: int | Sequence[int] | None = None, *, trials: int | None = None, **conversion: Any
+) -> None:
     """Runs `nmgen tune` for the model's sparse layers, on the GPUs that hold them. Later calls use the winners.
 
     Each layer is tuned as it runs: with its own pattern, quant, permutation and `exact_fp32`, or in its fusion.
     A float32 layer follows `torch.set_float32_matmul_precision` as it now stands.
 
     Args:
-        model: A SparseLinear, or a module that holds some.
+        model: A SparseLinear, or a module that holds some. Or a dense model on the meta device, which is tuned on the
+            current GPU as it would run once converted.
         batch: The numbers of rows to tune for. By default, every batch bucket.
         trials: The most candidates to time for each layer and bucket.
+        conversion: For a dense model: `pattern`, which is "2:4" by default and may map globs to patterns, and the
+            `quant`, `only`, `skip`, `permute`, `exact_fp32` and `fuse` of `sparsify_`.
     """
-    kinds_by_gpu = _kinds_by_gpu(model)
-    if not kinds_by_gpu:
-        raise Error("tuning times kernels on a GPU, and no sparse layer of the model is on one; call model.cuda()")
+    if sparse_layers(model) or not any(parameter.is_meta for parameter in model.parameters()):
+        if conversion:
+            raise Error(f"{', '.join(conversion)} is only for a dense model on the meta device")
+        kinds_by_gpu = _kinds_by_gpu(model)
+        if not kinds_by_gpu:
+            raise Error("tuning times kernels on a GPU, and no sparse layer of the model is on one; call model.cuda()")
+    else:
+        planned = planned_kinds(model, **conversion)
+        if not torch.cuda.is_available():
+            raise Error("tuning times kernels on a GPU, and PyTorch finds none")
+        kinds_by_gpu = {torch.cuda.current_device(): planned}
     for gpu, kinds in kinds_by_gpu.items():
         for arguments in tune_arguments(kinds, batch, trials):
             _run_command(arguments, gpu)
@@ -90,6 +110,37 @@ def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind]]:
     for device, kind in dict.fromkeys((holder._packed.device, holder._kind) for holder in holders):
         kinds[device].append(kind)
     return kinds
+
+
+def planned_kinds(
+    model: nn.Module,
+    pattern: str | Mapping[str, str] = "2:4",
+    quant: str = "none",
+    only: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    permute: bool = False,
+    exact_fp32: bool = False,
+    fuse: bool | None = None,
+) -> list[Kind]:
+    """Those of the products that a dense model would run, once pruned to `pattern`. It reads no weight."""
+    layers, skipped = select_layers(model, Adapters(model), as_list(only), as_list(skip), needs_values=False)
+    patterns = prune_patterns([("*", pattern)] if isinstance(pattern, str) else list(pattern.items()), list(layers))
+
+    def info_of(names: list[str]) -> WeightInfo:
+        """Of their rows together."""
+        first = layers[names[0]]
+        n, k = sum(shape_of(layers[name])[0] for name in names), shape_of(first)[1]
+        dtype, is_pruned = dtype_name(first.weight.dtype), names[0] in patterns  # type: ignore[arg-type]
+        return WeightInfo(n, k, dtype, patterns.get(names[0], "dense"), quant, permute and is_pruned)
+
+    kinds = [
+        Kind.of(info_of(product.names), product.activation, exact_fp32, product.gated)
+        for path, names in by_parent(name for name in layers if name in patterns or quant != "none").items()
+        for product in products(model, path, {name: info_of([name]) for name in names}, fuse)
+    ]
+    if not kinds:
+        raise Error(f"nothing to tune: no layer would be converted\n{table(skipped.items())}".rstrip())
+    return list(dict.fromkeys(kinds))
 
 
 def _kinds_by_gpu(model: nn.Module) -> dict[int, list[Kind]]:
