@@ -35,7 +35,7 @@ python3 -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include
 # Before NVRTC, since PyTorch brings the version that it pins.
 if [[ ${1:-} == --python ]]; then
   install_wheels 'nanobind==3.1.*' 'torch==2.11.*' 'transformers==5.17.*' 'peft==0.22.*' 'torch-geometric==2.8.*' \
-    'sentence-transformers==6.3.*' accelerate pytest
+    'sentence-transformers==6.3.*' 'diffusers==0.44.*' accelerate pytest
 fi
 
 if [[ -v NMGEN_CUDA_PATH ]]; then exit 0; fi # nmgen looks nowhere else, so a wheel would go unused.
