@@ -1,8 +1,10 @@
 #include "support/files.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -27,11 +29,43 @@ constexpr std::string_view staging_infix = ".partial-";
 /// Its writer holds a lock on this file of a staging folder, which the system lets go if the writer is killed.
 constexpr const char* lock_name = ".nmgen-lock";
 
-void remove_abandoned_staging(const fs::path& destination) {
-  const std::string prefix = destination.filename().string() + std::string(staging_infix);
+bool is_staging_for(const fs::path& entry, const fs::path& destination) {
+  return entry.filename().native().starts_with(destination.filename().string() + std::string(staging_infix));
+}
+
+/// A new file system has a `lost+found`.
+bool is_vacant(const fs::path& folder) {
+  return fs::is_directory(folder) && std::ranges::all_of(fs::directory_iterator(folder), [&](const fs::path& entry) {
+           return entry.filename() == "lost+found" || is_staging_for(entry, folder);
+         });
+}
+
+void require_vacant(const fs::path& folder) {
+  if (!is_vacant(folder))
+    fail("{} exists and is not an empty folder; remove it, or choose another name", folder.string());
+}
+
+/// Moves all that `source` holds, or nothing. No library opens a model's folder that lacks its config, so that is last.
+void fill_folder(const fs::path& folder, const fs::path& source) {
+  const FileDescriptor lock(folder, O_RDONLY);
+  flock(lock.get(), LOCK_EX);
+  require_vacant(folder);
+  std::vector<fs::path> entries(fs::directory_iterator(source), {});
+  std::ranges::partition(entries, [](const fs::path& entry) { return entry.filename() != "config.json"; });
+  for (const fs::path& entry : entries) restrict_like(entry, source);  // `source` no longer keeps anyone out.
+  for (auto next = entries.begin(); next != entries.end(); ++next) {
+    std::error_code error, ignored;
+    fs::rename(*next, folder / next->filename(), error);
+    if (!error) continue;
+    for (const fs::path& moved : std::span(entries.begin(), next)) fs::remove_all(folder / moved.filename(), ignored);
+    fail("cannot write {}: {}", folder.string(), error.message());
+  }
+}
+
+void remove_abandoned_staging(const fs::path& place, const fs::path& destination) {
   std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(destination.parent_path(), ignored)) {
-    if (!entry.path().filename().string().starts_with(prefix)) continue;
+  for (const fs::directory_entry& entry : fs::directory_iterator(place, ignored)) {
+    if (!is_staging_for(entry, destination)) continue;
     // A writer makes its output only once it has the lock.
     if (!fs::exists(entry.path() / lock_name, ignored) || !fs::exists(entry.path() / destination.filename(), ignored))
       continue;
@@ -61,9 +95,7 @@ void check_replaceable(const fs::path& path, StagedOutput::Kind kind, std::span<
   if (kind == StagedOutput::Kind::file && !fs::is_regular_file(path)) {
     fail("the output is one file, but {} is a folder or a device; name a file", path.string());
   }
-  if (kind == StagedOutput::Kind::folder && !(fs::is_directory(path) && fs::is_empty(path))) {
-    fail("{} exists and is not an empty folder; remove it, or choose another name", path.string());
-  }
+  if (kind == StagedOutput::Kind::folder) require_vacant(path);
 }
 
 }  // namespace
@@ -154,9 +186,11 @@ StagedOutput::StagedOutput(const fs::path& destination, Kind kind, std::span<con
   fs::create_directories(destination_.parent_path());
   if (fs::exists(destination_)) check_replaceable(destination_, kind, inputs);
   refuse_database(destination_);
-  remove_abandoned_staging(destination_);
+  // A folder that exists may be a mount point, and has its own mode and owner, so it is filled from inside.
+  const fs::path place = fs::is_directory(destination_) ? destination_ : destination_.parent_path();
+  remove_abandoned_staging(place, destination_);
 
-  std::string staging = fmt::format("{}{}XXXXXX", destination_.string(), staging_infix);
+  std::string staging = fmt::format("{}{}XXXXXX", (place / destination_.filename()).string(), staging_infix);
   if (mkdtemp(staging.data()) == nullptr) {
     const std::string cause = std::generic_category().message(errno);
     fail("cannot write {}: {}", destination.string(), cause);
@@ -178,11 +212,14 @@ StagedOutput::~StagedOutput() {
   fs::remove_all(staging_, ignored);
 }
 
-void StagedOutput::commit() const {
+void StagedOutput::commit() const try {
+  if (staging_.parent_path() == destination_) return fill_folder(destination_, path());
   refuse_database(destination_);  // A tuner may have made one in the meantime.
   std::error_code error;
   fs::rename(path(), destination_, error);  // This refuses a folder that has been filled in the meantime.
   if (error) fail("cannot write {}: {}", destination_.string(), error.message());
+} catch (const fs::filesystem_error& error) {
+  fail_on(error);
 }
 
 }  // namespace nmgen

@@ -72,8 +72,8 @@ bool is_config(const std::filesystem::path& path);
 /// Says what the standard library could not do, as an `Error`.
 [[noreturn]] void fail_on(const std::filesystem::filesystem_error& error);
 
-/// A file or folder that is written beside its destination, and appears there whole or not at all. What a
-/// killed process left behind for the same destination is removed.
+/// A file or folder that is written beside its destination, or inside it if that is an empty folder, and appears there
+/// whole or not at all. What a killed process left behind for the same destination is removed.
 class StagedOutput {
  public:
   enum class Kind { file, folder };

@@ -207,6 +207,28 @@ TEST_CASE_METHOD(Files, "a failure leaves the old output and nothing else, and n
   CHECK_THROWS_WITH(unpack_model(packed, packed), contains("is an input"));
 }
 
+TEST_CASE_METHOD(Files, "an empty folder is filled whole or not at all, and stays the folder that it was") {
+  put_checkpoint(source / "model.safetensors", {weight_tensor("a.weight", 8, 8)});
+  fs::permissions(source, fs::perms::owner_all);
+  fs::create_directories(packed / "lost+found");
+  fs::permissions(packed, static_cast<fs::perms>(0751));
+  const Names before = files_below(folder.path());
+  CHECK_THROWS(pack_model({{source}, packed}, [](std::string_view stage, int64_t, int64_t) {
+    if (stage == "Packing") fail("stopped");
+  }));
+  CHECK(files_below(folder.path()) == before);
+  CHECK_THROWS_WITH(pack_model({{source}, packed}, [&](auto...) { put_file(packed / "theirs", ""); }),
+                    contains("not an empty folder"));
+  fs::remove(packed / "theirs");
+
+  pack_model({{source}, packed});
+  CHECK(PackedReader(packed).layer_names().size() == 1);
+  CHECK(std::distance(fs::directory_iterator(packed), {}) == 2);
+  CHECK(fs::status(packed).permissions() == static_cast<fs::perms>(0751));
+  // The source's folder kept others out, and this one does not.
+  CHECK(fs::status(packed / "nmgen-model.safetensors").permissions() == static_cast<fs::perms>(0600));
+}
+
 TEST_CASE_METHOD(Files, "each stage reports its progress up to the whole, and one that is stopped leaves nothing") {
   put_checkpoint(source, {weight_tensor("a.weight", 8, 8), weight_tensor("b.weight", 8, 8)});
   std::string reports;
