@@ -16,4 +16,5 @@ install_apart dependencies pydantic loguru
 install_apart compressed-tensors-0.14 --no-deps compressed-tensors==0.14.0.1
 install_apart compressed-tensors-0.8 --no-deps compressed-tensors==0.8.1
 install_apart auto-gptq --no-deps auto-gptq==0.7.1
+install_apart auto-round --no-deps auto-round==0.16.1
 install_apart autoawq --no-deps autoawq==0.2.7.post3

@@ -111,6 +111,9 @@ StoredCodes read_scaled_bytes(Parts& parts, const QuantConfig& config);
 StoredCodes read_pack_quantized(Parts& parts, const QuantConfig& config);
 StoredCodes read_marlin_24(Parts& parts, const QuantConfig& config);
 
+/// Divides the columns of each layer that follows one of AWQ's scaled activations. Returns how many lost their codes.
+int64_t fold_activation_scales(ModelTensors& tensors, const IsConv1d& is_conv1d);
+
 // What is left over. Each throws, naming the tensor.
 
 /// A tensor that gives away a format which we do not read.

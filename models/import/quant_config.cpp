@@ -13,9 +13,7 @@
 namespace nmgen {
 namespace {
 
-[[noreturn]] void refuse(std::string_view what) {
-  fail("it describes {}, which nmgen cannot read; decode the model with the library that wrote it", what);
-}
+[[noreturn]] void refuse(std::string_view what) { throw UnreadableForm(what); }
 
 constexpr std::string_view subject = "the quantisation";
 
@@ -86,7 +84,7 @@ constexpr std::string_view calibration_settings =
     "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input failsafe fallback foem gptaq "
     "gradient_accumulate_steps hessian hyb_act iters low_gpu_mem_usage lr max_input_length meta minmax_lr "
     "model_file_base_name model_name_or_path model_seqlen mse nsamples pack_impl pad_token_id producer provider "
-    "scale_dtype seqlen tokenizer train_bs true_sequential";
+    "scale_dtype seqlen supported_types tokenizer train_bs true_sequential";
 
 /// Which layers are quantised, as the tensors show.
 constexpr std::string_view selection_settings =
@@ -180,7 +178,8 @@ Description read_awq_config(const Json& json) {
   if (word(json, "backend") == "llm-awq") refuse("AWQ in the format of llm-awq");
   check_integer_settings(json,
                          "quant_method method w_bit q_group_size zero_point version format checkpoint_format dynamic");
-  Quant quant{.weights = number_type(json, either_key(json, "bits", "w_bit"), false), .zero_points = true};
+  Quant quant{.weights = number_type(json, either_key(json, "bits", "w_bit"), false),
+              .zero_points = flag(json, "zero_point", !flag(json, "sym"))};
   read_group_size(json, either_key(json, "group_size", "q_group_size"), quant);
   return {.schemes = {{quant}}};
 }
@@ -211,11 +210,15 @@ Description read_fp8_config(const Json& json) {
           .quantises_outputs = !field(json, "kv_cache_scheme").is_null()};
 }
 
-/// Its own file has the settings one level down. Its `config_groups` only repeat `quant_algo`.
-Description read_modelopt_config(const Json& json) {
-  if (json.contains("quantization")) allow_only(json, "quant_method quantization");
-  const Json& settings = json.contains("quantization") ? json["quantization"] : json;
-  if (word(settings, "quant_algo") != "fp8") refuse("ModelOpt's 'quant_algo' '" + word(settings, "quant_algo") + "'");
+/// FBGEMM clips x to `activation_scale_ub` as it rounds it, which no kernel of ours does.
+Description read_fbgemm_config(const Json& json) {
+  allow_only(json, "quant_method activation_scale_ub");
+  return {.schemes = {{{.weights = numbers::fp8}, true}}, .scales_divide = false};
+}
+
+/// Its `config_groups` only repeat `quant_algo`.
+Description read_modelopt_config(const Json& settings) {
+  if (word(settings, "quant_algo") != "fp8") refuse("ModelOpt's 'quant_algo' " + field(settings, "quant_algo").dump());
   allow_only(settings, "quant_method quant_algo config_groups group_size kv_cache_quant_algo kv_cache_scheme");
   const Quant quant{
       .weights = numbers::fp8, .activations = numbers::fp8, .scales = ScaleShape::tensor, .static_activations = true};
@@ -304,15 +307,44 @@ std::string method_of(const Json& json) {
   return json.contains("config_groups") || json.contains("sparsity_config") ? "compressed-tensors" : "";
 }
 
-Description read_method(const Json& json) {
+/// AutoRound writes GPTQ's tensors or AWQ's. Its `extra_config` has other settings for some layers.
+Json from_auto_round(Json json) {
+  std::string format = word(json, "packing_format");
+  if (format.empty() && word(json, "backend").starts_with("auto_round")) format = word(json, "backend");
+  const bool is_awq = is_one_of(format, {"auto_round:auto_awq", "auto_round:awq"});
+  const bool is_version_2 = is_one_of(format, {"auto_round", "auto_round:gptqmodel"});
+  if (!is_awq && !is_version_2 &&
+      !is_one_of(format, {"", "auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2"})) {
+    refuse("AutoRound's format '" + format + "'");
+  }
+  Json overrides = Json::object();
+  for (const auto& entry : field(json, "extra_config").items()) {
+    const bool is_kept = field(entry.value(), "bits").is_number() && entry.value()["bits"] >= 16;
+    overrides[(is_kept ? "-:" : "+:") + entry.key()] = entry.value();
+  }
+  json.erase("packing_format");
+  json.erase("extra_config");
+  json["dynamic"] = overrides;
+  json["quant_method"] = is_awq ? "awq" : "gptq";
+  if (!is_awq) json["checkpoint_format"] = is_version_2 ? "gptq_v2" : "gptq";
+  return json;
+}
+
+Description read_method(const Json& description) {
+  const Json json = in_usual_terms(description);
   const std::string method = method_of(json);
   if (method == packed_quant_method) return {};  // Each packed layer has its own record.
   if (method == "gptq") return read_gptq_config(json);
   if (method == "awq") return read_awq_config(json);
   if (method == "fp8") return read_fp8_config(json);
   if (method == "modelopt") return read_modelopt_config(json);
-  if (method == "compressed-tensors" || method == "sparseml") return read_compressed_tensors_config(json);
-  refuse(method.empty() ? "a quantisation with no 'quant_method'" : "a model quantised with '" + method + "'");
+  if (method == "fbgemm_fp8") return read_fbgemm_config(json);
+  if (method == "compressed-tensors") return read_compressed_tensors_config(json);
+  if (method == "mxfp4") refuse("MXFP4");
+  // Which layers such a method quantises is not known either.
+  fail("{}", UnreadableForm(method.empty() ? "a quantisation with no 'quant_method'"
+                                           : "a model quantised with '" + method + "'")
+                 .what());
 }
 
 /// Such as ChatGLM's `quantization_bit` and MLX's `quantization`. Audio codecs' `num_quantizers` is not about weights.
@@ -379,10 +411,35 @@ class ConfigReader {
 
 }  // namespace
 
-QuantConfig QuantConfig::read(const std::filesystem::path& path) {
-  ConfigReader reader;
-  reader.read(path);
-  return reader.config();
+UnreadableForm::UnreadableForm(std::string_view form)
+    : Error(fmt::format("it describes {}, which nmgen cannot read; decode the model with the library that wrote it",
+                        form)),
+      name(form) {}
+
+std::string quant_method_of(const Json& description) { return method_of(description); }
+
+Json in_usual_terms(const Json& description) {
+  if (!description.is_object()) fail("{} must be an object", subject);
+  Json json = description;
+  const std::string method = method_of(json);
+  if (is_one_of(method, {"auto-round", "auto_round", "intel/auto-round"})) return from_auto_round(json);
+  if (method == "modelopt" && json.contains("quantization")) {  // Its own file has the settings one level down.
+    allow_only(json, "quant_method quantization");
+    if (!json["quantization"].is_object()) fail("{}: 'quantization' must be an object", subject);
+    json = description["quantization"];
+    json["quant_method"] = method;
+  }
+  if (is_one_of(method, {"gptq_marlin", "awq_marlin"})) json["quant_method"] = method.substr(0, method.find('_'));
+  if (is_one_of(method, {"sparseml", "compressed_tensors"})) json["quant_method"] = "compressed-tensors";
+  return json;
+}
+
+Quant described_quant(const Json& description, DType dtype) {
+  const std::vector<QuantScheme> schemes = read_method(description).schemes;
+  if (schemes.empty()) return {};
+  Quant quant = schemes.front().quant;
+  quant.scale_format = format_of(dtype);
+  return runnable_quant(quant, dtype);
 }
 
 QuantConfig QuantConfig::find(const std::filesystem::path& folder) {
@@ -401,17 +458,6 @@ bool QuantConfig::always_has(bool Quant::*option, const NumberFormat* weights) c
         schemes, [&](const QuantScheme& one) { return one.quant.weights == weights && one.quant.*option == value; });
   };
   return count(true) > 0 && count(false) == 0;
-}
-
-Quant QuantConfig::only_quant(DType dtype) const {
-  if (schemes.empty()) return {};
-  if (schemes.size() > 1) {
-    fail("{} quantises its layers in {} ways; name the checkpoint instead, or choose with --quant", path.string(),
-         schemes.size());
-  }
-  Quant quant = schemes.front().quant;
-  quant.scale_format = format_of(dtype);
-  return with_context(path.string(), [&] { return runnable_quant(quant, dtype); });
 }
 
 Quant runnable_quant(Quant described, DType dtype) {

@@ -4,7 +4,10 @@
 #include <filesystem>
 #include <optional>
 
+#include <nlohmann/json_fwd.hpp>
+
 #include "formats/numbers/quant.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen {
 
@@ -31,19 +34,31 @@ struct QuantConfig {
   bool quantises_outputs = false;  ///< Or the cache of keys and values.
   std::string unread_setting;      ///< One outside a description that is named as if it were about quantisation.
 
-  /// Reads a `config.json`, with the configs inside it, or one of `quant_config_files`. Throws, naming it, at a method
-  /// or a setting that we do not know.
-  static QuantConfig read(const std::filesystem::path& path);
-
-  /// The same, from all of those files in `folder`. Throws if they give the same tensors different meanings.
+  /// Reads the folder's `config.json`, with the configs inside it, and its `quant_config_files`. Throws, naming it, at
+  /// a method or a setting that we do not know, or if they give the same tensors different meanings.
   static QuantConfig find(const std::filesystem::path& folder);
 
   /// Whether there are schemes for these codes, and all of them have the option.
   bool always_has(bool Quant::*option, const NumberFormat* weights) const;
-
-  /// The quant of every layer, for when there are no tensors to look at. Throws if the layers differ.
-  Quant only_quant(DType dtype) const;
 };
+
+/// A description is of a form that is known, and that nmgen cannot read.
+struct UnreadableForm : Error {
+  explicit UnreadableForm(std::string_view form);
+
+  std::string name;
+};
+
+// A description is a `quantization_config`.
+
+/// The same description under the method whose tensors it has, as AutoRound has GPTQ's.
+nlohmann::json in_usual_terms(const nlohmann::json& description);
+
+/// In lower case. Older descriptions name none, so it follows from their settings.
+std::string quant_method_of(const nlohmann::json& description);
+
+/// For a description that is the same for all of its layers.
+Quant described_quant(const nlohmann::json& description, DType dtype);
 
 /// The quant that holds the same weights exactly and that kernels take. It divides larger groups, and leaves
 /// activations in `dtype` unless they suit the weights. Throws if there is none.

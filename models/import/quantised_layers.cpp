@@ -61,6 +61,7 @@ bool read_activations(Parts& parts, const QuantConfig& config, StoredCodes& stor
     require_one_value(*scale);
     return true;
   }
+  if (!config.schemes.empty()) parts.take_if_present(".input_scale_ub");  // FBGEMM's copy of its config's.
   const bool is_symmetric = take_input_scaling(parts, config, stored);
 
   // A scheme names its layers with Python's patterns and classes. Where those that fit agree, the names do not matter.
@@ -101,11 +102,16 @@ class QuantisedLayers {
           join(layer, form.read == read_gptq && is_awq(tensors_, layer) ? awq_form : form);
         }
       }
+      if (has_awq_) unscaled_ = fold_activation_scales(tensors_, is_conv1d_);
       refuse_stray_parts(tensors_);
       if (!is_quantised && !config_.schemes.empty() && checkpoint_.is_folder()) {
         fail("{} describes a quantised model, but no tensors are in a form that nmgen reads", config_.path.string());
       }
     });
+    if (unscaled_ > 0) {
+      warn(fmt::format("{} scales the inputs of {} layers, whose weights are decoded to take those scales in",
+                       checkpoint_.path().string(), unscaled_));
+    }
     if (unquantised_activations_ > 0) {
       warn(
           fmt::format("{} quantises the activations of {} layers in a way that nmgen does not, so x stays in their "
@@ -149,13 +155,23 @@ class QuantisedLayers {
     if (dtype_) return *dtype_;
     if (scales != numbers::fp32) return dtype_of(scales);
     const std::filesystem::path& config = checkpoint_.config_path();
-    if (!config_dtype_) config_dtype_ = config.empty() ? DType::fp32 : config_dtype(config).value_or(DType::fp32);
+    if (!config_dtype_) config_dtype_ = config.empty() ? DType::fp32 : config_dtype(config);
+    if (!config_dtype_) config_dtype_ = embedding_dtype();
     return *config_dtype_;
+  }
+
+  /// What transformers takes for a model whose config names none.
+  DType embedding_dtype() const {
+    for (const auto& [name, tensor] : tensors_) {
+      if (name.ends_with("embed_tokens.weight") && tensor.dtype()) return *tensor.dtype();
+    }
+    return DType::fp32;
   }
 
   void join(const std::string& layer, const QuantisedForm& form) {
     with_context(fmt::format("layer {} ({})", layer, form.name), [&] {
       Parts parts(tensors_, layer);
+      has_awq_ |= form.read == read_awq;
       StoredCodes stored = form.read(parts, config_);
       const bool quantises_activations = read_activations(parts, config_, stored);
       const DType dtype = dtype_for(stored.quant.scale_format);
@@ -184,6 +200,8 @@ class QuantisedLayers {
   std::optional<DType> config_dtype_;
   QuantConfig config_;
   int64_t unquantised_activations_ = 0;
+  int64_t unscaled_ = 0;
+  bool has_awq_ = false;
 };
 
 }  // namespace

@@ -54,7 +54,7 @@ std::optional<ModelLayer> with_its_partners(const ModelLayer& layer, const Layer
 std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const ConfigTexts& config,
                                     std::optional<bool> fuse) {
   const Architecture* architecture = find_architecture(text_of(config, "model_type"));
-  const bool is_known = architecture != nullptr && architecture->fuses;
+  const bool is_known = architecture != nullptr && architecture->fusing.joins;
   const bool fuses = fuse.value_or(is_known);
   LayersByName by_name;
   for (const ModelLayer& layer : layers) by_name[layer.name] = &layer;
@@ -65,7 +65,7 @@ std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const
     const std::optional<ModelLayer> fused = fuses ? with_its_partners(layer, by_name) : std::nullopt;
     if (fused && !first_sources.insert(fused->sources.front()).second) continue;
     result.push_back(fused.value_or(ModelLayer{layer.name, layer.info, layer.stored_bytes, {layer.name}}));
-    if (fuses && is_known) result.back().epilogue = epilogue_of(result.back(), architecture->activation, config);
+    if (fuses && is_known) result.back().epilogue = epilogue_of(result.back(), architecture->fusing.activation, config);
   }
   return result;
 }
@@ -73,7 +73,7 @@ std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const
 Epilogue served_epilogue(const ModelLayer& layer, const ConfigTexts& config) {
   if (!layer.name.ends_with("gate_up_proj") || row_step(layer.info) != 1) return {};
   const Architecture* known = find_architecture(text_of(config, "model_type"));
-  const MlpActivation mlp = known != nullptr ? known->activation : MlpActivation{};
+  const MlpActivation mlp = known != nullptr ? known->fusing.activation : MlpActivation{};
   const Activation activation = activation_named(text_of(config, mlp.key, mlp.usual.empty() ? "silu" : mlp.usual));
   return {activation, activation != Activation::none};
 }

@@ -1,8 +1,8 @@
 // Which of a model's layers run as one kernel. The commands and the Python package both ask here.
 #pragma once
 
+#include "models/architectures/architectures.hpp"
 #include "models/checkpoint/config.hpp"
-#include "models/layers/architectures.hpp"
 
 namespace nmgen {
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <span>
 
+#include <fmt/ranges.h>
+
 #include "support/text.hpp"
 
 namespace nmgen {
@@ -61,6 +63,20 @@ std::string_view special_role(std::string_view name) {
   return {};
 }
 
+std::string without_numbers(std::string_view name) {
+  std::vector<std::string_view> parts = name_parts(name);
+  std::ranges::replace_if(parts, is_number, "*");
+  return fmt::to_string(fmt::join(parts, "."));
+}
+
+std::string common_name(std::string_view name, std::string_view other) {
+  std::vector<std::string_view> parts = name_parts(name);
+  std::ranges::transform(
+      parts, name_parts(other), parts.begin(),
+      [](std::string_view part, std::string_view other_part) { return part == other_part ? part : "*"; });
+  return fmt::to_string(fmt::join(parts, "."));
+}
+
 std::optional<Fusion> fusion_with(std::string_view layer) {
   const std::vector<std::string_view> parts = name_parts(layer);
   const auto* found = std::ranges::find_if(
@@ -84,34 +100,19 @@ std::string up_projection_of(std::string_view gate) {
 }
 
 bool begins_block(std::string_view layer) {
-  return ends_with_any(layer, {"q_proj",
-                               "k_proj",
-                               "v_proj",
-                               "qkv_proj",
-                               "kv_proj",
-                               "gate_proj",
-                               "up_proj",
-                               "gate_up_proj",
-                               "query",
-                               "key",
-                               "value",
-                               "query_key_value",
-                               "intermediate.dense",
-                               "dense_h_to_4h",
-                               "c_attn",
-                               "c_fc",
-                               "fc1",
-                               "wq",
-                               "wk",
-                               "wv",
-                               "w1",
-                               "w3",
-                               "lm_head"});
+  return ends_with_any(layer, {"q_proj", "k_proj", "v_proj", "qkv_proj", "kv_proj", "q_b_proj", "kv_b_proj", "query",
+                               "key", "value", "query_key_value", "c_attn", "wq", "wk", "wv"}) ||
+         ends_with_any(layer, {"gate_proj", "up_proj", "gate_up_proj", "intermediate.dense", "dense_h_to_4h", "c_fc",
+                               "fc1", "linear_fc1", "w1", "w3", "lm_head"});
 }
 
 bool ends_block(std::string_view layer) {
-  return ends_with_any(
-      layer, {"o_proj", "out_proj", "down_proj", "output.dense", "dense_4h_to_h", "c_proj", "fc2", "wo", "w2"});
+  return ends_with_any(layer, {"o_proj", "out_proj", "down_proj", "output.dense", "dense_4h_to_h", "c_proj", "fc2",
+                               "linear_fc2", "wo", "w2"});
+}
+
+bool is_replicated(std::string_view layer) {
+  return ends_with_any(layer, {"q_a_proj", "kv_a_proj_with_mqa"}) || mentions_any(layer, {".indexer."});
 }
 
 }  // namespace nmgen

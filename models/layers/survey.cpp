@@ -1,8 +1,6 @@
 #include "models/layers/survey.hpp"
 
-#include <fmt/ranges.h>
-
-#include "models/import/quant_config.hpp"
+#include "models/import/layer_quants.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/names.hpp"
 #include "models/layers/tensor_parallel.hpp"
@@ -12,20 +10,9 @@
 namespace nmgen {
 namespace {
 
-/// `name`, with `*` for each part that differs in `other`.
-std::string common_name(std::string_view name, std::string_view other) {
-  std::vector<std::string_view> parts = name_parts(name);
-  std::ranges::transform(
-      parts, name_parts(other), parts.begin(),
-      [](std::string_view part, std::string_view other_part) { return part == other_part ? part : "*"; });
-  return fmt::to_string(fmt::join(parts, "."));
-}
-
 std::string kind_key(const ModelLayer& layer) {
-  std::vector<std::string_view> parts = name_parts(layer.name);
-  std::ranges::replace_if(parts, is_number, "*");
   const WeightInfo& info = layer.info;
-  return fmt::format("{} {}x{} {} {} {} {} {}", fmt::join(parts, "."), info.n, info.k, name_of(info.dtype),
+  return fmt::format("{} {}x{} {} {} {} {} {}", without_numbers(layer.name), info.n, info.k, name_of(info.dtype),
                      info.pattern.text(), info.quant.text(info.dtype), info.permuted, layer.sources.size());
 }
 
@@ -72,11 +59,14 @@ std::vector<LayerKind> group_by_kind(std::vector<ModelLayer> layers, const Model
 
 /// Applies the choice to layers that need no reading. Only those of a config are also skipped for their names.
 ModelSurvey survey_listed(const std::vector<ModelLayer>& layers, const ModelChoice& choice,
-                          const std::filesystem::path& config) {
+                          const std::filesystem::path& config, const Reasons& obstacles = {}) {
   Reasons reasons;
   for (const ModelLayer& layer : layers) reasons[layer.name + ".weight"] = "";
   if (is_config(choice.path)) add_usual_reasons(reasons, /*has_config=*/true);
   apply_globs(reasons, choice);
+  for (const auto& [tensor, obstacle] : obstacles) {
+    if (reasons.at(tensor).empty()) reasons[tensor] = obstacle;
+  }
 
   ModelSurvey survey;
   std::vector<ModelLayer> chosen;
@@ -103,15 +93,16 @@ ModelSurvey survey_shapes(const ModelChoice& choice) {
 
 ModelSurvey survey_config(const ModelChoice& choice) {
   std::vector<ModelLayer> layers = config_layers(choice.path);
-  const QuantConfig quants = choice.quant ? QuantConfig{} : QuantConfig::read(choice.path);
-  const DType dtype = choice.dtype ? *choice.dtype : config_dtype(choice.path).value_or(DType::fp32);
-  const Quant quant = quants.only_quant(dtype);
+  const LayerQuants quants(choice.path, choice.dtype, /*reads_quants=*/!choice.quant);
+  Reasons unreadable;
   for (ModelLayer& layer : layers) {
-    layer.info = {layer.info.n, layer.info.k, dtype, {}, quant};
+    const auto [quant, form] = quants.of(layer.name);
+    if (!form.empty()) unreadable[layer.name + ".weight"] = fmt::format("nmgen cannot read {}; choose a --quant", form);
+    layer.info = {layer.info.n, layer.info.k, quants.dtype(), {}, quant};
     layer.stored_bytes = layer.info.packed_bytes();
     layer.info.pattern = two_of_four;
   }
-  return survey_listed(layers, choice, choice.path);
+  return survey_listed(layers, choice, choice.path, unreadable);
 }
 
 ModelSurvey survey_packed(const PackedReader& reader, const ModelChoice& choice) {

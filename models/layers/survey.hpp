@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "models/layers/architectures.hpp"
+#include "models/architectures/architectures.hpp"
 #include "models/layers/selection.hpp"
 
 namespace nmgen {

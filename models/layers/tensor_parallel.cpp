@@ -28,6 +28,7 @@ std::optional<IndexRange> outputs_on_gpu(const ModelLayer& layer, const Attentio
 }  // namespace
 
 std::vector<ModelLayer> parts_on_gpu(const ModelLayer& layer, const AttentionSizes& attention, int rank, int gpus) {
+  if (is_replicated(layer.name)) return {layer};
   const WeightInfo& info = layer.info;
   const bool has_partners = fusion_with(layer.name).has_value();
   const bool begins = has_partners || begins_block(layer.name);

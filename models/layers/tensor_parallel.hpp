@@ -1,8 +1,8 @@
 // How vLLM, like Megatron-LM, divides a model's layers between GPUs.
 #pragma once
 
+#include "models/architectures/architectures.hpp"
 #include "models/checkpoint/config.hpp"
-#include "models/layers/architectures.hpp"
 
 namespace nmgen {
 

@@ -1,6 +1,6 @@
 #include "models/checkpoint/config.hpp"
 
-#include "models/layers/architectures.hpp"
+#include "models/architectures/architectures.hpp"
 #include "models/layers/survey.hpp"
 #include "tests/fuzz/target.hpp"
 

@@ -95,6 +95,27 @@ TEST_CASE_METHOD(ListedModel, "fp8 scales multiply or divide as their writer mea
   CHECK(to_floats(unpack_weight(weight), DType::bf16) == Floats(16, 8));
 }
 
+TEST_CASE_METHOD(ListedModel, "a known form is read under the name of another method that writes it") {
+  const auto auto_round = [&](const std::string& format) {
+    return first_values(gptq_tensors + config(R"("quant_method": "auto-round", "bits": 4, "sym": false, )" + format),
+                        1);
+  };
+  CHECK(auto_round(R"("packing_format": "auto_round:auto_gptq", "extra_config": {"fc2": {"bits": 16}})") ==
+        Floats{-1.5});
+  CHECK(auto_round(R"("packing_format": "auto_round")") == Floats{-1});
+  CHECK(auto_round(R"("backend": "auto_round:gptqmodel")") == Floats{-1});
+  CHECK_THROWS_WITH(auto_round(R"("packing_format": "auto_round:fp8")"), contains("'auto_round:fp8'"));
+  CHECK_THROWS_WITH(auto_round(R"("extra_config": {"fc": {"act_bits": 8}})"), contains("'act_bits'"));
+  CHECK(first_values(gptq_tensors + config(R"("quant_method": "gptq_marlin", "bits": 4, "sym": false)"), 1) ==
+        Floats{-1.5});
+
+  const PackedWeight weight =
+      pack("fc.weight F8_E4M3 2 8 : 0x40\nfc.weight_scale F32 2 1 : 0x40800000\nembed_tokens.weight BF16 2 8" +
+           config(R"("quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0)"));
+  CHECK(weight.info.quant.text(DType::bf16) == "w8a16-fp8");
+  CHECK(to_floats(unpack_weight(weight), DType::bf16) == Floats(16, 8));  // The config names no dtype.
+}
+
 TEST_CASE_METHOD(ListedModel, "a tensor or a setting that nothing accounts for is refused by name") {
   const std::string plain = "fc.weight BF16 2 8 : 0x3f80 0\n";
   const std::string bytes = "fc.weight I8 2 8\nfc.weight_scale F32 2\n";

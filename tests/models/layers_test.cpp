@@ -146,6 +146,75 @@ TEST_CASE("a config's quantisation is that of its layers") {
   CHECK(model_layers({.path = folder / "config.json", .quant = "none"}).at(0).info.quant.is_none());
 }
 
+TEST_CASE("each library's way of leaving layers out, or of giving them other settings, is followed") {
+  const TemporaryFolder folder;
+  // Those of q_proj in the first block and in the second, of gate_proj in the second, and of the vision tower.
+  const auto quants = [&](const std::string& settings) {
+    put_file(folder / "config.json", R"({"model_type": "qwen3_vl", "dtype": "float16", "vision_config": {"depth": 1},
+        "text_config": {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2},
+        "quantization_config": {)" + settings +
+                                         "}}");
+    const ModelSurvey survey = survey_model({folder / "config.json"});
+    std::map<std::string, std::string> found;
+    for (const SkippedMatrix& matrix : survey.skipped) found[matrix.name] = "skipped";
+    for (const LayerKind& kind : survey.layers) {
+      for (const std::string& name : kind.members) found[name] = kind.info.quant.text(DType::fp16);
+    }
+    const std::string blocks = "model.language_model.layers.";
+    return fmt::format("{} {} {} {}", found.at(blocks + "0.self_attn.q_proj"), found.at(blocks + "1.self_attn.q_proj"),
+                       found.at(blocks + "1.mlp.gate_proj"), found.at("model.visual.blocks.0.attn.qkv"));
+  };
+  const std::string gptq = R"("quant_method": "gptq", "bits": 4, "group_size": 128)";
+  CHECK(quants(gptq) == "w4a16 w4a16 w4a16 none");
+  CHECK(quants(gptq + R"(, "dynamic": {"+:.*\\.1\\..*": {"group_size": 32}, "-:.*mlp": {}})") ==
+        "w4a16 w4a16,group=32 none none");
+  CHECK(quants(gptq + R"(, "dynamic": {"model.layers.0": {"bits": 3}})") == "skipped w4a16 w4a16 none");
+  CHECK(quants(gptq + R"(, "modules_in_block_to_quantize": [["self_attn.q_proj"]])") == "w4a16 w4a16 none none");
+  CHECK(quants(R"("quant_method": "auto-round", "bits": 4, "group_size": 128, "block_name_to_quantize":
+      "model.layers,model.visual.blocks", "extra_config": {"model.layers.0.self_attn.q_proj": {"bits": 16}})") ==
+        "none w4a16 w4a16 w4a16");
+  CHECK(quants(R"("quant_method": "fp8", "modules_to_not_convert": ["visual", "mlp.gate", "model.layers.0"])") ==
+        "none w8a8-fp8,tensor w8a8-fp8,tensor none");
+  CHECK(quants(R"("quant_method": "compressed-tensors", "ignore": ["re:(?!.*layers).*"], "config_groups": {
+      "a": {"targets": ["Linear"], "weights": {"num_bits": 8}},
+      "b": {"targets": ["re:.*_attn"], "weights": {"num_bits": 4, "group_size": 128}}})") ==
+        "w4a16 w4a16 w8a16-int8 none");
+  CHECK(quants(R"("quant_algo": "NVFP4", "ignore": ["*.self_attn*", "model.visual*"])") == "none none skipped none");
+  CHECK(quants(R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.layers.0": {"quant_algo": "FP8"},
+      "model.layers.1.mlp": {"quant_algo": "NVFP4"}})") == "w8a8-fp8,tensor,static none skipped none");
+  CHECK_THROWS_WITH(quants(gptq + R"(, "dynamic": {"-:(": {}})"), contains("the regular expression '('"));
+  CHECK_THROWS_WITH(quants(R"("quant_method": "hqq")"), contains("'hqq'"));
+
+  put_file(folder / "quantize_config.json", R"({"bits": 4, "group_size": 128})");
+  CHECK(quants("") == "w4a16 w4a16 w4a16 none");
+}
+
+TEST_CASE("a config's list of blocks is read in full, or refused") {
+  const TemporaryFolder folder;
+  const auto layers_of = [&](const std::string& fields) {
+    put_file(folder / "config.json", R"({"hidden_size": 512, "intermediate_size": 96, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "dtype": "bfloat16", )" +
+                                         fields + "}");
+    return described({folder / "config.json"});
+  };
+  CHECK(layers_of(R"("model_type": "nemotron-nas", "block_configs": [
+      {"attention": {"no_op": true}, "ffn": {"ffn_mult": 2.625}},
+      {"attention": {"n_heads_in_group": 4}, "ffn": {"no_op": true}}])") ==
+        Lines{"1 model.layers.0.mlp.gate_proj 1024x512 bf16 2:4", "1 model.layers.0.mlp.up_proj 1024x512 bf16 2:4",
+              "1 model.layers.0.mlp.down_proj 512x1024 bf16 2:4", "1 model.layers.1.self_attn.q_proj 512x512 bf16 2:4",
+              "1 model.layers.1.self_attn.k_proj 128x512 bf16 2:4",
+              "1 model.layers.1.self_attn.v_proj 128x512 bf16 2:4",
+              "1 model.layers.1.self_attn.o_proj 512x512 bf16 2:4"});
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "nemotron_h", "hybrid_override_pattern": "*X")"),
+                    contains("'hybrid_override_pattern' gives block 1 'X'"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "qwen3_5_text", "layer_types": ["full_attention"])"),
+                    contains("'layer_types' has no entry for block 1"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "qwen3_moe", "mlp_only_layers": "0")"), contains("must be a list"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "mistral3", "text_config": {"model_type": "new"})"),
+                    contains("text_config has the model_type 'new'"));
+  CHECK_THROWS_WITH(layers_of(R"("model_type": "llama_text")"), contains("'llama_text'"));
+}
+
 TEST_CASE("a setting that is misspelt or of the wrong type is named, and never takes its default") {
   const TemporaryFolder folder;
   const auto quant_of = [&](const std::string& settings) {
@@ -170,6 +239,7 @@ TEST_CASE("a setting that is misspelt or of the wrong type is named, and never t
   CHECK_THROWS_WITH(quantised(R"("bits": 4, "sym": "False")"), contains(R"('sym' is "False")"));
   CHECK_THROWS_WITH(quantised(R"("bits": 4, "checkpoint_format": 2)"), contains("'checkpoint_format' is 2"));
   CHECK_THROWS_WITH(quantised(R"("quant_method": "fp8", "activation_scheme": "static.")"), contains("'static.'"));
+  CHECK_THROWS_WITH(quant_of(R"("quantization_config": "fp8")"), contains("must be an object"));
   CHECK_THROWS_WITH(quant_of(R"("add_cross_attention": "true")"), contains("must be true or false"));
 }
 

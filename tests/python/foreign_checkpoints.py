@@ -51,7 +51,7 @@ def block_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 def save(model: Any, tensors: Tensors, folder: Path, quantization: dict[str, Any] | None = None) -> None:
     model.config.architectures = [type(model).__name__]
-    model.config.dtype = model.model.embed_tokens.weight.dtype
+    model.config.dtype = model.get_input_embeddings().weight.dtype
     model.config.save_pretrained(folder)
     if quantization is not None:
         config = json.loads((folder / "config.json").read_text())
@@ -195,6 +195,24 @@ def gptq(
     else:
         form = "gptq" if version == 1 else "gptq_v2"
         save(model, tensors, folder, config | {"quant_method": "gptq", "checkpoint_format": form})
+    return expected
+
+
+def auto_round(model: Any, folder: Path, packing: str) -> Tensors:
+    tensors, expected = model.state_dict(), {}
+    packer = "qlinear_torch" if packing == "auto_round" else "qlinear_torch_zp"
+    with library("auto-round", "auto_round.utils.bit_packing", alone=True):
+        sys.modules["auto_round.utils"].get_packing_device = torch.device  # The rest of it needs more libraries.
+        module = importlib.import_module(f"auto_round_extension.torch.{packer}")
+        for name, layer in block_layers(model).items():
+            n, k = layer.weight.shape
+            packed = module.QuantLinear(4, 128, k, n, bias=False)
+            packed.device = "cpu"
+            packed.pack(layer, *_unsigned_scaling(layer.weight.data, _group_ids(k, 128, False), 4, False), device="cpu")
+            expected[f"{name}.weight"] = copy.deepcopy(packed).float()(torch.eye(k)).t().half()
+            _replace(tensors, name, packed.state_dict())
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 128, "sym": False}
+    save(model, tensors, folder, config)
     return expected
 
 

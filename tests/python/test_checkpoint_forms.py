@@ -80,6 +80,8 @@ FORMS: dict[str, tuple[Writer, torch.dtype, str]] = {
     "GPTQ with g_idx": (partial(foreign.gptq, group=32, desc_act=True), HALF, "w4a16,group=32,zero-points,group-ids"),
     "GPTQ version 2": (partial(foreign.gptq, version=2), HALF, "w4a16,zero-points"),
     "GPTQ int8 channel": (partial(foreign.gptq, bits=8, group=-1), HALF, "w8a16-int8,zero-points"),
+    "AutoRound": (partial(foreign.auto_round, packing="auto_round"), HALF, "w4a16,zero-points"),
+    "AutoRound as GPTQ": (partial(foreign.auto_round, packing="auto_round:auto_gptq"), HALF, "w4a16,zero-points"),
     "AWQ": (partial(foreign.awq, group=64), HALF, "w4a16,group=64,zero-points"),
     "block fp8": (foreign.block_fp8, BRAIN, "w8a8-fp8,block"),
 }
@@ -248,3 +250,20 @@ def test_load_reads_pickles_that_hold_only_tensors(tmp_path: Path) -> None:
     (tmp_path / "pytorch_model.bin").rename(tmp_path / "pytorch_model-00001-of-00002.bin")
     with pytest.raises(nmgen.Error, match="1 of its 2 shards"):
         nmgen.load(tmp_path)
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0])
+def test_the_layer_after_awqs_scaled_activation_takes_the_scales_in(tmp_path: Path, scale: float) -> None:
+    import transformers
+
+    config = transformers.GPTNeoXConfig(
+        hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=2, vocab_size=100
+    )
+    model = transformers.GPTNeoXForCausalLM(config).half().eval()
+    mlp = model.gpt_neox.layers[0].mlp
+    with foreign.library("autoawq", "awq.modules.act", alone=True) as module:
+        mlp.act = module.ScaledActivation(mlp.act, scale ** torch.randn(256).half())
+    model.load_state_dict(foreign.awq(model, tmp_path / "awq"), strict=False)
+    loaded = nmgen.load(tmp_path / "awq", dtype=torch.float32)
+    assert len(sparse_names(loaded)) == (4 if scale == 1 else 3)
+    assert_near(logits(loaded), logits(model.float()), 1e-3)

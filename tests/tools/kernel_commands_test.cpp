@@ -87,11 +87,20 @@ TEST_CASE_METHOD(Commands,
   CHECK_THAT(emit("*.down_proj", "3").err, contains("mlp.down_proj, since its 1024 inputs do not make 3 equal parts"));
   CHECK_THAT(emit("*.o_proj", "128").out, contains("linear n=256 k=4 "));  // Each holds a whole group of 2:4.
 
+  put_file(folder / "config.json", R"({"model_type": "deepseek_v3", "hidden_size": 256, "intermediate_size": 1408,
+      "num_attention_heads": 8, "num_hidden_layers": 1, "first_k_dense_replace": 1, "q_lora_rank": 128,
+      "kv_lora_rank": 128, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32, "dtype": "float16",
+      "quantization_config": {"bits": 4, "group_size": 128}})");
+  CHECK_THAT(emit("*.q_a_proj", "2").out, contains("linear n=128 k=256 "));
+  CHECK_THAT(emit("*.q_b_proj", "2").out, contains("linear n=256 k=128 "));
+  // The second part starts with the group of scales that it is in.
+  CHECK_THAT(emit("*.down_proj", "2").out, contains("linear n=256 k=704 ") && contains("linear n=256 k=768 "));
+
   // A shape has no name to go by.
   const auto emit_shape = [](const std::string& shape) {
     return run_nmgen({"emit", "--shape", shape, "--tp", "3", "--batch", "1", "--gpu", "H100"});
   };
-  CHECK_THAT(emit_shape("96x96").err, contains("2 kinds of layer"));
+  CHECK_THAT(emit_shape("96x96").out, contains("linear n=32 k=96 ") && contains("linear n=96 k=32 "));
   CHECK_THAT(emit_shape("64x96").out, contains("linear n=64 k=32 "));
 }
 

@@ -6,8 +6,8 @@
 #include <spawn.h>
 #include <unistd.h>
 
+#include "models/architectures/architectures.hpp"
 #include "models/checkpoint/checkpoint.hpp"
-#include "models/layers/architectures.hpp"
 #include "support/json.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/checkpoints.hpp"

@@ -10,6 +10,19 @@
 #include "tools/cli/terminal.hpp"
 
 namespace nmgen {
+namespace {
+
+/// Plans for one shape may give different kernels one name.
+Kernel numbered_if_repeated(Kernel kernel, std::map<std::string, int>& uses) {
+  const int use = ++uses[kernel.name];
+  if (use == 1) return kernel;
+  const std::string name = std::exchange(kernel.name, fmt::format("{}_{}", kernel.name, use));
+  for (size_t at = kernel.source.find(name); at != std::string::npos; at = kernel.source.find(name, at + 1))
+    kernel.source.replace(at, name.size(), kernel.name);
+  return kernel;
+}
+
+}  // namespace
 
 const Nvrtc& local_compiler() {
   const Nvrtc& compiler = has_gpu() ? Nvrtc::newest(driver_version().major) : Nvrtc::newest();
@@ -53,20 +66,20 @@ void run_compile(const CompileOptions& options) {
 }
 
 void run_emit(const CompileOptions& options) {
-  const std::vector<LayerKind> layers = options.problems.distinct_layers();
-  if (layers.size() != 1)
-    fail("emit prints one plan, but there are {} kinds of layer; give one --shape and one --pattern", layers.size());
   const std::filesystem::path path = checked_database_path(options.problems.database);
-  const LinearProblem problem(options.problems.spec(layers[0]), options.problems.batches[0]);
-  const Choice choice = Chooser(options.target, path).choose(problem);
-
-  std::string source =
-      fmt::format("// {}\n// {} {}\n// Compile with NVRTC: -std=c++20 -default-device -arch={}\n", problem.key(),
-                  choice.candidate.family, choice.candidate.tiling.text(), options.target.arch_name());
-  for (const Step& step : choice.recipe.steps) {
-    const Kernel& kernel = step.kernel;
-    source += fmt::format("\n// {}: {} threads, {} bytes of dynamic shared memory, clusters of {}.\n{}", kernel.name,
-                          kernel.threads, kernel.shared_bytes, kernel.cluster, kernel.source);
+  std::string source;
+  std::map<std::string, int> uses;
+  for (const LayerKind& layer : options.problems.distinct_layers()) {
+    const LinearProblem problem(options.problems.spec(layer), options.problems.batches[0]);
+    const Choice choice = Chooser(options.target, path).choose(problem);
+    source += fmt::format("{}// {}\n// {} {}\n// Compile with NVRTC: -std=c++20 -default-device -arch={}\n",
+                          source.empty() ? "" : "\n", problem.key(), choice.candidate.family,
+                          choice.candidate.tiling.text(), options.target.arch_name());
+    for (const Step& step : choice.recipe.steps) {
+      const Kernel kernel = numbered_if_repeated(step.kernel, uses);
+      source += fmt::format("\n// {}: {} threads, {} bytes of dynamic shared memory, clusters of {}.\n{}", kernel.name,
+                            kernel.threads, kernel.shared_bytes, kernel.cluster, kernel.source);
+    }
   }
   fmt::print("{}", self_contained(source));
 }

@@ -9,6 +9,7 @@
 #include "compress/detection.hpp"
 #include "formats/graph/graph_file.hpp"
 #include "generator/linear/problem.hpp"
+#include "models/layers/names.hpp"
 #include "support/parallel.hpp"
 #include "tools/cli/terminal.hpp"
 
@@ -114,10 +115,22 @@ std::string near_fits_text(const std::vector<NearFitLayer>& layers) {
                      layers.front().fit.pattern.text());
 }
 
+/// Those that differ only in their numbers share a line.
 std::string skipped_text(const std::vector<SkippedMatrix>& skipped) {
+  std::vector<std::pair<SkippedMatrix, int64_t>> lines;
+  std::map<std::tuple<std::string, int64_t, int64_t, std::string>, size_t> line_of;
+  for (const SkippedMatrix& matrix : skipped) {
+    const auto [entry, is_new] = line_of.try_emplace(
+        {without_numbers(matrix.name), matrix.shape.n, matrix.shape.k, matrix.reason}, lines.size());
+    if (is_new) lines.emplace_back(matrix, 0);
+    auto& [first, count] = lines[entry->second];
+    first.name = common_name(first.name, matrix.name);
+    ++count;
+  }
   Table table({{"skipped"}, {"n", right}, {"k", right}, {"reason"}});
-  for (const auto& [name, shape, reason] : skipped) {
-    table.add_row({name, std::to_string(shape.n), std::to_string(shape.k), reason});
+  for (const auto& [matrix, count] : lines) {
+    table.add_row({count == 1 ? matrix.name : fmt::format("{} ({})", matrix.name, count),
+                   std::to_string(matrix.shape.n), std::to_string(matrix.shape.k), matrix.reason});
   }
   return table.text();
 }

@@ -314,7 +314,7 @@ int run(int argc, char** argv) {
               declare_tune, run_tune);
   add_command(app, "compile", "Store the kernels that a model or a graph needs, with no GPU", declare_compile,
               run_compile);
-  add_command(app, "emit", "Print the source of one plan", declare_emit, run_emit);
+  add_command(app, "emit", "Print the source of each kind of layer, at one batch size", declare_emit, run_emit);
   add_command(app, "bench",
               "Time a model's layers beside cuBLAS, cuSPARSELt and the memory floor, or a graph's attention",
               declare_bench, run_bench);

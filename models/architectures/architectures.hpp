@@ -2,6 +2,8 @@
 // package all read.
 #pragma once
 
+#include <map>
+
 #include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
@@ -29,15 +31,37 @@ struct MlpActivation {
   const char* key = "hidden_act";
 };
 
-class Config;
+struct Fusing {
+  bool joins = true;  ///< Its code gives the members of each `Fusion` the same x. The package's tests run them all.
+  MlpActivation activation = {};
+};
+
+namespace parts {
+
+class Settings;
+
+using Layers = std::vector<ModelLayer>;
+
+/// The linear layers that a model, or a part of one, builds from its config.
+using Part = Layers(const Settings&);
+
+/// The defaults of one of transformers' config classes.
+using Presets = std::map<std::string, int64_t>;
+
+}  // namespace parts
+
+/// Such a model has its language model's settings in `text_config`. That model alone has the type `NAME_text`.
+struct Multimodal {
+  std::string_view language_model = {};  ///< What its checkpoints have in place of `model` in `model.layers`.
+  parts::Part* towers = nullptr;
+};
 
 struct Architecture {
   std::string_view model_type;
-  std::vector<ModelLayer> (*layers)(const Config&);  ///< The linear layers that transformers builds.
-  MlpActivation activation = {};
-  int64_t key_value_heads = 0;  ///< The defaults of its config class, where they do not follow from the other sizes.
-  int64_t head_size = 0;
-  bool fuses = true;  ///< Its code gives the members of each `Fusion` the same x. The package's tests run them all.
+  parts::Part* layers;
+  Fusing fusing;
+  parts::Presets presets = {};
+  Multimodal multimodal = {};
 };
 
 /// Null if it is not known.
