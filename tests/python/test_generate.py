@@ -6,7 +6,7 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import nmgen
-from support import assert_near, model_pair, tiny_model
+from support import assert_near, logits, model_pair, tiny_model
 
 PADDED = {
     "input_ids": torch.tensor([[0, 0, 0, 5, 6], [7, 8, 9, 10, 11]]),
@@ -75,6 +75,13 @@ def test_a_quantised_model_generates_from_one_graph(device, quant, tmp_path):
     found = model.generate(prompt, **STATIC, compile_config=compiling, output_logits=True, return_dict_in_generate=True)
     assert compiling.graphs() == 1
     assert_near(torch.cat(found.logits), model(found.sequences[:, :-1]).logits[0, 2:], 0.02)
+
+
+def test_kernels_fetch_weights_early_in_a_whole_model_but_not_in_a_lone_layer(pair, kinds):
+    _, sparse = pair
+    logits(sparse)
+    assert [kind.constant for kind in kinds] == [True] * 8
+    assert not nmgen.SparseLinear.from_linear(sparse.model.layers[0].mlp.down_proj)._kind.constant
 
 
 @pytest.mark.gpu

@@ -95,6 +95,14 @@ def test_a_device_map_is_made_for_the_packed_size(folders, pruned, source):
         )
 
 
+def test_a_model_on_several_devices_is_dispatched_and_fused(folders, pruned, kinds):
+    places = {"model": torch.device("cpu"), "lm_head": "cpu"}  # They count as two.
+    model = AutoModelForCausalLM.from_pretrained(folders / "packed", device_map=places)
+    assert model.hf_device_map == places
+    assert_near(logits(model), logits(pruned))
+    assert len(kinds) == 8
+
+
 def test_the_arguments_of_from_pretrained_apply(folders, pruned):
     options = {"attn_implementation": "eager", "dtype": torch.bfloat16, "subfolder": "packed"}
     model, outcome = AutoModelForCausalLM.from_pretrained(folders, output_loading_info=True, **options)

@@ -71,7 +71,15 @@ def convert(
                 model.get_submodule(path).register_module(child, sparse[module])
         for parent, new_class in classes.items():
             parent.__class__ = new_class
+    if has_constant_weights(model):
+        for replaced in sparse.values():
+            replaced._holder._declare_constant()
     return {name: sparse[layer] for name, layer in layers.items() if layer in sparse}
+
+
+def has_constant_weights(model: nn.Module) -> bool:
+    """In a model of transformers, PyTorch's own kernels run between any write to a weight and the first block."""
+    return bool(_config_texts(model, ""))
 
 
 def by_parent(names: Iterable[str]) -> dict[str, list[str]]:

@@ -18,7 +18,7 @@ from .._linear.dense_layers import shape_of
 from .._linear.kind import Kind
 from .._linear.layer import sparse_layers
 from .adapters import Adapters
-from .conversion import by_parent, products
+from .conversion import by_parent, has_constant_weights, products
 from .report import table
 from .selection import as_list, select_layers
 
@@ -134,7 +134,7 @@ def planned_kinds(
         return WeightInfo(n, k, dtype, patterns.get(names[0], "dense"), quant, permute and is_pruned)
 
     kinds = [
-        Kind.of(info_of(product.names), product.activation, exact_fp32, product.gated)
+        Kind.of(info_of(product.names), product.activation, exact_fp32, product.gated, has_constant_weights(model))
         for path, names in by_parent(name for name in layers if name in patterns or quant != "none").items()
         for product in products(model, path, {name: info_of([name]) for name in names}, fuse)
     ]

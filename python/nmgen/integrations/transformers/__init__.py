@@ -1,5 +1,6 @@
 """nmgen as a quantisation back end of transformers.
 
+    register   joins transformers and PEFT once they are imported
     config     NmgenConfig
     quantizer  the hooks that `from_pretrained` and `save_pretrained` call
     weights    how a stored or a dense weight becomes a stand-in as it loads
@@ -7,5 +8,5 @@
     loading    nmgen.load
     saving     nmgen.save, and what `save_pretrained` needs beyond the hooks
 
-The first three import transformers, and are themselves imported only after it.
+`config`, `quantizer` and `weights` import transformers, so `import nmgen` leaves them until they are needed.
 """

@@ -54,11 +54,7 @@ def replace_stand_ins(
 ) -> dict[str, SparseLinear]:
     layers = _layers_to_convert(model, checkpoint)
     with ThreadPoolExecutor(LAYERS_READ_AHEAD) as threads:
-        reader = _Reader(layers, threads)
-        converted = convert(model, layers, reader.replacement_of, fuse, exact_fp32)
-    for layer in converted.values():
-        layer._holder._declare_constant()  # Kernels of PyTorch's own come between any write and a model's first layer.
-    return converted
+        return convert(model, layers, _Reader(layers, threads).replacement_of, fuse, exact_fp32)
 
 
 class _Reader:

@@ -27,7 +27,7 @@ from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
 from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, unwrapped
 from ..._models.report import ConvertedLayer, Pruning, Report, table
-from ..._models.selection import as_list, layers_touched_by_parents, select_layers
+from ..._models.selection import as_list, select_layers
 from .config import NmgenConfig
 from .stand_ins import StandIn, replace_stand_ins
 
@@ -163,12 +163,8 @@ class DenseWeights(Weights):
 
     def __init__(self, model: Any, config: NmgenConfig) -> None:
         super().__init__(model, config, _InMemory())
-        layers, self._skipped = select_layers(model, Adapters(model), as_list(config.only), as_list(config.skip))
-        touched = layers_touched_by_parents(model)
-        for name, reason in list(self._skipped.items()):
-            if reason.startswith("on the meta") and model.get_submodule(name) not in touched:
-                layers[name] = model.get_submodule(name)
-                del self._skipped[name]
+        only, skip = as_list(config.only), as_list(config.skip)
+        layers, self._skipped = select_layers(model, Adapters(model), only, skip, needs_values=False)
         ties = model.all_tied_weights_keys  # They are not made yet.
         for key, other in (ties | {source: target for target, source in ties.items()}).items():
             if layers.pop(name := key.removesuffix(".weight"), None):
@@ -177,7 +173,7 @@ class DenseWeights(Weights):
         self._patterns = prune_patterns(rules, list(layers))
         for name in layers:
             layer = model.get_submodule(name)
-            n, k = layer.weight.shape[:: -1 if dense_layers.is_conv1d(layer) else 1]
+            n, k = dense_layers.shape_of(layer)
             pattern = config.pattern or self._patterns.get(name, "dense")
             self.infos[f"{name}.weight"] = WeightInfo(n, k, dtype_name(layer.weight.dtype), pattern, config.quant)
         self._losses: dict[str, tuple[PruneLoss, float]] = {}
