@@ -118,10 +118,10 @@ bool measure(Device& device, const BinarySet& binaries, const Sweep& sweep, int6
     run(0, nullptr);
     device.download(result, dx.get());
     faults.push_back(fault_in(result, expected, info.dense_row_bytes()));
-    watches.emplace_back(device, Contestant{1, run}, lap_microseconds);
+    watches.emplace_back(device, Contestant{1, run}, lap_microseconds, nullptr);
   }
   watches.emplace_back(device, Contestant{1, [&](int copy, Stream stream) { cublas->run(copy, stream); }},
-                       lap_microseconds);
+                       lap_microseconds, nullptr);
   for (int lap = 0; lap < 7; ++lap) std::ranges::for_each(watches, &Stopwatch::lap);
 
   const double baseline = watches.back().median_microseconds();

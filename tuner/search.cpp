@@ -177,7 +177,7 @@ void Search::time_once(const Workload& workload, Entry& entry, double fastest_so
   options_.announce(&entry.trial);
   try {
     const Plan plan = load(entry);
-    Stopwatch stopwatch(device_, workload.contestant(plan), heat_lap_microseconds);
+    Stopwatch stopwatch(device_, workload.contestant(plan), heat_lap_microseconds, spacer());
     stopwatch.lap();
     const bool is_clear_loser = stopwatch.fastest_microseconds() > clear_loser_ratio * fastest_so_far;
     for (int lap = 1; lap < heat_laps && !is_clear_loser; ++lap) stopwatch.lap();
@@ -205,7 +205,7 @@ std::optional<Trial> Search::hold_final(const Workload& workload, std::span<Entr
   for (int lap = 0; lap < final_laps; ++lap) {
     for (size_t i = 0; i < finalists.size(); ++i) {
       options_.announce(&finalists[i]->trial);
-      if (lap == 0) stopwatches.emplace_back(device_, workload.contestant(plans[i]), final_lap_microseconds);
+      if (lap == 0) stopwatches.emplace_back(device_, workload.contestant(plans[i]), final_lap_microseconds, spacer());
       stopwatches[i].lap();
     }
   }
@@ -228,6 +228,11 @@ std::optional<Trial> Search::hold_final(const Workload& workload, std::span<Entr
     if (trial.outcome == Outcome::verified) return trial;
   }
   return std::nullopt;
+}
+
+const Spacer* Search::spacer() {
+  if (!spacer_) spacer_.emplace(device_);
+  return &*spacer_;
 }
 
 void Search::store_cubins(const Entry& entry) {

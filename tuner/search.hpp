@@ -53,6 +53,7 @@ class Search {
   bool hold_heats(const Workload& workload, std::vector<Entry>& entries);
   void time_once(const Workload& workload, Entry& entry, double fastest_so_far);
   std::optional<Trial> hold_final(const Workload& workload, std::span<Entry* const> finalists);
+  const Spacer* spacer();
   void store_cubins(const Entry& entry);
   const std::vector<std::byte>& binary_of(const Kernel& kernel);
   Plan load(const Entry& entry);
@@ -62,7 +63,8 @@ class Search {
   Database& database_;
   SearchOptions options_;
   Shortlister shortlister_;
-  CompileQueue binaries_;  ///< Kept from one problem to the next, since neighbouring buckets share kernels.
+  CompileQueue binaries_;         ///< Kept from one problem to the next, since neighbouring buckets share kernels.
+  std::optional<Spacer> spacer_;  ///< A search that is settled already never needs it.
 };
 
 }  // namespace nmgen

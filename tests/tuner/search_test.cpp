@@ -100,6 +100,7 @@ TEST_CASE_METHOD(ScriptedSearch, "a candidate that faults or hangs is recorded, 
 TEST_CASE_METHOD(ScriptedSearch, "a clear loser is dropped after one lap, and the finalists take their laps in turn") {
   std::vector<int> laps;
   device.scripted_time = [&](const Kernel& kernel) {
+    if (index_of(kernel) < 0) return 1.0;  // The spacer.
     laps.push_back(index_of(kernel));
     return laps.back() == 2 ? 4000.0 : 2000.0 + laps.back();  // So long that one launch is a lap.
   };
@@ -107,6 +108,17 @@ TEST_CASE_METHOD(ScriptedSearch, "a clear loser is dropped after one lap, and th
   CHECK(std::ranges::count(laps, 2) == 2);  // The first is its warm-up.
   CHECK(std::ranges::count(laps, 5) == 4);
   CHECK(std::vector(laps.end() - 8, laps.end()) == std::vector{0, 1, 3, 4, 0, 1, 3, 4});
+}
+
+TEST_CASE_METHOD(ScriptedSearch, "each timed call follows a kernel that releases nothing, whose time is taken off") {
+  std::vector<Kernel> launched;
+  device.scripted_time = [&](const Kernel& kernel) {
+    launched.push_back(kernel);
+    return index_of(kernel) < 0 ? 500.0 : 2000.0;
+  };
+  CHECK(tune().microseconds == 2000);
+  const Kernel& before_last = launched[launched.size() - 2];
+  CHECK((index_of(launched.back()) >= 0 && index_of(before_last) < 0 && !before_last.pdl));
 }
 
 TEST_CASE_METHOD(ScriptedSearch, "a neighbour's kernel wins if it is less than 2% slower than the fastest") {
@@ -163,17 +175,18 @@ TEST_CASE_METHOD(ScriptedSearch, "a later job compiles while an earlier one is t
       kernels.insert(step.kernel.source);
     }
   }
+  const int64_t with_spacer = std::ssize(kernels) + 1;
   int compiled_during_first_lap = 0;
   device.scripted_time = [&](const Kernel& /*kernel*/) {
-    for (int poll = 0; poll < 6000 && device.compilations() < std::ssize(kernels); ++poll) {
+    for (int poll = 0; poll < 6000 && device.compilations() < with_spacer; ++poll) {
       std::this_thread::sleep_for(10ms);
     }
     if (compiled_during_first_lap == 0) compiled_during_first_lap = device.compilations();
     return 2000.0;
   };
   tune_all({1}, {job(4), job(8)});
-  CHECK(compiled_during_first_lap == std::ssize(kernels));
-  CHECK(device.compilations() == std::ssize(kernels));
+  CHECK(compiled_during_first_lap == with_spacer);
+  CHECK(device.compilations() == with_spacer);
 }
 
 TEST_CASE_METHOD(ScriptedSearch, "a budget gives every problem a winner before it gives any all its trials") {

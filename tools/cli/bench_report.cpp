@@ -32,6 +32,7 @@ struct Mean {
   Measurement measured() const {
     return {.nmgen = *geometric_mean(rows, &Measurement::nmgen),
             .whole_call = *geometric_mean(rows, &Measurement::whole_call),
+            .back_to_back = *geometric_mean(rows, &Measurement::back_to_back),
             .serial = *geometric_mean(rows, &Measurement::serial),
             .floor = *geometric_mean(rows, &Measurement::floor),
             .cublas = geometric_mean(rows, &Measurement::cublas),
@@ -70,7 +71,7 @@ struct Columns {
 
   Table empty_table() const {
     std::vector<Table::Column> columns = {{"layer"}};
-    for (const char* title : {"m", "nmgen", "serial", "floor", "of floor"}) columns.push_back({title, right});
+    for (const char* title : {"m", "nmgen", "back to back", "floor", "of floor"}) columns.push_back({title, right});
     if (quantises_x) columns.push_back({"whole call", right});
     for (const BaselineColumn& baseline : baselines)
       columns.insert(columns.end(), {{baseline.title, right}, {"gain", right}});
@@ -82,8 +83,9 @@ struct Columns {
   std::vector<std::string> cells(std::string label, int64_t m, const Measurement& measured) const {
     const auto time = [](double microseconds) { return fmt::format("{:.1f}", microseconds); };
     std::vector<std::string> cells = {
-        std::move(label),      std::to_string(m),    time(measured.nmgen),
-        time(measured.serial), time(measured.floor), fmt::format("{:.0f}%", 100 * measured.floor / measured.nmgen)};
+        std::move(label),     std::to_string(m),
+        time(measured.nmgen), time(measured.back_to_back),
+        time(measured.floor), fmt::format("{:.0f}%", 100 * measured.floor / measured.nmgen)};
     if (quantises_x) cells.push_back(time(measured.whole_call));
     for (const BaselineColumn& column : baselines) {
       const std::optional<double>& baseline = measured.*column.time;
@@ -102,6 +104,7 @@ Json times_of(int64_t m, const Measurement& measured) {
   return {{"m", m},
           {"nmgen_us", measured.nmgen},
           {"whole_call_us", measured.whole_call},
+          {"back_to_back_us", measured.back_to_back},
           {"serial_us", measured.serial},
           {"floor_us", measured.floor},
           {"cublas_us", or_null(measured.cublas)},
@@ -146,8 +149,8 @@ std::string BenchReport::text() const {
     for (const Mean& mean : means)
       table.add_row(columns.cells("geometric mean, " + mean.pattern.text(), mean.m, mean.measured()));
   }
-  std::string text = fmt::format("{}, {}. Times are in µs, on {} weights.\n\n{}\n", gpu, software,
-                                 warm ? "warm" : "cold", table.text());
+  std::string text = fmt::format("{}, {}. Times are in µs, on {} weights, and after another library's kernel.\n\n{}\n",
+                                 gpu, software, warm ? "warm" : "cold", table.text());
   if (columns.quantises_x) {
     text += "Where x has 8 bits, nmgen and the 8-bit baselines are given its codes; the whole call makes them.\n";
     text += "cuSPARSELt is then an 8-bit baseline on a 2:4 weight, whatever the layer's pattern.\n";

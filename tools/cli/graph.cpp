@@ -23,10 +23,10 @@ struct PassRow {
 };
 
 std::string text_of(const Device& device, const HostGraph& graph, std::span<const PassRow> rows) {
-  Table table({{"attention"}, {"nmgen", right}, {"serial", right}, {"error", right}, {"plan"}});
+  Table table({{"attention"}, {"nmgen", right}, {"back to back", right}, {"error", right}, {"plan"}});
   for (const auto& [problem, measured] : rows) {
     table.add_row({attention_text(*problem), fmt::format("{:.1f}", measured.nmgen),
-                   fmt::format("{:.1f}", measured.serial), fmt::format("{:.1e}", measured.verdict.relative_error),
+                   fmt::format("{:.1f}", measured.back_to_back), fmt::format("{:.1e}", measured.verdict.relative_error),
                    fmt::format("{}, {}", measured.plan.family, source_text(measured.plan.source))});
   }
   return fmt::format("{}, {}. Times are in µs, on {} rows and {} edges, once prepared.\n\n{}", device.target().gpu,
@@ -45,6 +45,7 @@ std::string json_of(const Device& device, const HostGraph& graph, std::span<cons
                                  {"head_dim", problem->options.head_dim},
                                  {"dtype", name_of(problem->options.dtype)},
                                  {"nmgen_us", measured.nmgen},
+                                 {"back_to_back_us", measured.back_to_back},
                                  {"serial_us", measured.serial},
                                  {"family", measured.plan.family},
                                  {"tiling", measured.plan.tiling},

@@ -9,7 +9,6 @@
 #include "base.cuh"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/packing.hpp"
-#include "generator/source.hpp"
 #include "reference/random_weight.hpp"
 #include "support/integers.hpp"
 #include "support/random.hpp"
@@ -27,21 +26,25 @@ constexpr int laps = 31;
 struct Rival {
   double* time;
   Contestant contestant;
+  bool is_spaced = true;
 };
 
 /// Times what the runtime would run, with and without overlap, in turns with `rivals`.
-void race(Dispatcher& dispatcher, const Workload& workload, std::vector<Rival> rivals, Measurement& result) {
+void race(Dispatcher& dispatcher, const Workload& workload, const Spacer& spacer, std::vector<Rival> rivals,
+          Measurement& result) {
   const ResolvedPlan& resolved = dispatcher.resolve(workload.problem());
   const Plan serial = dispatcher.without_pdl(workload.problem());
   result.plan = resolved.info;
   result.verdict = workload.check(resolved.plan);
 
   rivals.push_back({&result.nmgen, workload.contestant(resolved.plan)});
-  rivals.push_back({&result.serial, workload.contestant(serial)});
+  rivals.push_back({&result.serial, workload.contestant(serial), false});
+  rivals.push_back({&result.back_to_back, workload.contestant(resolved.plan), false});
   std::vector<std::pair<double*, Stopwatch>> entrants;
   entrants.reserve(rivals.size());
   for (const Rival& rival : rivals) {
-    entrants.emplace_back(rival.time, Stopwatch(dispatcher.device(), rival.contestant, lap_microseconds));
+    entrants.emplace_back(rival.time, Stopwatch(dispatcher.device(), rival.contestant, lap_microseconds,
+                                                rival.is_spaced ? &spacer : nullptr));
   }
 
   // The order changes from lap to lap, since the contestant before leaves the GPU's clock higher or lower.
@@ -57,21 +60,9 @@ void race(Dispatcher& dispatcher, const Workload& workload, std::vector<Rival> r
 
 }  // namespace
 
-// These kernels measure the GPU and are no part of a model's plans, so they are neither cached nor forbidden by
-// NMGEN_NO_COMPILE.
 FloorMeter::FloorMeter(Device& device) : device_(device) {
   constexpr int threads = 256;
-  for (const int loads : {2, 4, 8}) {
-    const Instantiation code{.name = "nmgen_read_only",
-                             .function = "read_only",
-                             .arguments = "ReadOnlyArguments",
-                             .includes = {"read_only.cuh"},
-                             .threads = threads,
-                             .constants = {{"loads", loads}}};
-    const Kernel kernel = code.kernel();
-    readers_.push_back(
-        {device.load(kernel, device.compiler().compile(kernel, device.target()).binary), threads * loads});
-  }
+  for (const int loads : {2, 4, 8}) readers_.push_back({load_reader(device, threads, loads), threads * loads});
 }
 
 double FloorMeter::microseconds(int64_t bytes, int64_t rotation_bytes) const {
@@ -94,7 +85,7 @@ double FloorMeter::microseconds(int64_t bytes, int64_t rotation_bytes) const {
       reader.function->launch(ceil_div(arguments.count, reader.loads_per_block),
                               std::as_bytes(std::span(&arguments, 1)), stream);
     };
-    Stopwatch stopwatch(device_, {copies, read}, 2000);
+    Stopwatch stopwatch(device_, {copies, read}, lap_microseconds, nullptr);
     for (int lap = 0; lap < 7; ++lap) stopwatch.lap();
     fastest = std::min(fastest, stopwatch.median_microseconds());
   }
@@ -103,13 +94,14 @@ double FloorMeter::microseconds(int64_t bytes, int64_t rotation_bytes) const {
 
 Measurement measure_alone(Dispatcher& dispatcher, const Workload& workload) {
   Measurement result;
-  race(dispatcher, workload, {}, result);
+  race(dispatcher, workload, Spacer(dispatcher.device()), {}, result);
   return result;
 }
 
 LinearBenchmark::LinearBenchmark(Device& device, const LinearSpec& spec, const FloorMeter& floor,
                                  int64_t rotation_bytes)
     : operands_(device, spec, rotation_bytes),
+      spacer_(device),
       rotation_bytes_(rotation_bytes),
       floor_(floor.microseconds(spec.weight.packed_bytes(), rotation_bytes)) {
   const WeightInfo& info = spec.weight;
@@ -167,7 +159,7 @@ Measurement LinearBenchmark::measure(Dispatcher& dispatcher, int64_t m) const {
   if (workload.takes_codes()) {
     rivals.push_back({&result.whole_call, workload.whole_call(dispatcher.resolve(workload.problem()).plan)});
   }
-  race(dispatcher, workload, std::move(rivals), result);
+  race(dispatcher, workload, spacer_, std::move(rivals), result);
   if (!workload.takes_codes()) result.whole_call = result.nmgen;
   return result;
 }

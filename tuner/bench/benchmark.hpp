@@ -29,13 +29,15 @@ class FloorMeter {
   std::vector<Reader> readers_;
 };
 
-/// Times are in microseconds. A baseline has none if its library is absent or does not take the problem.
+/// Times are in microseconds, and each call follows a Spacer unless it says otherwise. A baseline has none if its
+/// library is absent or does not take the problem.
 struct Measurement {
   PlanInfo plan;
   Verdict verdict;
-  double nmgen = 0;       ///< On codes, where the layer takes them.
-  double whole_call = 0;  ///< On x in the layer's dtype, and so with the kernels that quantise it.
-  double serial = 0;      ///< The same kernels, with no launch overlapping the one before.
+  double nmgen = 0;         ///< On codes, where the layer takes them.
+  double whole_call = 0;    ///< On x in the layer's dtype, and so with the kernels that quantise it.
+  double back_to_back = 0;  ///< With no Spacer.
+  double serial = 0;        ///< Back to back, with no launch overlapping the one before.
   double floor = 0;
   std::optional<double> cublas;       ///< In the layer's dtype, on the decoded weight.
   std::optional<double> cublas_8bit;  ///< On codes of the activations' type, if they are quantised.
@@ -57,6 +59,7 @@ class LinearBenchmark {
 
  private:
   LinearOperands operands_;
+  Spacer spacer_;
   int64_t rotation_bytes_;
   double floor_;
   std::shared_ptr<std::byte> dense_weight_;
