@@ -1,7 +1,7 @@
 """Times Llama-3-8B inside vLLM, with nmgen's kernels and with vLLM's own, on the same checkpoints of random weights.
 
-Each run has a process of its own. A first one fills the caches, and the median of the others counts. The checkpoints
-take 36 GB in FOLDER, and are kept for next time.
+In each run, new engines start side by side, each in a process of its own, and are then timed one at a time. The
+checkpoints take 36 GB in FOLDER, and are kept for next time.
 
     python benchmarks/vllm_speed.py FOLDER [METHOD...] [--tune TRIALS]
 """
@@ -12,11 +12,18 @@ import multiprocessing
 import os
 import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import timeit
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -46,6 +53,9 @@ CONFIG = {
 }
 DEVIATION = 0.01
 BATCHES, PROMPTS, PROMPT_TOKENS, STEPS, CONTEXT = (1, 16, 64), 16, 128, 64, 256
+LAPS = 3
+HOST_GAP = 20  # In µs. A GPU that idles for longer is waiting for the host, which a profiler slows.
+FORK_SERVER = multiprocessing.get_context("forkserver")
 Tensors = dict[str, Tensor]
 
 
@@ -102,7 +112,7 @@ NMGEN = {"quantization": "nmgen"}
 METHODS = {  # The checkpoint, and the engine's arguments.
     "marlin": ("w4a16", {"linear_backend": "marlin"}),
     "machete": ("w4a16", {"linear_backend": "machete"}),
-    "humming": ("w4a16", {"quantization": "humming"}),
+    "humming": ("w4a16", {"linear_backend": "humming"}),
     "nmgen-w4a16": ("w4a16", NMGEN),
     "fp8": ("w8a8-fp8", {}),
     "nmgen-w8a8-fp8": ("w8a8-fp8", NMGEN),
@@ -133,51 +143,128 @@ def write_checkpoint(folder: Path, name: str, blocks: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-class Run(NamedTuple):
-    figures: list[float]  # A step at each batch and the prompts, in ms, and then the seconds until it was ready.
-    log_probabilities: list[float]  # Of one prompt's tokens.
+class Engine:
+    """It lives in a process of its own."""
 
+    running: "Engine"
 
-def run(folder: Path, options: dict[str, Any], laps: int) -> Run:
-    import vllm
+    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+        import vllm
 
-    start = time.perf_counter()
-    llm = vllm.LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_model_len=CONTEXT,
-        max_num_seqs=max(BATCHES),
-        max_num_batched_tokens=max(BATCHES) * PROMPT_TOKENS,  # All of a batch starts to decode at once.
-        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
-        kv_cache_memory_bytes=3 * 2**30,
-        gpu_memory_utilization=0.05,  # With the size of the cache given, it only has to be free.
-        **options,
-    )
-    ready = time.perf_counter() - start
+        start = time.perf_counter()
+        self.llm = vllm.LLM(
+            str(folder),
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_model_len=CONTEXT,
+            max_num_seqs=max(BATCHES),
+            max_num_batched_tokens=max(BATCHES) * PROMPT_TOKENS,  # All of a batch starts to decode at once.
+            compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+            kv_cache_memory_bytes=2 * 2**30,
+            gpu_memory_utilization=0.02,  # With the size of the cache given, it only has to be free.
+            **options,
+        )
+        self.seconds = time.perf_counter() - start
+        self.sampling = partial(vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
+        for batch in BATCHES:
+            self.generate(batch, 3)
+        torch.cuda.empty_cache()
+        Engine.running = self
 
-    def generate(batch: int, tokens: int, **settings: Any) -> Any:
+    def generate(self, batch: int, tokens: int, **settings: Any) -> Any:
         prompts = [{"prompt_token_ids": list(range(first, first + PROMPT_TOKENS))} for first in range(batch)]
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **settings)
-        return llm.generate(prompts, sampling, use_tqdm=False)
+        return self.llm.generate(prompts, self.sampling(max_tokens=tokens, **settings), use_tqdm=False)
 
-    def milliseconds(batch: int, tokens: int) -> float:
-        times = []
-        for _ in range(1 + laps):
-            start = time.perf_counter()
-            generate(batch, tokens)
-            times.append((time.perf_counter() - start) * 1e3)
-        return statistics.median(times[1:])
+    def seconds_to_start(self) -> float:
+        return self.seconds
 
-    steps = [(milliseconds(batch, 1 + STEPS) - milliseconds(batch, 1)) / STEPS for batch in BATCHES]
-    (answer,) = generate(1, 1, prompt_logprobs=0)
-    scores = [place[token].logprob for token, place in enumerate(answer.prompt_logprobs) if place]
-    return Run([*steps, milliseconds(PROMPTS, 1), ready], scores)
+    def figures(self) -> list[float]:
+        """A step at each batch, and then the prompts, in ms."""
+
+        def milliseconds(batch: int, tokens: int) -> float:
+            return 1e3 * statistics.median(timeit.repeat(lambda: self.generate(batch, tokens), number=1, repeat=LAPS))
+
+        steps = [(milliseconds(batch, 1 + STEPS) - milliseconds(batch, 1)) / STEPS for batch in BATCHES]
+        return [*steps, milliseconds(PROMPTS, 1)]
+
+    def log_probabilities(self) -> list[float]:
+        """Of one prompt's tokens."""
+        (answer,) = self.generate(1, 1, prompt_logprobs=0)
+        return [place[token].logprob for token, place in enumerate(answer.prompt_logprobs) if place]
+
+    def profile(self) -> str:
+        """Kernels overlap, so each is charged from the end of the one before it to its own."""
+        steps, shares = 8, defaultdict[str, list[float]](lambda: [0.0] * len(BATCHES))
+        for (column, batch), (tokens, sign) in product(enumerate(BATCHES), ((1 + steps, 1), (1, -1))):
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+                self.generate(batch, tokens)
+            events = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+            for before, event in pairwise(sorted(events, key=lambda event: event.time_range.end)):
+                gap = event.time_range.start - before.time_range.end
+                busy = event.time_range.end - before.time_range.end - (gap if gap > HOST_GAP else 0)
+                shares[event.name[:70]][column] += sign * busy / steps
+        rows = sorted(shares.items(), key=lambda row: -sum(row[1]))[:16]
+        return "\n".join(f"| {name} | {' | '.join(f'{time:.0f}' for time in times)} |" for name, times in rows)
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
+def start(folder: Path, options: dict[str, Any]) -> None:
+    Engine(folder, options)
+
+
+def on_engine(question: Callable[[Engine], Any]) -> Any:
+    return question(Engine.running)
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, FORK_SERVER)
+
+
+def ask_together(folders: dict[str, Path], questions: Sequence[Callable[[Engine], Any]]) -> dict[str, list[Any]]:
+    """Starts an engine for each method, and when all are idle, asks them in turn. One that fails is left out."""
+    answers = {}
+    with ExitStack() as stack:
+        processes = {method: stack.enter_context(new_process()) for method in folders}
+        starts = {method: processes[method].submit(start, folders[method], METHODS[method][1]) for method in folders}
+        wait(starts.values())
+        for method, process in processes.items():
+            try:
+                starts[method].result()
+                answers[method] = [process.submit(on_engine, question).result() for question in questions]
+            except Exception:
+                print(f"{method} failed: {traceback.format_exc()}", file=sys.stderr, flush=True)
+    return answers
+
+
+def prepare(method: str, options: argparse.Namespace) -> Path:
+    checkpoint, arguments = METHODS[method]
+    folder: Path = options.folder / f"{checkpoint}-{options.blocks}"
+    if not (folder / "config.json").exists():
+        with new_process() as process:
+            process.submit(write_checkpoint, folder, checkpoint, options.blocks).result()
+    if options.tune and arguments is NMGEN:
+        batches = ",".join(map(str, [*BATCHES, PROMPTS * PROMPT_TOKENS]))
+        command = [_nmgen_command.PROGRAM, "tune", folder, "--tp=1", f"--batch={batches}", f"--trials={options.tune}"]
+        subprocess.run(command, env=_nmgen_command.environment(), stdout=subprocess.DEVNULL, check=True)
+    return folder
+
+
+def compare(folders: dict[str, Path], runs: int, profiles: bool) -> None:
+    figures, scores = defaultdict(list), {}
+    for run in range(1, runs + 1):
+        profile = [Engine.profile] * (profiles and run == runs)
+        for method, answers in ask_together(folders, [Engine.figures, Engine.log_probabilities, *profile]).items():
+            figures[method].append(answers[0])
+            scores[method] = torch.tensor(answers[1])
+            print(f"run {run}, {method}:", *(f"{figure:.2f}" for figure in answers[0]), file=sys.stderr, flush=True)
+            if profile:
+                print(f"\n| {method}: µs a step | batch 1 | 16 | 64 |\n|---|--:|--:|--:|\n{answers[2]}\n")
+
+    print("\n| method | batch 1, ms | 16 | 64 | 16 prompts | log-probabilities from its first peer's |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for method, own in figures.items():
+        medians = " | ".join(f"{statistics.median(column):.2f}" for column in zip(*own, strict=True))
+        peer = next(other for other in scores if folders[other] == folders[method])
+        print(f"| {method} | {medians} | {(scores[method] - scores[peer]).abs().mean():.3f} |", flush=True)
 
 
 def main() -> None:
@@ -186,44 +273,22 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", metavar="METHOD", help=f"of {', '.join(METHODS)}; all by default")
     parser.add_argument("--tune", type=int, metavar="TRIALS", help="first tune nmgen's layers")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--no-warm-up", action="store_true", help="the caches are full already")
+    parser.add_argument("--profile", action="store_true", help="also say where a step's time goes")
     parser.add_argument("--blocks", type=int, default=32)
     options = parser.parse_args()
     if unknown := set(options.methods) - set(METHODS):
         parser.error(f"no such method: {', '.join(unknown)}")
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    FORK_SERVER.set_forkserver_preload(["vllm.entrypoints.llm"])
 
-    print("| method | batch 1, ms | 16 | 64 | 16 prompts | ready, s | log-probabilities from its first peer's |")
-    print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
-    first_scores: dict[str, Tensor] = {}
-    for method in options.methods or METHODS:
-        checkpoint, arguments = METHODS[method]
-        folder = options.folder / f"{checkpoint}-{options.blocks}"
-        if not (folder / "config.json").exists():
-            apart(write_checkpoint, folder, checkpoint, options.blocks)
-        if options.tune and arguments is NMGEN:
-            batches = ",".join(map(str, [*BATCHES, PROMPTS * PROMPT_TOKENS]))
-            command = [
-                _nmgen_command.PROGRAM,
-                "tune",
-                folder,
-                "--tp=1",
-                f"--batch={batches}",
-                f"--trials={options.tune}",
-            ]
-            subprocess.run(command, env=_nmgen_command.environment(), stdout=subprocess.DEVNULL, check=True)
-        try:
-            if not options.no_warm_up:
-                apart(run, folder, arguments, 1)
-            runs = [apart(run, folder, arguments, 3) for _ in range(options.runs)]
-        except Exception as error:
-            print(f"| {method} | failed: {error!r} |", flush=True)
-            continue
-        figures = (f"{statistics.median(own):.2f}" for own in zip(*(one.figures for one in runs), strict=True))
-        scores = torch.tensor(runs[0].log_probabilities)
-        distance = (scores - first_scores.setdefault(checkpoint, scores)).abs().mean()
-        print(f"| {method} | {' | '.join(figures)} | {distance:.3f} |", flush=True)
+    folders = {method: prepare(method, options) for method in options.methods or METHODS}
+    for is_sparse in (False, True):  # Each half fits in 80 GB.
+        if half := {method: folder for method, folder in folders.items() if folder.name.startswith("24") == is_sparse}:
+            compare(half, options.runs, options.profile)
+    for method in (method for method in folders if method in ("marlin", "nmgen-w4a16")):
+        for (seconds,) in ask_together({method: folders[method]}, [Engine.seconds_to_start]).values():
+            print(f"\nAlone, and with its caches full, {method} is ready in {seconds:.1f} s.", flush=True)
 
 
 if __name__ == "__main__":
