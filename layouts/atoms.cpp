@@ -81,7 +81,13 @@ int padding_code(const PackedWeight& weight, int64_t row) {
   return load<int8_t>(weight.zero_points.bytes.data(), (row + 1) * weight.info.scale_columns() - 1);
 }
 
-TensorStep step_of(const AtomLayout& layout, int64_t k) {
+/// As SubnormalCodes needs, in templates/linear/atoms/codes.cuh.
+bool normalises(const WeightInfo& matrix) {
+  const Quant& quant = matrix.quant;
+  return matrix.dtype == DType::bf16 && quant.weights == numbers::int4 && quant.group > 0 && !quant.quantises_x();
+}
+
+TensorStep step_of(const AtomLayout& layout, int64_t k, bool is_normalised) {
   return {.steps = layout.steps(),
           .columns = layout.columns(),
           .atom_bytes = layout.atom_bytes(),
@@ -92,7 +98,7 @@ TensorStep step_of(const AtomLayout& layout, int64_t k) {
           .products = layout.fragments(),
           .atom_registers = layout.atom_bytes() / (4 * kernels::warp_size),
           .expanded_registers = layout.is_coded() ? 4 * layout.fragments() / layout.x_tiles() : 0,
-          .expansion_instructions = layout.is_coded() ? 16.0 * layout.fragments() : 0};
+          .expansion_instructions = layout.is_coded() ? (is_normalised ? 10.0 : 16.0) * layout.fragments() : 0};
 }
 
 }  // namespace
@@ -110,7 +116,8 @@ AtomLayout Atoms::atoms_of(const WeightInfo& matrix) {
 Atoms::Atoms(const LinearSpec& spec, const WeightInfo& matrix, int64_t table_bytes)
     : StripLayout(spec, {.rows = round_up(matrix.n, strip_rows),
                          .bytes = atoms_of(matrix).atom_offset(ceil_div(matrix.n, strip_rows), 0) + table_bytes,
-                         .holds_groups = true}),
+                         .holds_groups = true,
+                         .normalised = normalises(matrix) ? std::optional(atoms_of(matrix)) : std::nullopt}),
       matrix_(matrix),
       atoms_(atoms_of(matrix)) {
   std::string fields = fmt::format(".sparse = {}, .k = {}", atoms_.sparse, atoms_.k);
@@ -122,7 +129,7 @@ Atoms::Atoms(const LinearSpec& spec, const WeightInfo& matrix, int64_t table_byt
   Decoder decoder{{atoms_.is_coded() ? "linear/atoms/coded_weights.cuh" : "linear/atoms/atom_weights.cuh"},
                   fmt::format("{}<{},\n      AtomLayout{{{}}}>", atoms_.is_coded() ? "CodedWeights" : "AtomWeights",
                               scaling_type(), fields),
-                  step_of(atoms_, spec.weight.k)};
+                  step_of(atoms_, spec.weight.k, scales().is_normalised)};
   // Other kernels need not compile these instructions.
   if (atoms_.operand_bits == 8 && !atoms_.is_coded())
     decoder.headers.emplace(decoder.headers.begin(), "ptx/wgmma_8bit.cuh");

@@ -67,7 +67,7 @@ std::shared_ptr<const Layout> Layout::of(const LinearSpec& spec) {
 }
 
 Layout::Layout(const LinearSpec& spec, const Extent& extent)
-    : spec_(spec), sorts_groups_(extent.holds_groups && spec.weight.quant.group_ids) {
+    : spec_(spec), sorts_groups_(extent.holds_groups && spec.weight.quant.group_ids), normalised_(extent.normalised) {
   const WeightInfo& info = spec.weight;
   const Quant& quant = info.quant;
   const bool has_group_scales =
@@ -75,12 +75,18 @@ Layout::Layout(const LinearSpec& spec, const Extent& extent)
   scales_ = {.first_byte = extent.bytes,
              .rows = static_cast<int>(extent.rows),
              .k = static_cast<int>(info.k),
-             .has_row_scales = !quant.is_none() && (quant.group == 0 || quant.has_two_levels()),
+             .has_row_scales = !quant.is_none() && (quant.group == 0 || quant.has_two_levels() || normalised_),
              .group_columns = quant.group > 0 ? quant.group : static_cast<int>(info.k),
              .group_scale_bytes = has_group_scales ? group_scale_format(quant)->bits / 8 : 0,
              .has_zero_points = quant.zero_points && !extent.holds_groups,
              .has_columns = quant.group_ids || info.permuted,
-             .has_x_scale = quant.static_activations};
+             .has_x_scale = quant.static_activations,
+             .is_normalised = normalised_.has_value()};
+}
+
+kernels::NormaliseScales Layout::normaliser(void* bytes) const {
+  if (!normalised_) return {};
+  return {spec_.weight.n, *normalised_, scales_, static_cast<kernels::u8*>(bytes)};
 }
 
 void Layout::give(Access access, Decoder decoder) {
@@ -97,12 +103,12 @@ std::string Layout::scaling_type() const {
   return fmt::format(
       "Scaling<{}, {}, {}, ScaleLayout{{.first_byte = {}, .rows = {}, .k = k,\n"
       "      .has_row_scales = {}, .group_columns = {}, .group_scale_bytes = {}, .has_zero_points = {},\n"
-      "      .has_columns = {}, .has_x_scale = {}}}>",
+      "      .has_columns = {}, .has_x_scale = {}, .is_normalised = {}}}>",
       quant.weights->device_type, quant.quantises_x() ? quant.activations->device_type : "Value",
       group_scale_format(quant)->device_type, scales_.first_byte, scales_.rows, scales_.has_row_scales,
       scales_.group_columns, scales_.group_scale_bytes, scales_.has_zero_points,
       quant.group_ids,  // Products never read a permutation: they get x in the stored order.
-      scales_.has_x_scale);
+      scales_.has_x_scale, scales_.is_normalised);
 }
 
 std::vector<int32_t> Layout::sorted_columns(const PackedWeight& weight) const {
@@ -126,7 +132,7 @@ void Layout::for_each_slot(Visit visit) const {
   for (int row = 0; row < info.n; ++row, slots.clear()) {
     const int64_t own = info.scale_row(source_row(row));
     const int64_t first = own * info.scale_columns();
-    if (scales_.has_row_scales) {
+    if (scales_.has_row_scales && !scales_.is_normalised) {
       slots.push_back({&PackedWeight::scales, own, scales_.row_scales_offset() + int64_t{4} * row, numbers::fp32});
     }
     for (int group = 0; group < scales_.groups(); ++group) {
@@ -154,6 +160,8 @@ std::vector<std::byte> Layout::write(const PackedWeight& weight) const {
   for_each_slot([&](const ScaleSlot& slot, const NumberFormat* format, int64_t byte) {
     convert(&(weight.*slot.part).bytes[byte], format, &to[slot.offset], slot.format, slot.added);
   });
+  const kernels::NormaliseScales normalise = normaliser(to.data());
+  for (int64_t row = 0; row < normalise.count; ++row) normalise(row);
   std::ranges::copy(tables(weight), to.begin() + scales_.x_scale_offset());
   return to;
 }
@@ -173,10 +181,17 @@ std::vector<LayoutJob> Layout::jobs(const kernels::LayoutRows& rows, kernels::u8
   if (scales_.x_scale_offset() > scales_.first_byte) {
     all.emplace_back(kernels::WriteScales{spec_.weight.n * scales_.groups(), rows, scales_, to});
   }
+  all.emplace_back(normaliser(to));
   return all;
 }
 
 PackedWeight Layout::read(std::span<const std::byte> bytes, const WeightInfo& info) const {
+  std::vector<std::byte> plain;
+  if (normalised_) {
+    plain.assign(bytes.begin(), bytes.end());
+    for (int64_t row = 0; row < info.n; ++row) normaliser(plain.data()).undo(row);
+    bytes = plain;
+  }
   std::vector<std::byte> scales(info.scale_bytes());
   std::vector<std::byte> group_scales(info.group_scale_bytes());
   std::vector<std::byte> zero_points(info.zero_point_bytes());

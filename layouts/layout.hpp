@@ -78,8 +78,8 @@ struct Decoder {
 };
 
 /// A kernel's part in writing a layout on the device.
-using LayoutJob =
-    std::variant<kernels::WriteAtoms, kernels::WriteRecords, kernels::WriteBandEntries, kernels::WriteScales>;
+using LayoutJob = std::variant<kernels::WriteAtoms, kernels::WriteRecords, kernels::WriteBandEntries,
+                               kernels::WriteScales, kernels::NormaliseScales>;
 
 class Layout {
  public:
@@ -130,6 +130,7 @@ class Layout {
     int64_t rows;  ///< With the padding.
     int64_t bytes;
     bool holds_groups = false;  ///< The groups' scales and zero points lie among the values, in `add_slots`.
+    std::optional<kernels::AtomLayout> normalised = {};  ///< The atoms, if their scales are.
   };
 
   Layout(const LinearSpec& spec, const Extent& extent);
@@ -161,7 +162,10 @@ class Layout {
   template <class Visit>
   void for_each_slot(Visit visit) const;
 
+  kernels::NormaliseScales normaliser(void* bytes) const;
+
   bool sorts_groups_;
+  std::optional<kernels::AtomLayout> normalised_;
   kernels::ScaleLayout scales_;
   std::array<std::optional<Decoder>, 4> decoders_;
 };

@@ -15,7 +15,7 @@ namespace nmgen {
   f(FindNonZeros, pruning) f(ScoreBlocks, pruning) f(ChooseBlocks, pruning) f(WriteMetadata, pruning)                \
   f(MeasureRuns, quantising) f(MergeRanges, quantising) f(ChooseScales, quantising) f(WriteValues, quantising)       \
   f(AddLosses, quantising) f(WriteAtoms, laying_out) f(WriteRecords, laying_out) f(WriteBandEntries, laying_out)     \
-  f(WriteScales, laying_out)
+  f(WriteScales, laying_out) f(NormaliseScales, laying_out)
 // clang-format on
 
 #define NMGEN_COMPRESS_JOB_TYPE(name, header) , kernels::name

@@ -45,15 +45,24 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
   const double warp_steps = busiest * static_cast<double>(turns * warps);
   // A warp's turns follow one another, and with few warps there is nothing to do meanwhile.
   const double exposed_cycles = waves * static_cast<double>(turns) * (100 + step_cycles);
-  own.insert(
-      own.begin(),
-      {{"row_tile", row_tile}, {"token_tile", token_tile}, {"warps", warps}, {"split", split}, {"depth", depth}});
+  // A kernel with no scratch holds its weights in registers, and leaves shared memory to L1.
+  const auto share = static_cast<int>(std::min<double>(resident, busiest));
+  const int head_start = scratch_bytes > 0 ? head_start_stages(depth, int64_t{share} * warps * weight_bytes,
+                                                               problem.tensor_step().is_expanded())
+                                           : depth;
+  const bool spreads = scratch_bytes > 0 && waves == 1;
+  own.insert(own.begin(), {{"row_tile", row_tile},
+                           {"token_tile", token_tile},
+                           {"warps", warps},
+                           {"split", split},
+                           {"depth", depth},
+                           {"head_start", head_start}});
   return Design{
       .constants = std::move(own),
       .threads = threads,
-      .shared_bytes = shared_bytes,
+      .shared_bytes = std::max(shared_bytes, spreads ? spreading_bytes(target, share) : 0),
       .cluster = split,
-      .resident = static_cast<int>(std::min<double>(resident, busiest)),
+      .resident = share,
       .cost = {.l2_bytes = warp_steps * step_bytes,
                .cycles = warp_steps * step_cycles + 2 * exposed_cycles,
                .round_trips = waves * static_cast<double>(ceil_div(turns, depth)),

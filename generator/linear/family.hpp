@@ -67,6 +67,21 @@ inline bool suits_mma(const LinearProblem& problem, const Target& target) {
   return problem.weight.quant.activations != numbers::fp8 || !target.emulates_fp8_mma() || problem.batch <= 8;
 }
 
+/// How many of a pipeline's stages are filled with constant weights while the previous kernel ends. x must queue behind
+/// them, and a kernel that expands its weights cannot catch up. `bytes` are those of a stage of each resident block.
+inline int head_start_stages(int stages, int64_t bytes, bool is_expanded) {
+  const int64_t head_start_bytes = (is_expanded ? 40 : 96) << 10;
+  return static_cast<int>(std::clamp<int64_t>(head_start_bytes / bytes, 1, stages));
+}
+
+/// So much shared memory that a multiprocessor takes only its share of the blocks. Those that start while the previous
+/// kernel ends would otherwise crowd onto the multiprocessors that it leaves first.
+inline int spreading_bytes(const Target& target, int64_t share) {
+  constexpr int reserved_bytes = 1024;
+  if (!target.has_pdl()) return 0;
+  return std::max(0, static_cast<int>((target.shared_bytes() + reserved_bytes) / (share + 1)) - reserved_bytes + 1);
+}
+
 std::span<const LinearFamily> linear_families();
 
 /// The host's side of templates/linear/sliced_tile.cuh.
@@ -79,6 +94,7 @@ struct SlicedTile {
 
   int steps;
   int scratch_bytes = 0;  ///< For each warp.
+  int weight_bytes = 0;   ///< Those of them that one step's weights take.
   int registers = 0;      ///< That each thread's mainloop holds data in.
 
   // Of one warp's step.

@@ -5,5 +5,6 @@
 #include "nmgen/error.hpp"
 #include "nmgen/graph.hpp"
 #include "nmgen/linear.hpp"
+#include "nmgen/norm.hpp"
 #include "nmgen/plan_info.hpp"
 #include "nmgen/types.hpp"

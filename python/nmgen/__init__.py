@@ -14,6 +14,7 @@ from ._linear.packing import mask
 from ._models.report import ConvertedLayer, Pruning, Report
 from ._models.sparsify import sparsify_
 from ._models.tuning import tune, warm_up
+from ._norm.call import Normed, norm
 from .integrations.transformers import register
 from .integrations.transformers.loading import load
 from .integrations.transformers.saving import save
@@ -52,6 +53,7 @@ __all__ = [
     "Error",
     "Graph",
     "NmgenConfig",
+    "Normed",
     "Plan",
     "Pruning",
     "Report",
@@ -61,6 +63,7 @@ __all__ = [
     "call_together",
     "load",
     "mask",
+    "norm",
     "save",
     "sparse_attention",
     "sparsify_",

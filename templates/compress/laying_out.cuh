@@ -106,6 +106,41 @@ struct WriteAtoms {
   }
 };
 
+/// For each row, in place, after all else is written. Its largest scale comes to lie from 2^127 on, which is exact.
+struct NormaliseScales {
+  i64 count;
+  AtomLayout layout;
+  ScaleLayout scales;
+  u8* to;
+
+  void operator()(i64 row) const {
+    u32 exponent = 1;
+    for_each_scale(row, [&](u16& scale) { exponent = larger<u32>(exponent, scale >> 7 & 0xff); });
+    row_scale(row) = codecs::float_of(smaller(exponent, 254U) << 23);
+    multiply(row, 0x1p127 / row_scale(row));
+  }
+
+  void undo(i64 row) const { multiply(row, row_scale(row) * 0x1p-127); }
+
+ private:
+  float& row_scale(i64 row) const { return reinterpret_cast<float*>(to + scales.row_scales_offset())[row]; }
+
+  template <class Visit>
+  void for_each_scale(i64 row, Visit visit) const {
+    for (int step = 0; step < layout.steps(); ++step) {
+      u8* atom = to + layout.atom_offset(row / AtomLayout::rows, step);
+      for (int group = 0; group < layout.groups(); ++group)
+        visit(*reinterpret_cast<u16*>(atom + layout.scale_offset(static_cast<int>(row % AtomLayout::rows), group)));
+    }
+  }
+
+  void multiply(i64 row, double factor) const {
+    for_each_scale(row, [&](u16& scale) {
+      scale = codecs::Bf16::from_float(static_cast<float>(codecs::Bf16::to_float(scale) * factor));
+    });
+  }
+};
+
 /// For each record.
 struct WriteRecords {
   i64 count;

@@ -16,6 +16,7 @@
 //   coded atom    | 16 bytes of lanes 0..31 | ... | metadata of 32 lanes | scales | zero points |
 //
 // Integer codes are stored with half their range added. A scale or zero point is 16 bits for each row of each group.
+// The scales of 4-bit codes that expand to bf16 are normalised: stored times 2^127 / a power of two, the row's scale.
 #pragma once
 
 #include "base.cuh"

@@ -34,7 +34,10 @@ struct DecodeMainloop {
 
   const LinearArguments& arguments;
   const Tile& tile;
-  const u8* weights = arguments.weights + Weights::atom_offset(tile.first_row / AtomLayout::rows, tile.first_step);
+  const u8* weights = arguments.weights + Weights::atom_offset(tile.first_row / AtomLayout::rows, tile.first_step) +
+                      tile.lane * sizeof(Words4);
+  ptx::PolicyCopier atoms{reinterpret_cast<Words4*>(tile.scratch()) + tile.lane,
+                          ptx::cache_policy(arguments.m <= Config::token_tile)};
   Copier x{arguments, {tile.first_row, tile.first_token, tile.tokens, tile.first_step, Tile::slices, tile.lane}};
   typename Weights::Accumulator accum[strips][4 * token_groups];
   int slot_steps[Config::depth];
@@ -46,7 +49,11 @@ struct DecodeMainloop {
     for (int i = 0; i < strips; ++i) {
       // Strips past the last are left as they were: their accumulators are never stored.
       const bool exists = strip_count % strips == 0 || tile.first_row / AtomLayout::rows + i < strip_count;
-      if (exists) tile.scratch()[slot].atoms[i].copy(weights + Weights::atom_offset(i, ahead), tile.lane);
+      if (!exists) continue;
+      SharedAtom<Weights::atom_bytes>::for_each_piece(tile.lane, [&](int offset) {
+        atoms.copy(slot * sizeof(Slot) + i * Weights::atom_bytes + offset,
+                   weights + Weights::atom_offset(i, ahead) + offset);
+      });
     }
   }
 

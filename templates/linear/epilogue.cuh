@@ -131,7 +131,7 @@ class Epilogue {
     // Multiplying each offset by the stride would keep them all in registers through the mainloop.
     const bool is_shared = !has_x_scales || (Scaling::layout().has_x_scale && arguments_.x_scale_stride == 0);
     const int own_scales = is_shared ? 0 : static_cast<int>(arguments_.m - first_token);
-    const float shared = has_x_scales && is_shared ? *arguments_.x_scales : 1;
+    const float shared = has_x_scales && is_shared ? *arguments_.x_scales : Scaling::operand_unit;
 #pragma unroll
     for (int i = 0; i < Accum::count; ++i) {
       const int token = Accum::token_offset(i);

@@ -20,7 +20,8 @@ void expand(const LinearArguments& arguments) {
   const float scale = Config::Weights::Scaling::row_scale(arguments.weights, row);
 
   for (int column = first + ptx::thread_index(); column < end; column += Config::threads) {
-    const float weight = scale * Config::Weights::weight(arguments.weights, row, column);
+    const float weight =
+        Config::Weights::Scaling::weight_of(Config::Weights::weight(arguments.weights, row, column), scale);
     to[source_column<Config>(arguments.weights, column)] = round_to<T>(weight);
   }
 }

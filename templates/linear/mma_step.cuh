@@ -14,15 +14,20 @@ struct SharedAtom {
 
   Words4 data[pieces];
 
-  /// Starts a warp's copy.
-  void copy(const u8* from, int lane) {
+  /// Calls `visit(offset)` for each piece that a lane copies, with its constant distance from the lane's first.
+  template <class Visit>
+  static void for_each_piece(int lane, Visit visit) {
 #pragma unroll
     for (int first = 0; first < pieces; first += warp_size) {
-      const int piece = first + lane;
-      if (first + warp_size <= pieces || piece < pieces) {
-        ptx::copy_async(&data[piece], from + piece * sizeof(Words4), sizeof(Words4));
-      }
+      if (first + warp_size <= pieces || lane < pieces - first) visit(first * int{sizeof(Words4)});
     }
+  }
+
+  /// Starts a warp's copy.
+  void copy(const u8* from, int lane) {
+    for_each_piece(lane, [&](int offset) {
+      ptx::copy_async(&data[lane] + offset / sizeof(Words4), from + lane * sizeof(Words4) + offset, sizeof(Words4));
+    });
   }
 };
 

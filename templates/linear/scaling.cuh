@@ -20,11 +20,17 @@ struct Scaling {
   static constexpr bool has_group_scales = Layout.group_scale_bytes > 0;
   static constexpr bool has_two_levels = !is_same<Code, Operand> && sizeof(Operand) == 1;
 
+  /// A further factor, which the largest row scales would have no room for.
+  static constexpr float operand_unit = Layout.is_normalised ? 64 : 1;
+
   static constexpr ScaleLayout layout() { return Layout; }
 
   static float row_scale(const u8* weights, int row) {
     return has_row_scales ? reinterpret_cast<const float*>(weights + layout().row_scales_offset())[row] : 1;
   }
+
+  /// The weight that an operand of a row stands for.
+  static float weight_of(float operand, float row_scale) { return operand * operand_unit * row_scale; }
 
   static float group_scale(const u8* weights, int row, int group) {
     if constexpr (!has_group_scales) return 1;

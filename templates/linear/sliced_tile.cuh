@@ -65,21 +65,18 @@ class SlicedTile {
     };
 
     // Only constant weights are read before the wait. Prefetching others to L2 would hold up x, and gains nothing after
-    // a kernel that does not release this one. Asynchronous copies are awaited in order, so those go slot by slot.
-    const bool interleaves = has_scratch && !arguments_.constant_weights;
-    if (!has_scratch && !arguments_.constant_weights) ptx::wait_for_previous_kernel();
-    if (!interleaves) {
+    // a kernel that does not release this one. Asynchronous copies are awaited in order, so the rest go slot by slot.
+    if (!arguments_.constant_weights) ptx::wait_for_previous_kernel();
 #pragma unroll
-      for (int slot = 0; slot < depth; ++slot) {
-        if (exists(slot)) mainloop.load_weights(slot, slot * slices);
-      }
+    for (int slot = 0; slot < Config::head_start; ++slot) {
+      if (exists(slot)) mainloop.load_weights(slot, slot * slices);
     }
     Config::Weights::prefetch_tables(arguments_.weights, Config::threads);
     if constexpr (Config::split > 1) open_inbox();
     ptx::wait_for_previous_kernel();
 #pragma unroll
     for (int slot = 0; slot < depth; ++slot) {
-      if (exists(slot) && interleaves) mainloop.load_weights(slot, slot * slices);
+      if (exists(slot) && slot >= Config::head_start) mainloop.load_weights(slot, slot * slices);
       exists(slot) ? mainloop.load_x(slot, slot * slices) : mainloop.skip();
     }
     const Epilogue<Config> epilogue(arguments_, first_row + 2 * (ptx::thread_index() % pairs));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base.cuh"
+#include "ptx/thread.cuh"
 
 namespace kernels::ptx {
 
@@ -48,6 +49,44 @@ inline void copy_async(Words4* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                : "memory");
 }
+
+/// Tells L2 what to keep.
+struct CachePolicy {
+  u64 opaque;
+};
+
+/// What is read only `once` is the first to leave L2, and so displaces neither activations nor other kernels' code.
+inline CachePolicy cache_policy(bool once) {
+  u64 first;
+  u64 normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return {once ? first : normal};
+}
+
+/// `copy_async` with a policy, to constant distances from one place. A whole warp makes it.
+///
+/// Before CUDA 13.4, the assembler makes an illegal instruction of such a copy if it keeps part of the shared address
+/// in a uniform register. The shuffle hides every part. Only Hopper's code has been checked, so others get no policy.
+class PolicyCopier {
+ public:
+  PolicyCopier(void* first, CachePolicy policy)
+      : first_(shuffle(shared_address(first), thread_index())), policy_(policy) {}
+
+  void copy(int offset, const void* from) const {
+#if __CUDA_ARCH__ == 900
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(first_ + offset), "l"(from),
+                 "l"(policy_.opaque)
+                 : "memory");
+#else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(first_ + offset), "l"(from) : "memory");
+#endif
+  }
+
+ private:
+  u32 first_;
+  CachePolicy policy_;
+};
 
 /// Makes one group of this thread's copies since the last call.
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -70,6 +70,7 @@ inline float fast_exp2(float value) {
 inline float magnitude(float value) { return fabsf(value); }
 inline float larger(float a, float b) { return fmaxf(a, b); }
 inline float fast_divide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+inline float inverse_root(float value) { return rsqrtf(value); }
 inline float exact_divide(float dividend, float divisor) { return __fdiv_rn(dividend, divisor); }
 
 }  // namespace kernels::ptx

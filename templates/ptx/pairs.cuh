@@ -39,6 +39,17 @@ u32 multiply_pairs(u32 a, u32 b) {
   return product;
 }
 
+/// a · b + c.
+template <class T>
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (is_same<T, fp16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  }
+  return c;
+}
+
 /// The low (0) or high (1) half twice. With a constant `which`, the assembler folds it into the arithmetic above.
 inline u32 both_halves(u32 pair, int which) {
   u16 low;

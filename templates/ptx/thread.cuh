@@ -76,4 +76,11 @@ inline void wait_for_previous_kernel() {
 #endif
 }
 
+/// Lets the next kernel start while the previous one still runs. It must then read only constants before its own wait.
+inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 }  // namespace kernels::ptx

@@ -17,6 +17,14 @@ inline void tma_load(void* to, const TensorMap& map, int column, int row, Barrie
       : "memory");
 }
 
+inline void tma_load(void* to, const TensorMap& map, int column, int row, Barrier* barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy.opaque)
+      : "memory");
+}
+
 /// The same, to that place and barrier in each block of the cluster whose bit is set in `ranks`.
 inline void tma_multicast(void* to, const TensorMap& map, int column, int row, Barrier* barrier, u16 ranks) {
   asm volatile(

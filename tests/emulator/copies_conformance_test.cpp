@@ -47,6 +47,18 @@ TEST_CASE("asynchronous copies land group by group, padded with zeros", "[gpu]")
                     }));
 }
 
+TEST_CASE("a copy with a cache policy is an ordinary copy", "[gpu]") {
+  const TinyKernel tiny{.body = R"(
+    PolicyCopier(shared4 + t, cache_policy(true)).copy(0, in4 + t);
+    PolicyCopier(shared4 + t, cache_policy(false)).copy(512, in4 + 32 + t);
+    commit_copies();
+    wait_for_copies<0>();
+    out4[t] = shared4[t];
+    out4[32 + t] = shared4[32 + t];)",
+                        .input = random_words(256)};
+  check_conformance(tiny, Needs::sm80, tiny.input);
+}
+
 TEST_CASE("a barrier waits for the copies of every thread that arrives after them", "[gpu]") {
   const TinyKernel tiny{.body = R"(
     auto* full = reinterpret_cast<Barrier*>(shared4 + 32);

@@ -75,6 +75,8 @@ void check_pair_arithmetic(const std::string& type) {
   };
   check("subtract_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a - b; });
   check("multiply_pairs<{0}>(word, in[i ^ 1])", [](float a, float b) { return a * b; });
+  check("multiply_add_pairs<{0}>(word, 0, in[i ^ 1])", [](float a, float b) { return a * 0 + b; });
+  check("multiply_add_pairs<{0}>(word, in[i ^ 1], 0x80008000)", [](float a, float b) { return a * b; });
   check("subtract_pairs<{0}>(multiply_pairs<{0}>(word, in[i ^ 1]), word)",
         [](float a, float b) { return Element::to_float(Element::from_float(a * b)) - a; });
 }
@@ -198,6 +200,9 @@ TEST_CASE("fast functions stay within their documented error", "[gpu]") {
       "fast_exp2(x)", 120, [](double x) { return std::exp2(x); }, [](double) { return 2.5; });
   check_approximation(
       "fast_divide(3.0F, x)", 1000, [](double x) { return 3 / x; }, [](double) { return 2.5; });
+  check_approximation(
+      "inverse_root(magnitude(x) + 1)", 1000, [](double x) { return 1 / std::sqrt(std::abs(x) + 1); },
+      [](double) { return 3.0; });
 }
 
 TEST_CASE("an activation is within a few roundings of x, whatever its size, and passes a NaN on", "[gpu]") {

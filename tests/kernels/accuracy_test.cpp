@@ -2,6 +2,8 @@
 #include <cmath>
 #include <limits>
 
+#include "compress/compress.hpp"
+#include "formats/weight/packing.hpp"
 #include "nmgen/device.hpp"
 #include "runtime/cuda/cuda_device.hpp"
 #include "tests/emulator/emulated_device.hpp"
@@ -63,10 +65,36 @@ void check_extremes(Device& device, std::string_view family, Fp32Products produc
   CHECK(std::ranges::count_if(y, [](float value) { return !std::isfinite(value); }) == n);
 }
 
+/// The rows' 4-bit weights range from bf16's smallest normal numbers to its largest, and each token picks one column.
+void check_extreme_scales(Device& device, std::string_view family, const char* quant) {
+  constexpr int m = 16;
+  constexpr int n = 64;
+  constexpr int k = 256;
+  std::vector<float> values = random_floats(n * k, 1);
+  for (int i = 0; i < n * k; ++i) {
+    const int exponent = i / k * 4 - 126 + (i / k == n / 2 && i % k < k / 2 ? 100 : 0);
+    values[i] = std::ldexp(std::clamp(values[i], -1.9F, 1.9F), exponent);
+  }
+  const PackedLayer layer = pack_layer(
+      {.values = from_floats(values, DType::bf16).data(), .n = n, .k = k, .dtype = DType::bf16, .quant = quant});
+  const LinearProblem problem({layer.weight.info}, m);
+  const KernelCase tested = fixed_case(problem, m, device.target(), family);
+  std::vector<float> x(m * k);
+  for (int token = 0; token < m; ++token) x[token * k + 17 * token] = 1;
+
+  const auto y =
+      to_floats(CaseRunner(device, {&tested, 1}).run(tested, layer, from_floats(x, DType::bf16)), DType::bf16);
+  const std::vector<std::byte> dense = unpack_weight(layer.weight);
+  const std::vector<float> w = to_floats(dense, DType::bf16);
+  for (int i = 0; i < m * n; ++i) CHECK(y[i] == Approx(w[i % n * k + i / n * 17]).epsilon(0).margin(0x1p-133));
+  CHECK((unpack_weight(problem.layout->read(problem.layout->write(layer.weight), layer.weight.info)) == dense));
+}
+
 void check_extremes(Device& device) {
   for (const char* family : {"decode", "warpgroup"}) {
     check_extremes(device, family, Fp32Products::accurate);
     check_extremes(device, family, Fp32Products::fast);
+    for (const char* quant : {"w4a16", "w4a16,zero-points"}) check_extreme_scales(device, family, quant);
   }
 }
 
@@ -77,7 +105,7 @@ TEST_CASE("long sums of one sign keep the limits of fp8 and fp32 on the emulator
   check_long_sums(device);
 }
 
-TEST_CASE("split fp32 keeps the lowest number finite and an infinity infinite on the emulator") {
+TEST_CASE("split fp32 and 4-bit codes keep the extremes of their range on the emulator") {
   emulator::EmulatedDevice device;
   check_extremes(device);
 }

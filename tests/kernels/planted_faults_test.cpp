@@ -54,7 +54,7 @@ TEST_CASE("a copy that is not waited for fails") {
 }
 
 TEST_CASE("a read of weights before the previous kernel has ended fails, unless they are constant") {
-  const Plant plant{"linear/sliced_tile.cuh", "if (!interleaves)", "if (true)"};
+  const Plant plant{"linear/sliced_tile.cuh", "if (!arguments_.constant_weights)", "if (false)"};
   KernelCase tested = decode_case();
   CHECK_THAT(fault_with(plant, tested), contains("what the previous kernel writes"));
   tested.constant_weights = true;

@@ -18,7 +18,7 @@ def test_the_command_accepts_the_layers_that_tune_names(tmp_path):
     compiled = []
     for _, *arguments in tune_arguments([layer._kind for layer in layers], batch=[1], trials=None):
         compiled.append(json.loads(run_command("compile", *arguments, "--gpu=H100", "--json"))["compiled"])
-    assert compiled == [6, 3]  # For each shape: the product, its gradient, and reading the weight.
+    assert compiled == [10, 5]  # For each shape: the product, its gradient, two norms, and reading the weight.
 
 
 def test_a_model_with_nothing_to_tune_is_an_error():

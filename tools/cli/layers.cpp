@@ -9,6 +9,7 @@
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
 #include "generator/linear/gradient.hpp"
+#include "generator/norm/problem.hpp"
 #include "models/checkpoint/packed_model.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/bench_report.hpp"
@@ -106,6 +107,10 @@ class Layers : public Subject {
         problems.push_back(std::make_shared<GradientProblem>(problem));
       }
       if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For `weight`.
+      for (const NormKind kind : {NormKind::rms, NormKind::layer}) {  // A compiled model may take over either.
+        const NormOptions norm{layer.info.k, layer.info.dtype, kind, std::string(NormProblem::codes_for(layer.info))};
+        if (NormProblem::takes(norm.features)) problems.push_back(std::make_shared<NormProblem>(norm));
+      }
     }
     return groups;
   }

@@ -35,6 +35,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
       .depth = depth,
       .steps = step.steps,
       .scratch_bytes = depth * step_bytes,
+      .weight_bytes = strips * step.atom_bytes,
       .registers = strips * (step.atom_registers + step.expanded_registers / 2 + 4 * token_groups) + address_registers,
       .step_bytes = 1.0 * step_bytes,
       .step_cycles = step_bytes / 64.0 + strips * (4.0 * token_groups * step.products + expansion_cycles)}

@@ -23,7 +23,7 @@ struct WarpgroupShape {
   int token_peers;
   int split;
   int turns;
-  int resident;  ///< Blocks that fit on a multiprocessor. A second may belong to the next kernel.
+  int resident;  ///< Blocks that share a multiprocessor's registers and shared memory.
   int boxes;
   int64_t n;
   double density;

@@ -21,7 +21,8 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
 
   /// What dequantises a group's codes.
   using Levels = typename Conditional<is_same<Operand, fp8>, Fp8Levels, Int8Levels>::Type;
-  using Widened = WidenedCodes<Code, Operand, Layout.has_scales, Layout.has_zero_points>;
+  using Widened = typename Conditional<Scaling::layout().is_normalised, SubnormalCodes<Layout.has_zero_points>,
+                                       WidenedCodes<Code, Operand, Layout.has_scales, Layout.has_zero_points>>::Type;
   using Group = typename Conditional<Scaling::has_two_levels, Levels, Widened>::Type;
 
   /// One lane's share.
@@ -93,6 +94,7 @@ struct CodedWeights : AtomProducts<Scaling, Layout> {
       if constexpr (Layout.has_zero_points) {
         code -= ptx::to_float(place.template at<Operand>(layout().zero_point_offset(row % AtomLayout::rows, group)));
       }
+      if constexpr (Scaling::layout().is_normalised) code *= 0x1p-133F;
       return code * (Layout.has_scales ? ptx::to_float(place.template at<Operand>(scale_at))
                                        : Base::block_scale(weights, row, column));
     }

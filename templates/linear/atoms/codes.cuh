@@ -1,7 +1,7 @@
 // Dequantises words of codes to words of operands, with no conversion instruction, which would be several times slower.
 //
 // Each class holds what a lane needs of one group, for its two rows. `dequantise(word, part, row)` gives one of the two
-// or four words of operands that a stored word holds.
+// or four words of operands that a stored word holds. The even parts of four are the first row's.
 #pragma once
 
 #include "ptx/numbers.cuh"
@@ -18,12 +18,17 @@ class WidenedCodes {
 
   /// bf16 has room for only seven bits, so there the top bit of an int8 chooses what is subtracted.
   static constexpr bool is_split = is_same<Code, int8> && !is_fp16;
-  static constexpr u32 zero_code = power + (is_same<Code, int8> ? 128 : 8) * both;
+
+  /// In fp16, the second row's 4-bit codes stay four bits higher, in a power that is a sixteenth. That saves shifts.
+  static constexpr u32 sixteenth = 4 << 10;
+  static constexpr u32 zero_codes = is_same<Code, int8> ? power + 128 * both
+                                    : is_fp16           ? power + 8 + (((8 << 4) - sixteenth) << 16)
+                                                        : power + 8 * both;
 
  public:
   WidenedCodes(u32 scales, u32 zero_points) : scales_(scales), zero_points_(zero_points) {
-    if constexpr (HasZeroPoints && !is_split)
-      zero_points_ = ptx::subtract_pairs<T>(zero_points, zero_code | 0x8000 * both);
+    if constexpr (!is_split)
+      zero_points_ = HasZeroPoints ? ptx::subtract_pairs<T>(zero_points, zero_codes | 0x8000 * both) : zero_codes;
   }
 
   u32 dequantise(u32 word, int part, int row) const {
@@ -40,8 +45,9 @@ class WidenedCodes {
       if constexpr (HasZeroPoints) pair = ptx::subtract_pairs<T>(pair, ptx::both_halves(zero_points_, row));
     } else {
       pair = is_same<Code, int8> ? ptx::permute_bytes(word, power, 0x5250 + 0x0101 * part)
-                                 : ptx::and_xor(word >> 4 * part, 0xf * both, power);
-      pair = ptx::subtract_pairs<T>(pair, HasZeroPoints ? ptx::both_halves(zero_points_, row) : zero_code);
+             : is_fp16 ? ptx::and_xor(word >> part / 2 * 8, (0xf << 4 * row) * both, power - row * sixteenth * both)
+                       : ptx::and_xor(word >> 4 * part, 0xf * both, power);
+      pair = ptx::subtract_pairs<T>(pair, ptx::both_halves(zero_points_, row));
     }
     return HasScales ? ptx::multiply_pairs<T>(pair, ptx::both_halves(scales_, row)) : pair;
   }
@@ -49,6 +55,36 @@ class WidenedCodes {
  private:
   u32 scales_;
   u32 zero_points_;
+};
+
+/// From 4 bits to bf16, in 9 instructions for four words where WidenedCodes takes 15. A byte alone is a subnormal
+/// number or nearly, its value times 2^-133. So it needs no power to be subtracted, and without zero points one fused
+/// multiply-add is exact until it rounds. The scales are normalised to make up for that factor.
+template <bool HasZeroPoints>
+class SubnormalCodes {
+  static constexpr u32 both = 0x10001;
+
+  // The second row's codes stay four bits higher, which saves shifts.
+  static constexpr u32 ones = 0x00100001;
+  static constexpr u32 one_and_sixteenth = 0x3d803f80;
+
+ public:
+  SubnormalCodes(u32 scales, u32 zero_points)
+      : scales_(ptx::multiply_pairs<bf16>(scales, one_and_sixteenth)),
+        offsets_(HasZeroPoints ? ptx::multiply_add_pairs<bf16>(zero_points, ones, 8 * ones)
+                               : ptx::multiply_pairs<bf16>(scales, 0x8008 * both)) {}
+
+  u32 dequantise(u32 word, int part, int row) const {
+    const u32 pair = word >> part / 2 * 8 & (0xf << 4 * row) * both;
+    const u32 scale = ptx::both_halves(scales_, row);
+    const u32 offset = ptx::both_halves(offsets_, row);
+    return HasZeroPoints ? ptx::multiply_pairs<bf16>(ptx::subtract_pairs<bf16>(pair, offset), scale)
+                         : ptx::multiply_add_pairs<bf16>(pair, scale, offset);
+  }
+
+ private:
+  u32 scales_;
+  u32 offsets_;
 };
 
 /// From 4 bits to int8. One integer multiply-add serves four codes: each byte ends as its operand plus 128, which the

@@ -35,6 +35,7 @@ constexpr int row_offset(int half, int second) {
 template <class Config>
 class TransposedScalars {
   using Weights = typename Config::Weights;
+  using Scaling = typename Weights::Scaling;
   static_assert(ScalarWeights<Weights>);
 
  public:
@@ -54,9 +55,10 @@ class TransposedScalars {
       const int column = joined<4>(four_, i % 4);
       const auto row = [&](int second) { return joined<16>(strip, row_ + row_offset<Config>(half, second)); };
       const auto pair = read_pair(strip, row(0), row(1), Config::k % 4 == 0 ? column : smaller(column, Config::k - 1));
-      slice.word(i % 4, half) =
-          ptx::round_to_pair<typename Config::Value>(Weights::Scaling::row_scale(weights_, row(0)) * pair.at[0],
-                                                     Weights::Scaling::row_scale(weights_, row(1)) * pair.at[1]);
+      const auto weight = [&](int second) {
+        return Scaling::weight_of(pair.at[second], Scaling::row_scale(weights_, row(second)));
+      };
+      slice.word(i % 4, half) = ptx::round_to_pair<typename Config::Value>(weight(0), weight(1));
     }
     return slice;
   }

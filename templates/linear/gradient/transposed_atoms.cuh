@@ -84,7 +84,8 @@ class TransposedAtoms {
                             ? Scaling::row_scale(call_.weights, row) * Scaling::group_scale(call_.weights, row, block_)
                             : 0;
     word >>= bit & 16;
-    return ptx::round_to_pair<T>(scale * Number<Operand>::in_word(word, 0), scale * Number<Operand>::in_word(word, 1));
+    const auto weight = [&](int index) { return Scaling::weight_of(Number<Operand>::in_word(word, index), scale); };
+    return ptx::round_to_pair<T>(weight(0), weight(1));
   }
 
   /// A byte for each of the lane's rows, whose high four bits are its group's metadata.

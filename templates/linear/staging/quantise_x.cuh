@@ -1,31 +1,14 @@
-// Turns x into 8-bit codes and a scale for each token, with the arithmetic of compress/activations.hpp.
+// Turns x into 8-bit codes and a scale for each token.
 //
 // A block owns one token, and a thread every few pieces of it, which stay in registers from the search for the largest
 // value until they are rounded. Only a row too long for that is taken in rounds, and read twice.
 #pragma once
 
 #include "linear/arguments.cuh"
-#include "linear/staging/x_row.cuh"
-#include "numbers/fp8.cuh"
-#include "numbers/int8.cuh"
+#include "linear/staging/x_codes.cuh"
 #include "ptx/memory.cuh"
 
 namespace kernels {
-
-/// Two codes in the low 16 bits, each rounded to nearest even, and saturated.
-template <class Config>
-u32 round_to_code_pair(float low, float high) {
-  if constexpr (is_same<typename Config::Code, fp8>) {
-    return ptx::round_to_fp8_pair(low, high);
-  } else {
-    const auto code = [](float value) {
-      // Only a static scale can be too small, and the clamp is a third of the arithmetic.
-      if (Config::has_x_scale) value = smaller(ptx::larger(value, -Number<int8>::largest), Number<int8>::largest);
-      return static_cast<u32>(ptx::round_to_int(value)) & 0xff;
-    };
-    return code(low) | code(high) << 8;
-  }
-}
 
 /// A thread's pieces of one round.
 template <class Config>
@@ -33,6 +16,7 @@ class HeldPieces {
   using T = typename Config::Value;
 
  public:
+  using Rounder = TokenRounder<typename Config::Code, Config::has_x_scale>;
   static constexpr int round_columns = Config::threads * Config::pieces * piece_columns;
 
   void load(const StagingArguments& arguments, i64 token, int round) {
@@ -65,16 +49,11 @@ class HeldPieces {
     return so_far;
   }
 
-  void store_codes(u8* row, float inverse_scale) const {
+  void store_codes(u8* row, const Rounder& rounder) const {
 #pragma unroll
     for (int i = 0; i < Config::pieces; ++i) {
-      Vector<u32, piece_columns / 4> codes = {};
-#pragma unroll
-      for (int j = 0; j < piece_columns; j += 2) {
-        const u32 pair = round_to_code_pair<Config>(value(i, j) * inverse_scale, value(i, j + 1) * inverse_scale);
-        codes.at[j / 4] |= pair << 8 * (j % 4);
-      }
-      if (column(i) < Config::padded_k) *reinterpret_cast<decltype(codes)*>(row + column(i)) = codes;
+      const CodePiece codes = rounder.codes([&](int j) { return value(i, j); });
+      if (column(i) < Config::padded_k) *reinterpret_cast<CodePiece*>(row + column(i)) = codes;
     }
   }
 
@@ -117,6 +96,7 @@ void quantise_x(const StagingArguments& arguments) {
   constexpr int rounds = ceil_div(Config::padded_k, HeldPieces<Config>::round_columns);
   const i64 token = ptx::block_index();
 
+  if (arguments.constant_weights) ptx::release_next_kernel();  // The product then loads its weights meanwhile.
   ptx::wait_for_previous_kernel();
   float scale = 0;
   if constexpr (Config::has_x_scale)
@@ -130,19 +110,13 @@ void quantise_x(const StagingArguments& arguments) {
     largest = held.largest_bits(largest);
   }
   largest = block_maximum<Config::threads>(largest, &ptx::shared_memory<u32>());
-  if constexpr (!Config::has_x_scale) {
-    scale = ptx::exact_divide(ptx::as_float(largest), Number<typename Config::Code>::largest);
-  }
-
-  // The inverse is kept finite, so that a zero stays one whatever the scale.
-  const float inverse_scale = smaller(ptx::exact_divide(1, scale), ptx::as_float(infinity_bits - 1));
+  const typename HeldPieces<Config>::Rounder rounder(largest, scale);
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
     if (round > 0) held.load(arguments, token, round);
-    held.store_codes(static_cast<u8*>(arguments.staged_x) + token * Config::padded_k, inverse_scale);
+    held.store_codes(static_cast<u8*>(arguments.staged_x) + token * Config::padded_k, rounder);
   }
-  // Codes cannot carry an infinity or a NaN to y, so the scale does. That is why a static one is written too.
-  if (ptx::thread_index() == 0) arguments.x_scales[token] = largest < infinity_bits ? scale : ptx::as_float(~0U);
+  if (ptx::thread_index() == 0) arguments.x_scales[token] = rounder.scale();
 }
 
 }  // namespace kernels

@@ -65,13 +65,18 @@ u32 block_maximum(u32 value, u32* scratch) {
   return over_block<Threads>(value, scratch, [](u32 own) { return ptx::warp_maximum(own); });
 }
 
-template <int Threads>
-u32 block_sum(u32 value, u32* scratch) {
-  return over_block<Threads>(value, scratch, [](u32 sum) {
+/// Of integers or floats. Every thread gets the same bits.
+template <int Threads, class T>
+T block_sum(T value, u32* scratch) {
+  const u32 total = over_block<Threads>(__builtin_bit_cast(u32, value), scratch, [](u32 sum) {
 #pragma unroll
-    for (int bit = 1; bit < warp_size; bit *= 2) sum += ptx::shuffle(sum, ptx::thread_index() ^ bit);
+    for (int bit = 1; bit < warp_size; bit *= 2) {
+      const u32 other = ptx::shuffle(sum, ptx::thread_index() ^ bit);
+      sum = is_same<T, float> ? ptx::as_bits(ptx::as_float(sum) + ptx::as_float(other)) : sum + other;
+    }
     return sum;
   });
+  return __builtin_bit_cast(T, total);
 }
 
 }  // namespace kernels

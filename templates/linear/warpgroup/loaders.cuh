@@ -11,10 +11,12 @@
 
 namespace kernels {
 
+/// A cache policy is optional, and counts only without peers.
 template <int Peers, class Rank>
-void load_for_peers(void* to, const TensorMap& map, int column, int row, ptx::Barrier* full, Rank rank_of) {
+void load_for_peers(void* to, const TensorMap& map, int column, int row, ptx::Barrier* full, Rank rank_of,
+                    auto... policy) {
   if constexpr (Peers == 1) {
-    ptx::tma_load(to, map, column, row, full);
+    ptx::tma_load(to, map, column, row, full, policy...);
   } else {
     u16 ranks = 0;
 #pragma unroll
@@ -40,8 +42,8 @@ struct Share {
   }
 
   template <class Rank>
-  void load(void* to, int column, ptx::Barrier* full, Rank rank_of) const {
-    load_for_peers<Peers>(to, *map, column, row, full, rank_of);
+  void load(void* to, int column, ptx::Barrier* full, Rank rank_of, auto... policy) const {
+    load_for_peers<Peers>(to, *map, column, row, full, rank_of, policy...);
   }
 
   int first;  ///< In the tile.
@@ -56,8 +58,8 @@ struct AtomShare : Share<Strips, Peers> {
   using Share<Strips, Peers>::Share;
 
   template <class Rank>
-  void load_step(u8* to, int step, ptx::Barrier* full, Rank rank_of) const {
-    this->load(to, step * (Weights::atom_bytes / 8), full, rank_of);
+  void load_step(u8* to, int step, ptx::Barrier* full, Rank rank_of, auto... policy) const {
+    this->load(to, step * (Weights::atom_bytes / 8), full, rank_of, policy...);
   }
 };
 
@@ -70,11 +72,12 @@ requires(Weights::atom_bytes > widest_box_bytes) struct AtomShare<Weights, Strip
       : first(peer * (Strips / Peers)), map(operand.whole), strip(tile_strip + first), last_strip(strips - 1) {}
 
   template <class Rank>
-  void load_step(u8* to, int step, ptx::Barrier* full, Rank rank_of) const {
+  void load_step(u8* to, int step, ptx::Barrier* full, Rank rank_of, auto... policy) const {
 #pragma unroll 1
     for (int i = 0; i < Strips / Peers; ++i) {
       const int atom = smaller(strip + i, last_strip) * Weights::steps + step;
-      load_for_peers<Peers>(to + i * atom_room(Weights::atom_bytes), map, 0, atom * large_atom_rows, full, rank_of);
+      load_for_peers<Peers>(to + i * atom_room(Weights::atom_bytes), map, 0, atom * large_atom_rows, full, rank_of,
+                            policy...);
     }
   }
 

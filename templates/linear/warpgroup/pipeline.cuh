@@ -82,7 +82,7 @@ class Producer {
 
   void run() {
     // The first of constant weights are on their way while the previous kernel ends.
-    int head_start = arguments_.call.constant_weights ? smaller(Config::stages, Scheduler::steps) : 0;
+    int head_start = arguments_.call.constant_weights ? smaller(Config::head_start, Scheduler::steps) : 0;
     if (head_start == 0) ptx::wait_for_previous_kernel();
     scheduler_.for_each_tile(arguments_.call.m, [&](int row, int token) {
       const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
@@ -116,14 +116,16 @@ class Producer {
   void open_stage(int stage, int bytes, const WeightShare& share, int step) const {
     if (ptx::thread_index() % XLoader<Config>::threads != 0) return;
     ptx::arrive_expecting(&barriers_.full[stage], bytes);
-    share.load_step(stages_.atoms[stage][share.first], scheduler_.step_of_k(step), &barriers_.full[stage],
-                    [&](int peer) { return scheduler_.rank_of_token_peer(peer); });
+    share.load_step(
+        stages_.atoms[stage][share.first], scheduler_.step_of_k(step), &barriers_.full[stage],
+        [&](int peer) { return scheduler_.rank_of_token_peer(peer); }, policy_);
   }
 
   const WarpgroupArguments& arguments_;
   Stages<Config>& stages_;
   StageBarriers<Config>& barriers_;
   const Scheduler scheduler_;
+  const ptx::CachePolicy policy_ = ptx::cache_policy(arguments_.call.m <= Config::token_tile);
   PipelineState<Config::stages> state_;
 };
 

@@ -33,6 +33,23 @@ inline void copy_async(Words4* to, const void* from, int bytes, Site site = {}) 
   host::copy_async(to, from, bytes, site);
 }
 
+struct CachePolicy {};
+inline CachePolicy cache_policy(bool /*once*/) { return {}; }
+
+class PolicyCopier {
+ public:
+  PolicyCopier(void* first, CachePolicy /*policy*/, Site site = {}) : first_(static_cast<u8*>(first)) {
+    host::shuffle(0, 0, site);
+  }
+
+  void copy(int offset, const void* from, Site site = {}) const {
+    host::copy_async(reinterpret_cast<Words4*>(first_ + offset), from, sizeof(Words4), site);
+  }
+
+ private:
+  u8* first_;
+};
+
 template <int Pending>
 void wait_for_copies() {
   host::wait_for_copies(Pending);

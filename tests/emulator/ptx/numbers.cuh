@@ -38,6 +38,7 @@ inline int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 inline float fast_exp2(float value) { return value < -126 ? 0 : __builtin_exp2f(value); }
 inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline float exact_divide(float dividend, float divisor) { return dividend / divisor; }
 
 /// The GPU multiplies by a reciprocal, which is zero for the largest divisors.

@@ -22,6 +22,15 @@ u32 multiply_pairs(u32 a, u32 b) {
   return round_to_pair<T>(half_of_pair<T>(a, 0) * half_of_pair<T>(b, 0), half_of_pair<T>(a, 1) * half_of_pair<T>(b, 1));
 }
 
+/// Here that holds only where the result is exact in a float, as it is for codes and scales.
+template <class T>
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int i) {
+    return __builtin_fmaf(half_of_pair<T>(a, i), half_of_pair<T>(b, i), half_of_pair<T>(c, i));
+  };
+  return round_to_pair<T>(half(0), half(1));
+}
+
 inline u32 both_halves(u32 pair, int which) { return (which == 0 ? pair & 0xffff : pair >> 16) * 0x10001; }
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {

@@ -15,6 +15,7 @@ T& shared_memory() {
 }
 
 using host::wait_for_previous_kernel;
+inline void release_next_kernel() {}  // Kernels run one at a time.
 
 inline void sync_warp(Site site = {}) { host::sync_warp(site); }
 inline void sync_block(Site site = {}) { host::sync_block(site); }

@@ -3,12 +3,14 @@
 
 #include "base.cuh"
 #include "ptx/mbarrier.cuh"
+#include "ptx/memory.cuh"
 
 namespace kernels::ptx {
 
 inline void prefetch(const TensorMap& map, Site site = {}) { host::prefetch(&map, site); }
 
-inline void tma_load(void* to, const TensorMap& map, int column, int row, Barrier* barrier, Site site = {}) {
+inline void tma_load(void* to, const TensorMap& map, int column, int row, Barrier* barrier, CachePolicy /*policy*/ = {},
+                     Site site = {}) {
   host::tma_load(to, &map, column, row, barrier, site);
 }
 

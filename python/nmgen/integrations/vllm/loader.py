@@ -20,6 +20,7 @@ from ..._library import Plan, dtype_name
 from ..._models.checkpoints import open_checkpoint
 from .gating import activation_after, remove_activation
 from .linear import NmgenLinearMethod
+from .norms import add_norm_pass
 from .products import Product
 from .tracing import CopyRecorder, Source
 
@@ -48,6 +49,7 @@ class Loader(model_loader.DefaultModelLoader):
         self._has_lora = vllm_config.lora_config is not None
         # vLLM's key for a compiled graph knows nothing of the weights. Parts of the model copy this dict, not the list.
         structures = vllm_config.additional_config.setdefault("nmgen", [])
+        add_norm_pass(vllm_config)
         model = super().load_model(vllm_config, model_config, prefix)
         structures += [str([product.structure() for product in method.products]) for method in _methods(model)]
         _prepare_kernels(model, vllm_config, model_config)

@@ -1,0 +1,48 @@
+// A norm's launches.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "python/binding/binding.hpp"
+#include "python/binding/gpu_calls.hpp"
+#include "runtime/norm/norm_op.hpp"
+
+namespace nmgen::python {
+namespace {
+
+/// A NormOp, on the GPU that each call names.
+class NormKernel {
+ public:
+  NormKernel(int64_t features, std::string_view dtype, bool centres, const std::string& codes)
+      : op_({features, parse_dtype(dtype), centres ? NormKind::layer : NormKind::rms, codes}) {}
+
+  void run(int gpu, uintptr_t stream, int64_t m, float epsilon, bool feeds_layer, uintptr_t x, uintptr_t residual,
+           uintptr_t weight, uintptr_t bias, uintptr_t y, uintptr_t sum, uintptr_t codes, uintptr_t scales) {
+    op_.run(OnGpu(gpu).device(), {.x = pointer(x),
+                                  .y = pointer(y),
+                                  .m = m,
+                                  .weight = pointer(weight),
+                                  .bias = pointer(bias),
+                                  .epsilon = epsilon,
+                                  .residual = pointer(residual),
+                                  .sum = pointer(sum),
+                                  .codes = pointer(codes),
+                                  .scales = pointer<float>(scales),
+                                  .stream = pointer(stream),
+                                  .feeds_layer = feeds_layer});
+  }
+
+ private:
+  NormOp op_;
+};
+
+}  // namespace
+
+void bind_norm(nb::module_& module) {
+  nb::class_<NormKernel>(module, "NormKernel")
+      .def(nb::init<int64_t, std::string_view, bool, const std::string&>())
+      .def_static("takes", NormProblem::takes)
+      .def_static("codes_for", NormProblem::codes_for)
+      .def("run", &NormKernel::run, WithoutGil());
+}
+
+}  // namespace nmgen::python

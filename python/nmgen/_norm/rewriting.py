@@ -1,0 +1,78 @@
+"""Puts nmgen's norm in the place of another, in a graph that Inductor is about to compile."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from .._core import NormKernel
+from .._linear.kind import kind_named
+from . import call  # noqa: F401  It defines the operator.
+
+# The places of x's scales and of the kind, in each product's arguments. x is the first.
+SCALES, KIND = 4, 3
+
+
+class FoundNorm(NamedTuple):
+    y: fx.Node
+    x: fx.Node
+    weight: fx.Node | None
+    eps: float
+    residual: fx.Node | None = None
+    sum: fx.Node | None = None  # Of x and the residual, if anything else reads it.
+    bias: fx.Node | None = None
+    centres: bool = False
+
+
+def replace_norm(found: FoundNorm, before: fx.Node) -> None:
+    """Only if nothing but nmgen's layers reads it: others gain more from what the compiler would fuse with it.
+
+    Every operand comes ahead of `before`, and no reader does. The old nodes are left for the caller to remove.
+    """
+    layers = list(found.y.users)
+    if not layers or not all(_multiplies(layer, found.y) for layer in layers):
+        return
+    kinds = [kind_named(str(layer.args[KIND])) for layer in layers]
+    codes, *others = {NormKernel.codes_for(kind.info) for kind in kinds}
+    if others or not _suits_kernel(found, kinds[0].k):
+        return
+    with before.graph.inserting_before(before):
+        operands = (found.x, found.residual, found.weight, found.bias, found.eps, found.centres, codes, True)
+        outputs = _call(before.graph, torch.ops.nmgen.norm.default, *operands)
+        y, scales, total = (_call(before.graph, operator.getitem, outputs, index) for index in range(3))
+    if found.sum is not None:
+        found.sum.replace_all_uses_with(total)
+    for layer in layers:
+        layer.args = (y, *layer.args[1:SCALES], None if codes == "none" else scales)
+        _describe(layer)
+
+
+def _multiplies(node: fx.Node, x: fx.Node) -> bool:
+    is_product = node.target in (torch.ops.nmgen.linear.default, torch.ops.nmgen.fused_linear.default)
+    return is_product and node.args[0] is x and not any(node.args[SCALES:]) and not node.kwargs
+
+
+def _suits_kernel(found: FoundNorm, features: int) -> bool:
+    x = found.x.meta["val"]
+    shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
+    return (
+        NormKernel.takes(features)
+        and all(
+            node.meta["val"].dtype == x.dtype and statically_known_true(sym_eq(node.meta["val"].shape, shape))
+            for node, shape in shapes
+            if node is not None
+        )
+    )
+
+
+def _call(graph: fx.Graph, target: Any, *arguments: Any) -> fx.Node:
+    return _describe(graph.call_function(target, arguments))
+
+
+def _describe(node: Any) -> Any:
+    """Inductor needs the shapes and strides of each node's operands and result."""
+    operands = fx.map_arg(node.args, lambda operand: operand.meta["val"])
+    node.meta.update(eager_input_vals=(operands, {}), val=node.target(*operands))
+    return node
