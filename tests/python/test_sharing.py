@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from transformers.utils.deprecation import deprecate_kwarg
 
 import nmgen
 from support import K, assert_near, logits, model_pair, tiny_model
@@ -52,11 +53,18 @@ class Viewing(Members):
         return q, self.view(k, v)
 
 
+class Decorated(Members):
+    @torch.autocast("cpu", enabled=False)
+    @deprecate_kwarg("old", "99", new_name="x")  # Later releases of transformers have this on every attention.
+    def forward(self, x):
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
+
+
 def results(model, x):
     return torch.cat([part.flatten() for part in model(x.clone())])
 
 
-@pytest.mark.parametrize(("parent", "products"), [(Plain, 1), (Normed, 3), (Looping, 4), (Viewing, 1)])
+@pytest.mark.parametrize(("parent", "products"), [(Plain, 1), (Normed, 3), (Looping, 4), (Viewing, 1), (Decorated, 1)])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_a_parent_that_changes_nothing_between_its_calls_has_one_product(device, kinds, parent, products, mode):
     dense, sparse = model_pair(parent().to(device), fuse=True)

@@ -15,7 +15,8 @@ import functools
 import inspect
 import linecache
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -108,6 +109,8 @@ class _Stretch(NamedTuple):
 
 @functools.cache
 def _stretch_in(forward: Callable[..., Any], group: Group) -> _Stretch | None:
+    if cell := _cell_of_decorated(forward):
+        return _stretch_in(cell.cell_contents, group)
     source = _source_of(forward)
     return None if source is None else _find_stretch(source[1], group)
 
@@ -168,6 +171,10 @@ def _is_pure(node: ast.AST) -> bool:
 
 
 def _rewritten(forward: Callable[..., Any], groups: Sequence[Group]) -> Callable[..., Any]:
+    if cell := _cell_of_decorated(forward):
+        inner = CellType(_rewritten(cell.cell_contents, groups))
+        cells = tuple(inner if own is cell else own for own in forward.__closure__ or ())
+        return _remade(forward, forward.__code__, cells)
     source = _source_of(forward)
     if source is None:
         return forward
@@ -192,9 +199,22 @@ def _rewritten(forward: Callable[..., Any], groups: Sequence[Group]) -> Callable
                 method.attr = _child(node, function) or "reshape"  # The parent may have a `view` of its own.
     code = _compiled(ast.fix_missing_locations(tree), forward.__code__)
     assert code is not None
-    rewritten = FunctionType(code, forward.__globals__, None, forward.__defaults__, forward.__closure__)
-    rewritten.__kwdefaults__ = forward.__kwdefaults__
-    return rewritten
+    return _remade(forward, code, forward.__closure__)
+
+
+def _remade(function: Callable[..., Any], code: CodeType, closure: tuple[CellType, ...] | None) -> Callable[..., Any]:
+    remade = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    remade.__kwdefaults__ = function.__kwdefaults__
+    return remade
+
+
+def _cell_of_decorated(forward: Any) -> CellType | None:
+    """Where a decorator's wrapper keeps the function that it calls."""
+    for cell in forward.__closure__ or () if isinstance(forward, FunctionType) else ():
+        with suppress(ValueError, AttributeError):  # The cell is empty, or this is no wrapper.
+            if cell.cell_contents is forward.__wrapped__:
+                return cell
+    return None
 
 
 def _source_of(forward: Any) -> tuple[ast.Module, ast.FunctionDef] | None:
