@@ -120,13 +120,15 @@ TEST_CASE("every kind of pattern matches the reference in every tensor-core fami
 TEST_CASE("every family matches the reference on the GPU", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const Context context;
-  check_by_family(current_device(), draw_cases(current_device().target(), 56));
+  static const std::vector<KernelCase> cases = draw_cases(current_device().target(), 56);  // Once for all sections.
+  check_by_family(current_device(), cases);
 }
 
 TEST_CASE("every quant matches the reference in every family, sparse and dense, on the GPU", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const Context context;
-  check_by_family(current_device(), draw_presets(current_device().target(), 3));
+  static const std::vector<KernelCase> cases = draw_presets(current_device().target(), 3);
+  check_by_family(current_device(), cases);
 }
 
 TEST_CASE("every family compiles with NVRTC for each architecture that it claims") {
