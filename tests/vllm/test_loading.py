@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,24 @@ def test_weights_that_are_stored_joined_transposed_or_reordered_serve(model_type
         assert {name: len(kinds) for name, kinds in kinds_of(llm)[0].items()} == dict.fromkeys(converted, 1)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its heads are too small for a GPU's attention")
+def test_experts_serve_and_the_weight_that_latent_attention_reads_stays_dense(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    heads = {"num_key_value_heads": 4, "head_dim": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 64}
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "n_group": 1}
+    routing = {"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    # Later releases have no experts in plain PyTorch.
+    experts["first_k_dense_replace"] = 0 if version("vllm").startswith("0.26.") else 1
+    model = random_model("deepseek_v3", kv_lora_rank=128, q_lora_rank=128, **heads, **experts, **routing)
+    folder = packed(model, tmp_path, "--prune=2:4")
+    reference = reference_for(folder)
+    with engine(folder) as llm:
+        assert_answers(llm, reference)
+        (layers,) = kinds_of(llm)
+        assert "q_b_proj" in layers
+        assert "kv_b_proj" not in layers
+
+
 def test_an_architecture_that_nmgen_does_not_know_is_fused_too(tmp_path):
     folder = packed(random_model("granite"), tmp_path, "--prune=2:4")
     reference = reference_for(folder)  # Before vLLM may change transformers' class.
@@ -127,9 +146,11 @@ def test_the_activation_moves_only_if_nothing_else_reads_the_product(uses_the_ga
 @pytest.mark.parametrize(
     ("missing", "message"),
     [
-        ("self_attn.k_proj.weight", "lacks .* weight of .*qkv_proj"),
-        ("mlp.down_proj.bias", "lacks the bias of .*down_proj"),
-        ("input_layernorm.weight", "input_layernorm"),
+        ("model.layers.0.self_attn.k_proj.weight", "lacks .* weight of .*qkv_proj"),
+        ("model.layers.0.mlp.down_proj.bias", "lacks .*down_proj.bias"),
+        ("model.layers.0.input_layernorm.weight", "input_layernorm"),
+        ("model.embed_tokens.weight", "lacks model.embed_tokens.weight"),
+        ("lm_head.weight", "lacks lm_head.weight"),
     ],
 )
 def test_a_missing_weight_is_refused(missing, message, tmp_path):
@@ -137,7 +158,7 @@ def test_a_missing_weight_is_refused(missing, message, tmp_path):
     prune_(model.model.layers[0].mlp.down_proj.weight)
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    del tensors[f"model.layers.0.{missing}"]
+    del tensors[missing]
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(Exception, match=message), engine(tmp_path, quantization="nmgen"):
         pass

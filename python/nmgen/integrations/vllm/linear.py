@@ -17,7 +17,10 @@ from .tracing import Copy, Piece, Source
 def method_for(layer: nn.Module, config: Any) -> Any:
     if isinstance(layer, Attention):
         return BaseKVCacheMethod(config)  # It loads any scales that the checkpoint has for an fp8 cache.
-    return NmgenLinearMethod() if isinstance(layer, LinearBase) else None
+    if not isinstance(layer, LinearBase):
+        return None
+    # Latent attention reads this layer's weight itself, and needs a dense copy in any case.
+    return UnquantizedLinearMethod() if layer.prefix.endswith(".kv_b_proj") else NmgenLinearMethod()
 
 
 class NmgenLinearMethod(LinearMethodBase):
@@ -51,8 +54,11 @@ class NmgenLinearMethod(LinearMethodBase):
         layer.weight_packed = self.products[0].weight  # LoRA looks here for the layer's device.
 
     def give_back(self, layer: Any, copies: list[Copy]) -> None:
+        attributes = vars(layer.weight)  # The model may have set its own, such as how the weight is loaded.
         with self._device:
             self._create_dense()
+        vars(layer.weight).update(attributes)
+        layer.weight.data.zero_()  # No copy fills its padding.
         for target, source in copies:
             layer.weight.data.as_strided(target.shape, target.stride(), target.storage_offset()).copy_(source)
         layer.quant_method = UnquantizedLinearMethod()

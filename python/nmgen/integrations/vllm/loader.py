@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ import huggingface_hub
 import torch
 from torch import Tensor, nn
 from vllm.model_executor import model_loader
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error
@@ -52,7 +54,7 @@ class Loader(model_loader.DefaultModelLoader):
         add_norm_pass(vllm_config)
         model = super().load_model(vllm_config, model_config, prefix)
         structures += [str([product.structure() for product in method.products]) for method in _methods(model)]
-        _prepare_kernels(model, vllm_config, model_config)
+        _prepare_kernels(model, vllm_config, model_config, self._folder)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -65,7 +67,9 @@ class Loader(model_loader.DefaultModelLoader):
                 logger.warning("nmgen has no kernels for experts, so they are decoded, and take their dense memory.")
             with CopyRecorder() as recorder:
                 loaded = model.load_weights(source.tensors())
-            _check_layers(model, recorder, loaded)
+            _check_layers(model, recorder)
+            if model_config.runner_type != "draft":  # It may borrow its embedding and head.
+                _check_parameters(model, recorder, loaded or set())
             self.track_weights_loading(model, loaded)
             _fill(model, recorder, source, may_gate=not self._has_lora)
             if required := getattr(model, "_loaded_params", None):
@@ -93,6 +97,7 @@ class Loader(model_loader.DefaultModelLoader):
             self.download_model(model_config)
             place = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
             folder = huggingface_hub.snapshot_download(folder, allow_patterns="*.json", **place)
+        self._folder = str(folder)  # The command takes no Hub id.
         with open_checkpoint(Path(folder), dtype_name(model_config.dtype)) as checkpoint:
             yield Source(checkpoint, model_config.dtype)
         if torch.cuda.is_initialized():
@@ -112,14 +117,26 @@ def _methods(model: nn.Module) -> list[NmgenLinearMethod]:
     return [layer.quant_method for _, layer in _layers(model)]
 
 
-def _check_layers(model: nn.Module, recorder: CopyRecorder, loaded: set[str] | None) -> None:
-    """vLLM's own check passes over any layer with a quantisation method."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+def _check_layers(model: nn.Module, recorder: CopyRecorder) -> None:
     for _, layer in _layers(model):
-        if sum(copy.target.numel() for copy in recorder.copies_to(layer.weight)) < layer.weight.numel():
+        wanted = getattr(layer.weight, "weight_loader_numel", layer.weight.numel())  # Less any padding.
+        if sum(copy.target.numel() for copy in recorder.copies_to(layer.weight)) < wanted:
             raise Error(f"the checkpoint lacks some or all of the weight of {layer.prefix}")
-        if loaded is not None and layer.bias is not None and names[layer.bias] not in loaded:
-            raise Error(f"the checkpoint lacks the bias of {layer.prefix}")
+
+
+def _check_parameters(model: nn.Module, recorder: CopyRecorder, loaded: set[str]) -> None:
+    """vLLM's own check passes over any module with a quantisation method, even an embedding, a head or experts."""
+    # Tied parameters have several names.
+    named = {parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in loaded}
+    missing = [
+        name
+        for prefix, module in model.named_modules()
+        if hasattr(module, "quant_method") and not isinstance(module.quant_method, BaseKVCacheMethod)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if parameter.numel() and parameter not in named and not recorder.wrote_to(parameter)
+    ]
+    if missing:
+        raise Error(f"the checkpoint lacks {', '.join(missing)}")
 
 
 def _fill(model: nn.Module, recorder: CopyRecorder, source: Source, may_gate: bool) -> None:
@@ -150,7 +167,7 @@ def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[li
         yield from (future.result() for future in pending)
 
 
-def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any) -> None:
+def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, folder: str) -> None:
     products = [product for method in _methods(model) for product in method.products]
     kinds = list(dict.fromkeys(product.kind for product in products if product.kind))
     logger.info("nmgen runs %d layers, as these kernels: %s", len(_methods(model)), [kind.key for kind in kinds])
@@ -168,7 +185,7 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any) -> N
     if any(Plan(*kind.kernels.plan(gpu, 1)).source == "cost_model" for kind in kinds):
         logger.info(
             "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s",
-            model_config.model,
+            shlex.quote(folder),
             vllm_config.parallel_config.tensor_parallel_size,
             dtype_name(model_config.dtype),
             " --lora" * (vllm_config.lora_config is not None),

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ class Source:
                 return None
             pieces += own
             next_row += len(target)
-        return pieces
+        return pieces if next_row == shape[0] else None
 
     def _cut(self, view: WeightView) -> list[Piece]:
         name, k = self._origins.get(view._meta.untyped_storage(), ("", 0))
@@ -119,14 +120,20 @@ class CopyRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._copies: dict[torch.UntypedStorage, list[Copy]] = defaultdict(list)
+        self._written = WeakSet[torch.UntypedStorage]()
+
+    def wrote_to(self, parameter: Tensor) -> bool:
+        return parameter.untyped_storage() in self._written
 
     def copies_to(self, weight: Tensor) -> list[Copy]:
         return self._copies[weight.untyped_storage()]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy_.default and args[0].is_meta:
-            self.copies_to(args[0]).append(Copy(args[0], args[1]))
-            return args[0]
+        if func is torch.ops.aten.copy_.default:
+            self._written.add(args[0].untyped_storage())
+            if args[0].is_meta:
+                self.copies_to(args[0]).append(Copy(args[0], args[1]))
+                return args[0]
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         is_plain_copy = func is torch.ops.aten.clone.default and args[0].is_contiguous()  # It may be written to.
         if func in REORDERINGS and not is_plain_copy and all(isinstance(tensor, WeightView) for tensor in tensors):
