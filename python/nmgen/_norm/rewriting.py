@@ -57,13 +57,10 @@ def _multiplies(node: fx.Node, x: fx.Node) -> bool:
 def _suits_kernel(found: FoundNorm, features: int) -> bool:
     x = found.x.meta["val"]
     shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
-    return (
-        NormKernel.takes(features)
-        and all(
-            node.meta["val"].dtype == x.dtype and statically_known_true(sym_eq(node.meta["val"].shape, shape))
-            for node, shape in shapes
-            if node is not None
-        )
+    return NormKernel.takes(features) and all(
+        node.meta["val"].dtype == x.dtype and statically_known_true(sym_eq(node.meta["val"].shape, shape))
+        for node, shape in shapes
+        if node is not None
     )
 
 
