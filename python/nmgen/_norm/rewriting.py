@@ -64,7 +64,7 @@ def _suits_kernel(found: FoundNorm, features: int) -> bool:
     )
 
 
-def _call(graph: fx.Graph, target: Any, *arguments: Any) -> fx.Node:
+def _call(graph: fx.Graph, target: Any, *arguments: Any) -> Any:
     return _describe(graph.call_function(target, arguments))
 
 
