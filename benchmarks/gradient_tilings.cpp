@@ -51,7 +51,7 @@ std::vector<Sweep> sweeps_of(int64_t m, const Target& target) {
     add("down", {4096, 14336}, 4096, GradientRows::all, "2:4", quant, count);
   }
   for (const auto& [pattern, quant] :
-       {std::pair{"dense", "w4a16"}, {"2:4", "w8a8-int8"}, {"4:8", "none"}, {"4:32/32x1", "none"}}) {
+       {std::pair{"dense", "w4a16"}, {"2:4", "w8a8-int8"}, {"dense", "w8a8-fp8,block"}, {"4:8", "none"}}) {
     add("q and o", {4096, 4096}, 4096, GradientRows::all, pattern, quant, 1);
   }
   return sweeps;

@@ -108,16 +108,15 @@ std::optional<GradientDesign> warpgroup_design(const GradientProblem& problem, c
   const int token_peers = tiling["token_peers"];
   const int cluster = row_peers * token_peers;
   if (cluster > 2 || (cluster > 1 && (!tile.atoms || tile.tokens < 128))) return std::nullopt;
-  if (tile.tokens > 160 && tile.slice_instructions > 60) return std::nullopt;  // Too few registers are left.
+  if (tile.tokens > 160 && tile.slice_instructions > 120) return std::nullopt;  // Too few registers are left.
   // Single weights come through L1, which has what the stages leave.
   const int stages = std::min(target.shared_bytes() / (tile.stage_bytes() + barrier_bytes), tile.atoms ? 8 : 3);
 
   const int64_t wave = std::max(target.multiprocessors / cluster, 1) * cluster;
   const auto tiles = static_cast<double>(ceil_div(tile.count(problem.batch, row_peers, token_peers), wave));
   const double served_bytes = 1.0 * tile.atom_bytes() / token_peers + 1.0 * tile.dy_bytes() / row_peers;
-  // Transposing and filling a stage take bandwidth and power from the products, even where they are hidden.
-  const double lost_cycles = 4.0 * tile.slice_instructions + served_bytes / 400;
-  const double step_cycles = std::max(8.0 * tile.tokens, tile.transposing_cycles()) + lost_cycles;
+  // Fitted to an H200. The products hide little of the transposing, so wide tiles pay.
+  const double step_cycles = 330 + 5.3 * tile.tokens + 8.0 * tile.slice_instructions + served_bytes / 800;
   return GradientDesign{.tile = tile,
                         .constants = {{"row_peers", row_peers}, {"token_peers", token_peers}, {"stages", stages}},
                         .threads = 3 * 128,

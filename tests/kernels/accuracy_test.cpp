@@ -70,11 +70,7 @@ void check_extreme_scales(Device& device, std::string_view family, const char* q
   constexpr int m = 16;
   constexpr int n = 64;
   constexpr int k = 256;
-  std::vector<float> values = random_floats(n * k, 1);
-  for (int i = 0; i < n * k; ++i) {
-    const int exponent = i / k * 4 - 126 + (i / k == n / 2 && i % k < k / 2 ? 100 : 0);
-    values[i] = std::ldexp(std::clamp(values[i], -1.9F, 1.9F), exponent);
-  }
+  const std::vector<float> values = extreme_rows(n, k);
   const PackedLayer layer = pack_layer(
       {.values = from_floats(values, DType::bf16).data(), .n = n, .k = k, .dtype = DType::bf16, .quant = quant});
   const LinearProblem problem({layer.weight.info}, m);

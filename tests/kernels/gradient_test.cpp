@@ -1,5 +1,6 @@
 #include "generator/linear/gradient.hpp"
 
+#include "compress/compress.hpp"
 #include "formats/weight/packing.hpp"
 #include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
@@ -9,6 +10,7 @@
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
+#include "tests/support/values.hpp"
 #include "tuner/workload.hpp"
 
 namespace nmgen {
@@ -46,6 +48,7 @@ std::vector<GradientCase> gradient_cases() {
       {layer(300, 264, bf16, "2:4"), 170, hopper, "token_peers=2 token_tile=160", even},
       {layer(300, 200, bf16, "2:4", "w4a16"), 20, hopper, "token_tile=32", odd},
       {layer(200, 300, fp16, "dense", "w4a16,group=32,zero-points,group-ids"), 9, hopper, "token_tile=32", all, 48, 83},
+      {layer(200, 520, bf16, "dense", "w4a16"), 70, hopper, "token_tile=32", all, 16, 150},
       {layer(70, 300, bf16, "3:8"), 40, hopper, "token_tile=32"},
       {layer(70, 100, bf16, "2:5"), 9, hopper, "token_tile=32"},
       {layer(150, 270, fp16, "1:2"), 5, mma, "token_tile=16", odd},
@@ -64,6 +67,9 @@ std::vector<GradientCase> gradient_cases() {
       {layer(150, 300, bf16, "dense", "w8a8-fp8,block"), 5, mma, "token_tile=16"},
       {layer(150, 200, fp16, "2:4", "w4a8-int8,group=32"), 5, mma, "token_tile=16"},
       {layer(150, 200, bf16, "dense", "w4a8-fp8"), 5, mma, "token_tile=16"},
+      {layer(150, 200, bf16, "dense", "w4a8-int8"), 5, mma, "token_tile=16", odd},
+      {layer(150, 200, bf16, "dense", "w4a16,channel"), 5, mma, "token_tile=16", all, 16, 100},
+      {layer(150, 200, fp16, "2:4", "w8a16-int8,group=32,zero-points"), 5, mma, "token_tile=16", even},
       {layer(150, 201, bf16, "4:8", "w8a16-int8", true), 5, mma, "token_tile=16", even},
       {layer(100, 200, fp16, "1:4/32x16"), 5, mma, "token_tile=16"},
       {layer(150, 131, fp32, "2:4", "none", true), 70, plain, "token_tile=64", all, 32, 101},
@@ -105,6 +111,26 @@ void check_gradient(Device& device, const GradientCase& tested, const std::funct
   CHECK_THAT(expected.compare("dx", result).fault, no_fault());
 }
 
+/// The rows' 4-bit weights range from bf16's smallest normal numbers to its largest, and each token picks one row.
+void check_extreme_scales(Device& device, const std::filesystem::path& database) {
+  constexpr int n = 64;
+  constexpr int k = 256;
+  const std::vector<float> values = extreme_rows(n, k);
+  std::vector<std::byte> bytes = from_floats(values, DType::bf16);
+  const PackedWeight weight =
+      pack_layer({.values = bytes.data(), .n = n, .k = k, .dtype = DType::bf16, .quant = "w4a16"}).weight;
+  std::vector<float> identity(n * n);
+  for (int token = 0; token < n; ++token) identity[token * n + token] = 1;
+
+  const auto weights = uploaded(device, Layout::of({weight.info})->write(weight));
+  const auto dy = uploaded(device, from_floats(identity, DType::bf16));
+  const auto dx = uploaded(device, bytes);
+  GradientOp op(weight.info, database);
+  op.run(device, {weights.get(), dy.get(), dx.get(), n, n});
+  device.download(bytes, dx.get());
+  CHECK((to_floats(bytes, DType::bf16) == to_floats(unpack_weight(weight), DType::bf16)));
+}
+
 void check_gradients(Device& device) {
   const TemporaryFolder folder;
   OptionalCache cache(folder / "user.db", Database::Access::write, warn);
@@ -133,6 +159,7 @@ void check_gradients(Device& device) {
     too_far.first_row += 16;
     CHECK_THROWS_WITH(op.run(device, too_far), contains("150 of a weight's 300 rows, from row 17"));
   });
+  check_extreme_scales(device, folder / "user.db");
 }
 
 }  // namespace
@@ -158,6 +185,7 @@ TEST_CASE("the gradient's default kernels compile with no flaw") {
   };
   check("H100", layer(4096, 14336, DType::bf16, "2:4"), GradientRows::all);
   check("H100", layer(28672, 4096, DType::bf16, "2:4", "w4a16"), GradientRows::odd);
+  check("H100", layer(4096, 14336, DType::bf16, "dense", "w4a16"), GradientRows::all);
   check("A100", layer(4096, 4096, DType::fp16, "2:4"), GradientRows::all);
   check("A100", layer(768, 768, DType::fp32, "2:4"), GradientRows::all);
 }

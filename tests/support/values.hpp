@@ -1,6 +1,8 @@
 // Small matrices for tests.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
@@ -17,6 +19,16 @@ inline std::vector<float> random_floats(int64_t count, uint64_t seed) {
   nmgen::Random random(seed);
   std::vector<float> values(count);
   for (float& value : values) value = random.normal();
+  return values;
+}
+
+/// Each row is 16 times the last, from bf16's smallest normal numbers on. The halves of one lie 2^100 apart.
+inline std::vector<float> extreme_rows(int n, int k) {
+  std::vector<float> values = random_floats(int64_t{n} * k, 1);
+  for (int i = 0; i < n * k; ++i) {
+    const int exponent = i / k * 4 - 126 + (i / k == n / 2 && i % k < k / 2 ? 100 : 0);
+    values[i] = std::ldexp(std::clamp(values[i], -1.9F, 1.9F), exponent);
+  }
   return values;
 }
 

@@ -46,7 +46,9 @@ class TransposedScalars {
         four_(smaller(column, Config::k - 1) / 4),
         row_(lane % 4 * 2 * Config::row_step) {}
 
-  TransposedSlice slice(const u8* /*atom*/, int first_row) const {
+  /// Steps and their slices are taken in order.
+  TransposedSlice slice(const u8* /*atom*/, int step_row, int index) const {
+    const int first_row = step_row + index * gradient_slice * Config::row_step;
     TransposedSlice slice;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "layouts/atoms.cuh"
-#include "linear/gradient/transposed.cuh"
+#include "linear/atoms/codes.cuh"
+#include "linear/gradient/row_scales.cuh"
 #include "ptx/pairs.cuh"
 
 namespace kernels {
@@ -12,35 +13,32 @@ template <class Config>
 class TransposedAtoms {
   using Weights = typename Config::Weights;
   using Scaling = typename Weights::Scaling;
+  using Code = typename Scaling::Code;
   using Operand = typename Scaling::Operand;
   using T = typename Config::Value;
 
   static constexpr AtomLayout layout() { return Weights::layout(); }
 
-  /// The forward product leaves these scales to its accumulators. Here they vary within a sum.
-  static constexpr bool is_scaled = Scaling::has_row_scales || Scaling::has_group_scales;
-
   /// The two halves of a warp read matrices that start in the same bank, so one takes each pair of rows backwards.
-  static constexpr bool swaps_rows = layout().sparse && is_same<typename Scaling::Code, T>;
+  static constexpr bool swaps_rows = layout().sparse && is_same<Code, T>;
 
  public:
   TransposedAtoms(const GradientArguments& call, int column, int lane)
-      : call_(call),
+      : row_scales_(call, column, lane),
         row_(lane % 4 * 2 * Config::row_step),
         column_(static_cast<u32>(column) % Weights::columns),
-        block_(smaller(column, Config::k - 1) / Scaling::layout().group_columns),
         is_swapped_(swaps_rows && lane >= 16) {}
 
-  TransposedSlice slice(const u8* atom, int first_row) const {
+  TransposedSlice slice(const u8* atom, int step_row, int index) {
+    if (index == 0) row_scales_.begin_step(step_row);
     TransposedSlice slice;
     const u32 positions = layout().sparse ? read_positions(atom) : 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const Scales scales = read_scales(atom, index, half);
 #pragma unroll
       for (int value = 0; value < (layout().sparse ? 2 : 4); value += 2) {
-        const u32 rows[] = {read_pair(atom, first_row, half, 0, value), read_pair(atom, first_row, half, 1, value)};
-        const u32 first = ptx::permute_bytes(rows[0], rows[1], is_swapped_ ? 0x1054 : 0x5410);
-        const u32 second = ptx::permute_bytes(rows[0], rows[1], is_swapped_ ? 0x3276 : 0x7632);
+        const auto [first, second] = read_values(atom, half, value, scales);
         if constexpr (layout().sparse) {
           scatter(first, second, positions, half, slice);
         } else {
@@ -53,39 +51,92 @@ class TransposedAtoms {
   }
 
  private:
+  /// Of a pair of rows. In a word, each row has a half.
+  struct Scales {
+    u32 groups;
+    u32 zero_points;
+    Vector<float, 2> rows;
+  };
+
+  /// Two adjacent values of a pair of rows, as the dense weight has them.
+  struct Values {
+    u32 first;
+    u32 second;
+  };
+
+  static constexpr bool applies_row_scales = RowScales<Config>::exist && !Scaling::layout().is_normalised;
+
   /// The word that holds a byte of the atom, for a row that lies `offset` from the lane's first.
   static u32 word_at(const u8* atom, int offset, u32 own_byte, int further_bytes) {
     return *reinterpret_cast<const u32*>(atom + (own_byte & ~3) + offset / 16 * Weights::atom_bytes +
                                          (further_bytes & ~3));
   }
 
-  /// Two adjacent values of a row, as the dense weight has them.
-  u32 read_pair(const u8* atom, int first_row, int half, int second, int value) const {
+  Scales read_scales(const u8* atom, int slice, int half) const {
+    const auto of_rows = [&](int first_byte) {
+      const auto word = [&](int offset) { return word_at(atom, offset, first_byte + 2 * row_, offset % 16 * 2); };
+      if constexpr (Config::row_step == 1) return word(row_offset<Config>(half, 0));
+      return ptx::permute_bytes(word(row_offset<Config>(half, 0)), word(row_offset<Config>(half, 1)),
+                                Config::row_parity == 0 ? 0x5410 : 0x7632);
+    };
+    const int group = column_ / layout().group_columns;
+    Scales scales = {};
+    if constexpr (layout().has_scales) scales.groups = of_rows(layout().scale_offset(0, group));
+    if constexpr (layout().has_zero_points) scales.zero_points = of_rows(layout().zero_point_offset(0, group));
+    if constexpr (applies_row_scales) scales.rows = row_scales_.of(slice, half);
+    if constexpr (Scaling::layout().is_normalised) {  // Undone in this order, which cannot overflow.
+      constexpr u32 two_to_minus_127 = 0x00400040;
+      scales.groups = ptx::multiply_pairs<bf16>(ptx::multiply_pairs<bf16>(scales.groups, two_to_minus_127),
+                                                row_scales_.in_bf16(slice, half));
+    }
+    return scales;
+  }
+
+  /// Codes are transposed before they are widened, so that each instruction serves both rows.
+  Values read_values(const u8* atom, int half, int value, const Scales& scales) const {
+    const u32 rows[] = {read_row(atom, half, 0, value, scales), read_row(atom, half, 1, value, scales)};
+    if constexpr (is_same<Code, T>) {
+      return {ptx::permute_bytes(rows[0], rows[1], is_swapped_ ? 0x1054 : 0x5410),
+              ptx::permute_bytes(rows[0], rows[1], is_swapped_ ? 0x3276 : 0x7632)};
+    } else {
+      constexpr u32 apart = sizeof(Operand);  // In bytes, from one value to the next.
+      const u32 first_byte = (own_bit() % 32 + layout().value_bit(0, value) % 32) / 8;
+      const u32 codes = ptx::permute_bytes(rows[0], rows[1], 0x4400 + 0x1010 * apart + 0x1111 * first_byte);
+      return {widen(codes, 0, scales), widen(codes, 1, scales)};
+    }
+  }
+
+  u32 own_bit() const { return layout().value_bit(row_, layout().sparse ? column_ / 2 : column_); }
+
+  /// The word that holds a row's value and the next. Codes start at whole bytes, and are past any inner level.
+  u32 read_row(const u8* atom, int half, int second, int value, const Scales& scales) const {
     constexpr int between_rows = layout().value_bit(Config::row_step, 0) / 8;
     const int offset = row_offset<Config>(half, second);
-    const u32 own_bit = layout().value_bit(row_, layout().sparse ? column_ / 2 : column_);
     const int further_bits = layout().value_bit(offset % 16, value);
     const int swap = !is_swapped_ ? 0 : second == 0 ? between_rows : -between_rows;
-    const u32 bit = own_bit % 32 + further_bits % 32;
-
-    u32 word = word_at(atom + swap, offset, own_bit / 8, further_bits / 8);
-    if constexpr (layout().is_coded()) {
-      const int group = column_ / layout().group_columns;
-      const auto of_rows = [&](int first) { return word_at(atom, offset, first + 2 * row_, offset % 16 * 2); };
-      const typename Weights::Group codes(layout().has_scales ? of_rows(layout().scale_offset(0, group)) : 0,
-                                          layout().has_zero_points ? of_rows(layout().zero_point_offset(0, group)) : 0);
-      const int parts = layout().operand_bits / layout().value_bits;
-      word = codes.dequantise(word, parts == 2 ? offset % 2 : bit / layout().value_bits, offset % 2);
+    const u32 word = word_at(atom + swap, offset, own_bit() / 8, further_bits / 8);
+    if constexpr (Scaling::has_two_levels) {
+      return typename Weights::Levels(scales.groups, 0).dequantise(word, offset % 2, second);
+    } else {
+      return layout().is_coded() ? word >> offset % 2 * layout().value_bits : word;
     }
-    if constexpr (!is_scaled) return word;
+  }
 
-    const int row = first_row + row_ + offset;
-    const float scale = row < call_.end_row
-                            ? Scaling::row_scale(call_.weights, row) * Scaling::group_scale(call_.weights, row, block_)
-                            : 0;
-    word >>= bit & 16;
-    const auto weight = [&](int index) { return Scaling::weight_of(Number<Operand>::in_word(word, index), scale); };
-    return ptx::round_to_pair<T>(weight(0), weight(1));
+  /// `codes` are the first row's two, and then the second's, a byte for each.
+  static u32 widen(u32 codes, int value, const Scales& scales) {
+    constexpr bool is_operand = sizeof(Operand) == 1;
+    using Narrow = typename Conditional<is_operand, Operand, Code>::Type;
+    using Wide = typename Conditional<applies_row_scales && !layout().has_zero_points, fp16, T>::Type;  // The quicker.
+    if constexpr (is_same<Operand, int8>) codes ^= 0x80808080;  // Stored codes have half their range added.
+    const int part = is_operand ? value : value * 8 / layout().value_bits;
+    u32 pair = WidenedCodes<Narrow, Wide, false, false>(0, 0).dequantise(codes, part, 0);
+    if constexpr (layout().has_zero_points) pair = ptx::subtract_pairs<T>(pair, scales.zero_points);
+    if constexpr (applies_row_scales) {
+      return ptx::round_to_pair<T>(value_in_word<Wide>(pair, 0) * scales.rows.at[0],
+                                   value_in_word<Wide>(pair, 1) * scales.rows.at[1]);
+    } else {
+      return ptx::multiply_pairs<T>(pair, scales.groups);
+    }
   }
 
   /// A byte for each of the lane's rows, whose high four bits are its group's metadata.
@@ -118,10 +169,9 @@ class TransposedAtoms {
     slice.word(3, half) = second & second_is_not_1 & second_is_not_2;
   }
 
-  const GradientArguments& call_;
+  RowScales<Config> row_scales_;
   int row_;
   int column_;  ///< In the atom.
-  int block_;
   bool is_swapped_;
 };
 

@@ -22,7 +22,7 @@ class TransposedRecords {
   TransposedRecords(const GradientArguments& /*call*/, int column, int lane)
       : column_(static_cast<u32>(column) % Weights::columns), place_(lane % 4 * Config::row_step) {}
 
-  TransposedSlice slice(const u8* atom, int /*first_row*/) const {
+  TransposedSlice slice(const u8* atom, int /*step_row*/, int /*index*/) const {
     TransposedSlice slice;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -34,9 +34,9 @@ class GradientWarpTile {
   GradientWarpTile(const GradientArguments& call, int tile_column)
       : call_(call), column_(tile_column + thread_ / 4 * 4), transposed_(call, column_, thread_ % warp_size) {}
 
-  TransposedSlice weights(StepAtoms<Config>& atoms, int step, int slice) const {
-    const int first_row = call_.first_row + (step * gradient_step + slice * gradient_slice) * Config::row_step;
-    return transposed_.slice(atoms.atom(thread_ / Config::atom_columns, slice * Config::row_step), first_row);
+  TransposedSlice weights(StepAtoms<Config>& atoms, int step, int slice) {
+    const int step_row = call_.first_row + step * gradient_step * Config::row_step;
+    return transposed_.slice(atoms.atom(thread_ / Config::atom_columns, slice * Config::row_step), step_row, slice);
   }
 
   void store(i64 tile_token) const {
@@ -70,7 +70,7 @@ class GradientWarpTile {
   const GradientArguments& call_;
   const int thread_ = ptx::thread_index();
   const int column_;
-  const typename Config::template Transposed<Config> transposed_;
+  typename Config::template Transposed<Config> transposed_;
 };
 
 }  // namespace kernels
