@@ -7,6 +7,7 @@
 #include "generator/linear/family.hpp"
 #include "generator/linear/staging.hpp"
 #include "generator/problem.hpp"
+#include "linear/expand_arguments.cuh"
 #include "support/errors.hpp"
 
 namespace nmgen {
@@ -143,18 +144,18 @@ Recipe ExpandProblem::recipe(const Candidate& /*candidate*/, const Target& /*tar
   const WeightInfo& weight = layout_->spec().weight;
   Instantiation code{.name = fmt::format("nmgen_expand_{}", weight.k),
                      .function = "expand",
-                     .arguments = "LinearArguments",
+                     .arguments = "ExpandArguments",
                      .includes = {"linear/expand.cuh"},
                      .threads = threads,
                      .constants = {{"k", weight.k}, {"run_columns", run_columns}},
                      .members = {fmt::format("using Value = {};", name_of(weight.dtype))}};
   add_decoder(*layout_->decoder(Access::scalar), code);
   add_column_order(*layout_, code);
-  const auto issue = [n = weight.n, k = weight.k](const Call& any_call, const Launcher& launcher) {
+  const auto issue = [k = weight.k](const Call& any_call, const Launcher& launcher) {
     const auto& call = static_cast<const ExpandLaunch&>(any_call);
-    const kernels::LinearArguments arguments{
-        .weights = static_cast<const kernels::u8*>(call.weights), .y = call.dense, .y_stride = k};
-    launcher.launch(n * ceil_div(k, run_columns), arguments);
+    const kernels::ExpandArguments arguments{static_cast<const kernels::u8*>(call.weights), call.dense, call.first_row,
+                                             call.row_step};
+    launcher.launch(call.rows * ceil_div(k, run_columns), arguments);
   };
   return {.steps = {{code.kernel(), issue}}};
 }

@@ -61,7 +61,10 @@ class LinearProblem : public Problem, public LinearSpec {
 
 struct ExpandLaunch : Call {
   const void* weights = nullptr;  ///< In the layout, and not gated.
-  void* dense = nullptr;          ///< Row-major [n, k].
+  void* dense = nullptr;          ///< Row-major [rows, k].
+  int64_t rows = 0;
+  int first_row = 0;
+  int row_step = 1;
 };
 
 /// Writes a weight with its zeros. It takes an ExpandLaunch.

@@ -36,8 +36,10 @@ class Kernels {
                                   .constant_weights = constant_weights_});
   }
 
-  void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense) {
-    op_.expansion(OnGpu(gpu).device()).run(ExpandLaunch{{pointer(stream)}, pointer(weights), pointer(dense)});
+  void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense, int64_t rows, int first_row,
+              int row_step) {
+    op_.expansion(OnGpu(gpu).device())
+        .run(ExpandLaunch{{pointer(stream)}, pointer(weights), pointer(dense), rows, first_row, row_step});
   }
 
   void gradient(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dy, uintptr_t dx, int64_t m, int64_t dy_columns,
@@ -45,6 +47,8 @@ class Kernels {
     gradient_.run(OnGpu(gpu).device(), {pointer(weights), pointer(dy), pointer(dx), m, dy_columns, dy_stride, first_row,
                                         row_step, pointer(stream)});
   }
+
+  bool transposes() const { return op_.layout().decoder(Access::transposed) != nullptr; }
 
   void prepare(int gpu, int64_t max_m) { op_.prepare(OnGpu(gpu).device(), max_m); }
 
@@ -71,6 +75,7 @@ void bind_kernels(nb::module_& module) {
       .def("run", &Kernels::run, WithoutGil())
       .def("expand", &Kernels::expand, WithoutGil())
       .def("gradient", &Kernels::gradient, WithoutGil())
+      .def("transposes", &Kernels::transposes)
       .def("prepare", &Kernels::prepare, WithoutGil())
       .def("prepare_expand", &Kernels::prepare_expand, WithoutGil())
       .def("prepare_gradient", &Kernels::prepare_gradient, WithoutGil())

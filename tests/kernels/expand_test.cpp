@@ -46,12 +46,20 @@ void check_expansion(Device& device) {
     device.upload(weights.get(), Layout::of({info})->write(weight));
     device.fill(dense.get(), std::byte{0xff}, info.dense_bytes());
 
-    dispatcher.resolve(problem).plan.run(ExpandLaunch{{}, weights.get(), dense.get()});
+    dispatcher.resolve(problem).plan.run(ExpandLaunch{{}, weights.get(), dense.get(), info.n});
 
     std::vector<std::byte> result(info.dense_bytes());
     device.download(result, dense.get());
     const bool same_bits = result == unpack_weight(weight);
     CHECK(same_bits);
+
+    dispatcher.resolve(problem).plan.run(ExpandLaunch{{}, weights.get(), dense.get(), 2, 2, 2});
+    const auto row = [&](int64_t index) {
+      return std::span(result).subspan(index * info.dense_row_bytes(), info.dense_row_bytes());
+    };
+    device.download(result, dense.get());
+    CHECK(std::ranges::equal(row(0), row(2)));
+    CHECK(std::ranges::equal(row(1), row(4)));
   }
 }
 

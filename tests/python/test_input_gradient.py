@@ -38,6 +38,22 @@ def test_each_layer_of_a_fusion_has_its_own_gradient_and_no_dense_copy(device, d
         assert [name for name in seen.names if name.startswith("nmgen")] == ["nmgen::input_gradient"]
 
 
+@pytest.mark.parametrize("rows", [64, 65])
+@pytest.mark.parametrize(("prune", "quant"), [("4:32/32x1", "none"), ("3:8", "w8a16-int8")])
+def test_layouts_that_give_single_weights_have_gradients_at_any_batch(device, prune, quant, rows):
+    model = tiny_model("llama", num_hidden_layers=1).to(device, torch.bfloat16)
+    names = nmgen.sparsify_(model, prune=prune, quant=quant).converted
+    assert len(names) == 7
+    for name in names:
+        layer = model.get_submodule(name)
+        x = torch.randn(rows, layer.in_features, device=device, dtype=torch.bfloat16, requires_grad=True)
+        y = layer(x)
+        dy = torch.randn_like(y)
+        with torch.autocast(x.device.type, torch.float16):
+            (dx,) = torch.autograd.grad(y, x, dy)
+        assert_near(dx, dy.double() @ layer.weight.double())
+
+
 def test_the_gradient_has_a_gradient(device):
     x = torch.randn(3, K, device=device, requires_grad=True)
 

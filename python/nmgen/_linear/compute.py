@@ -16,6 +16,9 @@ from .packing import unpack
 
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
 STRIP_ROWS = 16  # The gradient's kernels start at a multiple of this many rows of the layout.
+# A gradient's kernel that finds each weight by itself does so again for each tile of rows of dy. So beyond one tile,
+# a dense temporary is several times faster.
+MOST_ROWS_FOR_SINGLE_WEIGHTS = 64
 
 
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
@@ -58,9 +61,9 @@ def input_gradient(dy: Tensor, packed: Tensor, kind: Kind, first_row: int, row_s
     """dy W, where column i of dy belongs to row `first_row + i * row_step` of the layout. It records no gradient."""
     check_gradient(dy, packed, kind)
     *leading, columns = dy.shape
-    if not packed.is_cuda:
-        with torch.autocast("cpu", enabled=False):
-            return dy @ expand(packed, kind)[first_row::row_step][:columns]
+    if not packed.is_cuda or not (kind.kernels.transposes() or dy.numel() <= MOST_ROWS_FOR_SINGLE_WEIGHTS * columns):
+        with torch.autocast("cuda" if packed.is_cuda else "cpu", enabled=False):
+            return dy @ expand(packed, kind, slice(first_row, first_row + columns * row_step, row_step))
 
     rows, first_row = aligned_gradient(dy.reshape(-1, columns), first_row, row_step)
     dx = dy.new_empty(*leading, kind.k)
@@ -85,15 +88,18 @@ def aligned_gradient(dy: Tensor, first_row: int, row_step: int) -> tuple[Tensor,
     return padded[:, :end], first_row - before * row_step
 
 
-def expand(packed: Tensor, kind: Kind) -> Tensor:
-    """The dense [n, k] weight, with its rows in the layout's order, as a new tensor."""
+def expand(packed: Tensor, kind: Kind, rows: slice | None = None) -> Tensor:
+    """The dense [n, k] weight or some of its rows, in the layout's order, as a new tensor."""
     _check_buffer(packed, kind)
     if packed.is_cpu:
-        return unpack(PackedWeight.of_layout(packed, kind.info))
-    dense = packed.new_empty((kind.n, kind.k), dtype=kind.dtype)
+        whole = unpack(PackedWeight.of_layout(packed, kind.info))
+        return whole if rows is None else whole[rows]
+    own = range(kind.n)[rows or slice(None)]
+    dense = packed.new_empty((len(own), kind.k), dtype=kind.dtype)
     if packed.is_cuda:
         gpu = packed.get_device()
-        kind.kernels.expand(gpu, torch._C._cuda_getCurrentRawStream(gpu), packed.data_ptr(), dense.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(gpu)
+        kind.kernels.expand(gpu, stream, packed.data_ptr(), dense.data_ptr(), len(own), own.start, own.step)
     elif not packed.is_meta:
         raise Error(f"a sparse layer runs on an NVIDIA GPU or a CPU, and this one is on {packed.device}")
     return dense
