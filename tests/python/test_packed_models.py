@@ -305,8 +305,8 @@ def test_bad_folders_are_refused(tmp_path):
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(nmgen.Error, match="no sparse or quantised layer"):
         nmgen.load(tmp_path / "plain")
-    with pytest.raises(nmgen.Error, match=r"torch\.bfloat16, and cannot be 'bfloat16'"):
-        nmgen.load(tmp_path / "plain", dtype="bfloat16")
+    with pytest.raises(nmgen.Error, match=r"torch\.bfloat16, and cannot be 'bf16'"):
+        nmgen.load(tmp_path / "plain", dtype="bf16")
     with pytest.raises(nmgen.Error, match="absent"):
         nmgen.load(tmp_path / "absent")
     with pytest.raises(nmgen.Error, match="plain"):

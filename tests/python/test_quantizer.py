@@ -3,9 +3,11 @@
 import copy
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +49,7 @@ def pruned(folders):
         ("gpt2", {"prune": "2:4"}),
         ("bert", {"quant": "w8a8-int8,static", "input_scale": 0.05, "only": "*.dense"}),
         ("t5", {"prune": "2:4", "pattern": "4:8"}),
+        ("t5", {"quant": "w8a8-int8"}),  # It keeps `wo` in float32.
         ("nomic_bert", {"prune": "2:4"}),
         ("mixtral", {"prune": "2:4"}),
     ],
@@ -111,6 +114,48 @@ def test_the_arguments_of_from_pretrained_apply(folders, pruned):
         assert loaded.config._attn_implementation == "eager"
         assert_near(logits(loaded), logits(pruned), 0.02)
         assert logits(loaded).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [{"dtype": "float16"}, {"torch_dtype": torch.float16}, {"dtype": "auto"}])
+def test_load_takes_a_dtype_and_settings_as_from_pretrained_does(folders, dtype):
+    model = nmgen.load(folders / "packed", rms_norm_eps=0.5, **dtype)
+    assert model.dtype == (torch.float32 if "auto" in dtype.values() else torch.float16)
+    expected = AutoModelForCausalLM.from_pretrained(folders / "packed", rms_norm_eps=0.5, **dtype)
+    assert torch.equal(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("option", [{"variant": "other"}, {"quantization_config": PRUNE}], ids=min)
+def test_load_refuses_an_argument_that_it_would_ignore(folders, option):
+    with pytest.raises(nmgen.Error, match=f"takes no {min(option)}"):
+        nmgen.load(folders / "packed", **option)
+
+
+def test_a_head_of_another_size_starts_at_random_only_if_that_is_asked_for(tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification
+    classifier.from_config(tiny_model("bert").config).save_pretrained(dense := tmp_path / "dense")
+    (first := classifier.from_pretrained(dense, quantization_config=PRUNE)).save_pretrained(packed := tmp_path / "p")
+    for load, permission in (
+        (partial(classifier.from_pretrained, dense, quantization_config=PRUNE), {"ignore_mismatched_sizes": True}),
+        (partial(classifier.from_pretrained, packed), {"ignore_mismatched_sizes": True}),
+        (partial(nmgen.load, packed), {"untrained": "classifier"}),
+    ):
+        model = load(num_labels=5, **permission)
+        torch.testing.assert_close(model.bert.state_dict(), first.bert.state_dict(), rtol=0, atol=0)
+        assert logits(model).shape == (1, 5)
+        assert model.classifier.weight.std().item() == pytest.approx(model.config.initializer_range, rel=0.3)
+        with pytest.raises(RuntimeError, match=r"mismatched|classifier\.bias of \[2\]"):
+            load(num_labels=5)
+        with pytest.raises(nmgen.Error, match=r"intermediate\.dense\.weight of"):
+            load(intermediate_size=32, **permission)
+
+
+def test_saving_into_the_models_own_folder_leaves_only_the_new_weights(folders, pruned, tmp_path):
+    shutil.copytree(folders / "dense", tmp_path, dirs_exist_ok=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=PRUNE)
+    for size, stale in (("1GB", "model.safetensors.index.json"), ("60KB", "model.safetensors")):
+        model.save_pretrained(tmp_path, max_shard_size=size)
+        assert not (tmp_path / stale).exists()
+        assert_near(logits(model := AutoModelForCausalLM.from_pretrained(tmp_path)), logits(pruned))
 
 
 def test_a_hub_id_and_a_revision_choose_the_files(folders, pruned, tmp_path):

@@ -43,7 +43,7 @@ def test_a_model_with_nothing_to_tune_is_an_error():
 )
 def test_a_model_on_the_meta_device_has_the_kernels_that_converting_it_gives(name, pattern, options):
     with torch.device("meta"):
-        planned = planned_kinds(tiny_model(name), pattern, **options)
+        planned = planned_kinds(tiny_model(name), prune=pattern, **options)
     model = tiny_model(name)
     nmgen.sparsify_(model, prune=pattern, **options)
     assert set(planned) == set(kinds_by_device(model)[torch.device("cpu")])

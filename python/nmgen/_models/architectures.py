@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ import torch
 from .._core import Error
 
 
-def class_and_config(folder: Path, given: Any) -> tuple[Any, Any]:
-    """`given` may be an Auto class, or None. No code in the folder is run."""
+def class_and_config(folder: Path, given: Any, options: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """And the options that are no settings of that config. `given` may be an Auto class, or None. No code in the
+    folder is run."""
     import transformers
 
     is_chosen_here = given is None or not issubclass(given, transformers.PreTrainedModel)
     model_class = _class_for(folder, given) if is_chosen_here else given
-    if model_class.config_class is None:
-        return model_class, _without_quantisation(_any_config(folder))
-    return model_class, _without_quantisation(model_class.config_class.from_pretrained(folder))
+    read = _any_config if model_class.config_class is None else model_class.config_class.from_pretrained
+    config, others = read(folder, return_unused_kwargs=True, **options)
+    return model_class, _without_quantisation(config), {name: options[name] for name in options.keys() & others}
 
 
 def meta_model(model_class: Any, config: Any) -> Any:
@@ -56,7 +57,7 @@ def _class_for(folder: Path, auto_class: Any) -> Any:
     if code and (is_unknown or (auto_class is None and not hasattr(transformers, name))):
         raise Error(
             f"the auto_map in {folder / 'config.json'} names code of the model's own ({code}), which nmgen does not "
-            "run; import its class, and give that as model_class"
+            "run unasked; give trust_remote_code=True, or its class as model_class"
         )
     if auto_class is None and not hasattr(transformers, name):
         raise Error(f"transformers has no {name}, which the config names; give model_class")
@@ -74,10 +75,10 @@ def _class_for(folder: Path, auto_class: Any) -> Any:
     return model_class
 
 
-def _any_config(folder: Path) -> Any:
+def _any_config(folder: Path, **options: Any) -> Any:
     import transformers
 
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **options)
 
 
 def _without_quantisation(config: Any) -> Any:

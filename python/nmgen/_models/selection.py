@@ -1,12 +1,13 @@
 """Which of a model's layers to convert. The rules on names are the command's own."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._core import reasons_to_skip
+from .._core import Error, WeightInfo, reasons_to_skip
 from .._linear import dense_layers
 from .._linear.layer import SparseLinear
 from .adapters import Adapters, layers_read_by_adapters
@@ -62,8 +63,22 @@ def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
     return reasons
 
 
+def kept_in_float32(dtype: torch.dtype, model_dtype: torch.dtype | None, quant: str) -> str:
+    """A reason to skip a layer such as T5's `wo`, if there is one. In a model of float32, the quant is the mistake."""
+    is_kept = dtype == torch.float32 and model_dtype in (torch.float16, torch.bfloat16)
+    is_obstacle = is_kept and WeightInfo(1, 1, "bf16", "dense", quant).activations != "none"
+    return "kept in float32, where inputs cannot be quantised" * is_obstacle
+
+
 def as_list(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def prune_rules(prune: str | Mapping[str, str] | None) -> list[tuple[str, str]]:
+    """Each is a glob and a pattern."""
+    if not isinstance(prune, str | Mapping | None):
+        raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
+    return [("*", prune)] if isinstance(prune, str) else list((prune or {}).items())
 
 
 def _has_blocks(model: nn.Module) -> bool:

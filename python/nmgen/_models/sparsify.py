@@ -13,7 +13,7 @@ from .adapters import Adapters, adapt_to_sparse_layers
 from .calibration import input_sizes, scores_by_norms, static_scale
 from .conversion import Replacement, convert
 from .report import ConvertedLayer, Pruning, Report, table
-from .selection import as_list, select_layers
+from .selection import as_list, kept_in_float32, prune_rules, select_layers
 
 
 def sparsify_(
@@ -59,8 +59,7 @@ def sparsify_(
         raise Error("a static quant needs the scale of its inputs; give calibration batches, or an input_scale")
     if is_linear(model):
         raise Error("a lone layer cannot be replaced in place; use SparseLinear.from_linear")
-    if not isinstance(prune, str | Mapping | None):
-        raise Error(f"prune is {prune!r}, but must be a pattern such as '2:4', or a mapping from globs to patterns")
+    rules = prune_rules(prune)
     if permute and not prune:
         raise Error("permute only guides pruning; add a pattern to prune to, as in prune='2:4'")
     if calibration is not None and not prune and not measures_scales:
@@ -70,7 +69,6 @@ def sparsify_(
 
     adapters = Adapters(model)
     layers, skipped = select_layers(model, adapters, as_list(only), as_list(skip))
-    rules = [("*", prune)] if isinstance(prune, str) else (prune or {}).items()
     rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
     patterns = prune_patterns(rules, list(layers))
     sizes = {} if calibration is None else input_sizes(model, layers, calibration)
@@ -80,10 +78,14 @@ def sparsify_(
         return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
 
     permutations, kept = _permutations(layers, patterns, scores_of) if permute else ({}, {})
+    model_dtype = getattr(model, "dtype", None)
     losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
     def replacement_of(name: str) -> Replacement | None:
         matrix = matrix_of(layers[name])
+        if reason := kept_in_float32(matrix.dtype, model_dtype, quant):
+            skipped[name] = reason
+            return None
         weight, removed, losses[name] = compress_on_device(
             matrix,
             f"{name}.weight",

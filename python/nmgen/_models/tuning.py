@@ -20,7 +20,7 @@ from .._linear.layer import sparse_layers
 from .adapters import Adapters
 from .conversion import by_parent, has_constant_weights, products
 from .report import table
-from .selection import as_list, select_layers
+from .selection import as_list, prune_rules, select_layers
 
 MESSAGES_IN_ERROR = 5
 
@@ -38,8 +38,8 @@ def tune(
             current GPU as it would run once converted.
         batch: The numbers of rows to tune for. By default, every batch bucket.
         trials: The most candidates to time for each layer and bucket.
-        conversion: For a dense model: `pattern`, which is "2:4" by default and may map globs to patterns, and the
-            `quant`, `only`, `skip`, `permute`, `exact_fp32` and `fuse` of `sparsify_`.
+        conversion: For a dense model: the `pattern`, `prune`, `quant`, `only`, `skip`, `permute`, `exact_fp32` and
+            `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
     """
     if sparse_layers(model) or not any(parameter.is_meta for parameter in model.parameters()):
         if conversion:
@@ -114,7 +114,8 @@ def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind]]:
 
 def planned_kinds(
     model: nn.Module,
-    pattern: str | Mapping[str, str] = "2:4",
+    pattern: str | Mapping[str, str] | None = None,
+    prune: str | Mapping[str, str] | None = None,
     quant: str = "none",
     only: str | Sequence[str] = (),
     skip: str | Sequence[str] = (),
@@ -122,9 +123,9 @@ def planned_kinds(
     exact_fp32: bool = False,
     fuse: bool | None = None,
 ) -> list[Kind]:
-    """Those of the products that a dense model would run, once pruned to `pattern`. It reads no weight."""
+    """Those of the products that a dense model would run, once converted. It reads no weight."""
     layers, skipped = select_layers(model, Adapters(model), as_list(only), as_list(skip), needs_values=False)
-    patterns = prune_patterns([("*", pattern)] if isinstance(pattern, str) else list(pattern.items()), list(layers))
+    patterns = prune_patterns(prune_rules(pattern or prune or "2:4"), list(layers))
 
     def info_of(names: list[str]) -> WeightInfo:
         """Of their rows together."""

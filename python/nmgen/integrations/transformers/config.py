@@ -8,6 +8,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._core import PACKED_QUANT_METHOD, Error, WeightInfo
 from ..._models.checkpoints import Checkpoint
+from ..._models.selection import prune_rules
 from .versions import require_supported
 
 
@@ -37,11 +38,7 @@ class NmgenConfig(QuantizationConfigMixin):
     def __post_init__(self) -> None:
         """A mistake is found here, before a download."""
         require_supported()
-        if not isinstance(self.prune, str | Mapping | None):
-            raise Error(
-                f"prune is {self.prune!r}, but must be a pattern such as '2:4', or a mapping from globs to them"
-            )
-        patterns = self.prune.values() if isinstance(self.prune, Mapping) else [self.prune]
+        patterns = [pattern for _, pattern in prune_rules(self.prune)]
         for pattern in filter(None, [*patterns, self.pattern]):
             WeightInfo(1, 1, "bf16", pattern, "none")
         if WeightInfo(1, 1, "bf16", "dense", self.quant).is_static and self.input_scale is None:

@@ -19,6 +19,7 @@ from ..._models.selection import as_list
 
 DeviceMap = str | Mapping[str, torch.device | str | int]
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+REFUSED_OPTIONS = {"variant", "quantization_config", "config", "output_loading_info"}
 
 
 def load(
@@ -26,7 +27,7 @@ def load(
     device: torch.device | str | int | None = None,
     *,
     device_map: DeviceMap | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     model_class: Any = None,
     untrained: str | Sequence[str] = (),
     exact_fp32: bool = False,
@@ -45,19 +46,21 @@ def load(
         device_map: In place of `device`: "auto", "balanced", "sequential", or a device for each module's name.
         dtype: By default that of the packed layers, which is what `nmgen tune` tunes.
         model_class: Such as `transformers.AutoModel`. By default, the architecture that the config names.
-        untrained: Names of modules, such as a new head, that start at random. Any other that the folder lacks is an
-            error.
+        untrained: Names of modules, such as a new head, that start at random. Any other that the folder lacks, or has
+            in another shape, is an error.
         exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
         fuse: Whether layers that read the same input run as one kernel, as in `sparsify_`.
         trust_remote_code: Runs the code that the config's `auto_map` names.
-        options: Others of `from_pretrained`, such as `revision`, `attn_implementation` and `max_memory`.
+        options: Others of `from_pretrained`, such as `revision`, `attn_implementation` and `num_labels`.
     """
     from .config import NmgenConfig
 
     if device is not None and device_map is not None:
         raise Error("give either device or device_map, not both")
-    options["device_map"] = device_map if device is None else {"": device}
-    options["quantization_config"] = NmgenConfig(exact_fp32=exact_fp32, fuse=fuse)
+    if refused := REFUSED_OPTIONS & options.keys():
+        raise Error(f"nmgen.load takes no {min(refused)}; give that to from_pretrained")
+    own_config = NmgenConfig(exact_fp32=exact_fp32, fuse=fuse)
+    dtype = _named_dtype(options.pop("torch_dtype", dtype))
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     base, folder, may_lack = path, _folder_of(path, hub) / options.pop("subfolder", ""), as_list(untrained)
     if adapter := folder if (folder / ADAPTER_CONFIG).is_file() else None:
@@ -72,14 +75,21 @@ def load(
             raise Error(f"{folder} is not a folder with a config.json; name the model's whole folder")
         with blaming(folder / "config.json"):
             chosen = _own_class(folder, model_class) if trust_remote_code else model_class
-            model_class, config = class_and_config(folder, chosen)
+            model_class, config, options = class_and_config(folder, chosen, options)
         options["dtype"] = dtype or _dtype_of(checkpoint.records, model_class, config)
-        model, missing = _from_pretrained(folder, checkpoint, model_class, config, options)
-    _require_weights(folder, model, missing, may_lack)
+        options["device_map"] = device_map if device is None else {"": device}
+        options["quantization_config"] = own_config
+        model, outcome = _from_pretrained(folder, checkpoint, model_class, config, options)
+    _require_weights(folder, model, outcome, may_lack)
     _name_after(model, str(base))
     if adapter:
         apply_adapter(model, adapter)
     return model
+
+
+def _named_dtype(given: Any) -> torch.dtype | None:
+    """A name that PyTorch lacks stays as it is, and is refused like any other dtype that no layer takes."""
+    return None if given == "auto" else getattr(torch, str(given), given)
 
 
 def _folder_of(name: str | PathLike[str], hub: Mapping[str, Any]) -> Path:
@@ -113,29 +123,18 @@ def _own_class(folder: Path, given: Any) -> Any:
 
 def _from_pretrained(
     folder: Path, checkpoint: Checkpoint, model_class: Any, config: Any, options: dict[str, Any]
-) -> tuple[Any, set[str]]:
-    """The model, and its keys that the checkpoint lacks."""
-    from .weights import misshapen
-
+) -> tuple[Any, Mapping[str, Any]]:
+    """The model, and transformers' account of its keys."""
     tokens = {record.tensor: torch.empty(0, device="cpu") for record in checkpoint.records}
     tensors = checkpoint.ordinary_tensors() | tokens
     options["quantization_config"]._checkpoint = lambda: checkpoint
     with blaming(folder, _gap_in_experts(tensors)):
         if model_class.can_generate() and "generation_config" not in options:
             options["generation_config"] = _generation_config(folder)
-        model, outcome = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            ignore_mismatched_sizes=True,
-            local_files_only=True,
-            output_loading_info=True,
-            **options,
-        )
-    for mismatch in sorted(outcome["mismatched_keys"]):
-        raise misshapen(*mismatch)
+        options |= {"ignore_mismatched_sizes": True, "local_files_only": True, "output_loading_info": True}
+        model, outcome = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
     del model.config.quantization_config  # A dense model that is made from this config would keep it.
-    return model, set(outcome["missing_keys"]) | _excused_but_random(model)
+    return model, outcome
 
 
 def _dtype_of(records: Sequence[LayerRecord], model_class: Any, config: Any) -> Any:
@@ -180,8 +179,16 @@ def _excused_but_random(model: Any) -> set[str]:
     }
 
 
-def _require_weights(folder: Path, model: Any, missing: set[str], untrained: Sequence[str]) -> None:
-    missing = {key for key in missing if not any(f"{key}.".startswith(f"{name}.") for name in untrained)}
+def _require_weights(folder: Path, model: Any, outcome: Mapping[str, Any], untrained: Sequence[str]) -> None:
+    from .weights import misshapen
+
+    def is_needed(key: str) -> bool:
+        return not any(f"{key}.".startswith(f"{name}.") for name in untrained)
+
+    for key, stored, wanted in sorted(outcome["mismatched_keys"]):
+        if is_needed(key):
+            raise misshapen(key, stored, wanted)
+    missing = set(filter(is_needed, {*outcome["missing_keys"], *_excused_but_random(model)}))
     if (pooler := optional_pooler(model)) and pooler <= missing:
         model.pooler = None
         missing -= pooler

@@ -113,13 +113,12 @@ def save_model(model: Any, options: Options, save_as_usual: Callable[[], None]) 
         config.write_bytes(kept_config)
     else:
         _amend(config, {"transformers_weights": NO_DENSE_WEIGHTS})  # transformers leaves this setting out.
-    if _written_at(index) not in (None, index_before):  # An earlier model's one file would hide these shards.
-        (folder / "model.safetensors").unlink(missing_ok=True)
+    if not options["variant"]:  # An earlier model's one file would hide these shards, and its index this file.
+        is_sharded = _written_at(index) not in (None, index_before)
+        (folder / "model.safetensors" if is_sharded else index).unlink(missing_ok=True)
     for file in transformers_weights(folder):
         add_checksums(file)
-    for file in sorted(
-        folder.glob(PACKED_FILES), reverse=True
-    ):  # The earlier model's. An index goes before its shards.
+    for file in sorted(folder.glob(PACKED_FILES), reverse=True):  # An earlier model's, with its index first.
         file.unlink()
     if pushes:
         hub = {"repo_id": folder.name, "token": options["token"]} | options["kwargs"]

@@ -20,7 +20,7 @@ from ..._linear.read_only import WeightView
 from ..._models.checkpoints import Checkpoint, meta_tensor_of
 from ..._models.conversion import Replacement, convert
 from ..._models.report import table
-from ..._models.selection import layers_touched_by_parents
+from ..._models.selection import kept_in_float32, layers_touched_by_parents
 
 LAYERS_READ_AHEAD = 8
 
@@ -105,7 +105,6 @@ def _layers_to_convert(model: Any, checkpoint: Checkpoint) -> dict[str, Any]:
 def _can_replace(module: nn.Module, weight: Tensor, model_dtype: torch.dtype) -> bool:
     if not isinstance(weight, StandIn) or not dense_layers.is_linear(module) or dense_layers.obstacle(module):
         return False
-    info = weight.record.info
-    if weight.dtype == torch.float32 != model_dtype and info.activations != "none":
-        return False  # The class keeps it in float32, which a layer that quantises its input does not take.
+    if kept_in_float32(weight.dtype, model_dtype, weight.record.info.quant):
+        return False
     return weight.record.transposed == dense_layers.is_conv1d(module)

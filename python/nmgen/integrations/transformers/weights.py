@@ -27,7 +27,7 @@ from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
 from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, unwrapped
 from ..._models.report import ConvertedLayer, Pruning, Report, table
-from ..._models.selection import as_list, select_layers
+from ..._models.selection import as_list, kept_in_float32, prune_rules, select_layers
 from .config import NmgenConfig
 from .stand_ins import StandIn, replace_stand_ins
 
@@ -42,7 +42,9 @@ class Weights(ConversionOps):
     def __init__(self, model: Any, config: NmgenConfig, checkpoint: Checkpoint) -> None:
         self.infos: dict[str, WeightInfo | None] = {}
         self._model, self._config, self._checkpoint = model, config, checkpoint
-        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._empty = model.state_dict(keep_vars=True)
+        self._shapes = {key: tensor.shape for key, tensor in self._empty.items()}
+        model.mark_tied_weights_as_initialized = self._check_shapes  # The first call after the tensors have arrived.
 
     def routed(self, conversions: list[Any]) -> list[Any]:
         """transformers' renamings and converters, as they must be for these weights to arrive."""
@@ -61,12 +63,20 @@ class Weights(ConversionOps):
     def finish(self) -> Report | None:
         """Makes the sparse layers."""
 
-    def _replace(self) -> dict[str, SparseLinear]:
-        # Beside a quantizer, transformers takes a tensor of any shape.
+    def _check_shapes(self, outcome: Any) -> None:
+        """Beside a quantizer, transformers takes our keys in any shape, and 5.17 all others too. Those become its
+        mismatches, on which `ignore_mismatched_sizes` decides. A sparse layer never starts at random."""
+        del self._model.mark_tied_weights_as_initialized
         for key, tensor in sorted(self._model.state_dict(keep_vars=True).items()):
-            wanted = self._shapes.get(key, tensor.shape)
-            if tensor.shape != wanted and key not in self._model.all_tied_weights_keys:
-                raise misshapen(key, tensor.shape, wanted)
+            if tensor.shape != (wanted := self._shapes.get(key, tensor.shape)):
+                if key in self.infos:
+                    raise misshapen(key, tensor.shape, wanted)
+                outcome.mismatched_keys.add((key, tensor.shape, wanted))
+                path, _, name = key.rpartition(".")
+                setattr(self._model.get_submodule(path), name, self._empty[key])
+        self._model.mark_tied_weights_as_initialized(outcome)
+
+    def _replace(self) -> dict[str, SparseLinear]:
         return replace_stand_ins(self._model, self._checkpoint, self._config.fuse, self._config.exact_fp32)
 
 
@@ -169,8 +179,7 @@ class DenseWeights(Weights):
         for key, other in (ties | {source: target for target, source in ties.items()}).items():
             if layers.pop(name := key.removesuffix(".weight"), None):
                 self._skipped[name] = f"tied to {other}"
-        rules = [("*", config.prune)] if isinstance(config.prune, str) else list((config.prune or {}).items())
-        self._patterns = prune_patterns(rules, list(layers))
+        self._patterns = prune_patterns(prune_rules(config.prune), list(layers))
         for name in layers:
             layer = model.get_submodule(name)
             n, k = dense_layers.shape_of(layer)
@@ -190,6 +199,9 @@ class DenseWeights(Weights):
 
     def _compressed(self, key: str, tensor: Tensor) -> Tensor:
         name, config = key.removesuffix(".weight"), self._config
+        if reason := kept_in_float32(tensor.dtype, self._model.config.dtype, config.quant):
+            self._skipped[name] = reason
+            return tensor
         transposed = dense_layers.is_conv1d(self._model.get_submodule(name))
         options = {"pattern": config.pattern, "quant": config.quant, "input_scale": config.input_scale}
         matrix = tensor.t() if transposed else tensor
