@@ -86,7 +86,8 @@ void check_norm(Device& device, const NormOptions& options, bool has_everything)
                                .feeds_layer = has_everything});
 
   const Bytes y = downloaded(device, x_then_y, rounded_sum.size());
-  CHECK(exact_norm(options, to_floats(rounded_sum, dtype), weight, bias, epsilon).compare("y", y).fault == "");
+  CHECK_THAT(exact_norm(options, to_floats(rounded_sum, dtype), weight, bias, epsilon).compare("y", y).fault,
+             no_fault());
   CHECK((downloaded(device, residual_then_sum, y.size()) == rounded_sum));
   if (format == nullptr) return;
   const QuantisedActivations host =
@@ -126,7 +127,7 @@ TEST_CASE("a norm compiles with NVRTC, and does not spill") {
   for (const NormOptions& options : awkward_norms()) {
     const NormProblem problem(options);
     const Recipe recipe = problem.recipe(problem.candidates(target).front(), target);
-    CHECK(Nvrtc::newest().compile(recipe.steps.front().kernel, target).flaw == "");
+    CHECK_THAT(Nvrtc::newest().compile(recipe.steps.front().kernel, target).flaw, no_fault());
   }
 }
 
