@@ -7,7 +7,13 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "python" / "nmgen"
 # A part may import itself, the modules at the top, and these.
-USES = {"_linear": set(), "_attention": set(), "_models": {"_linear"}, "integrations": {"_linear", "_models"}}
+USES = {
+    "_linear": set(),
+    "_attention": set(),
+    "_norm": {"_linear"},
+    "_models": {"_linear"},
+    "integrations": {"_linear", "_models", "_norm"},
+}
 
 
 def imports():
