@@ -51,7 +51,7 @@ void fill_folder(const fs::path& folder, const fs::path& source) {
   flock(lock.get(), LOCK_EX);
   require_vacant(folder);
   std::vector<fs::path> entries(fs::directory_iterator(source), {});
-  std::ranges::partition(entries, [](const fs::path& entry) { return entry.filename() != "config.json"; });
+  std::ranges::sort(entries, {}, [](const fs::path& entry) { return entry.filename() == "config.json"; });
   for (const fs::path& entry : entries) restrict_like(entry, source);  // `source` no longer keeps anyone out.
   for (auto next = entries.begin(); next != entries.end(); ++next) {
     std::error_code error, ignored;

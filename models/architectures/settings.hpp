@@ -1,6 +1,8 @@
 // A `config.json`, as a model's code reads it. A setting that is missing or of the wrong type is an error.
 #pragma once
 
+#include <functional>
+
 #include <nlohmann/json_fwd.hpp>
 
 #include "models/architectures/architectures.hpp"

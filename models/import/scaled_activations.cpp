@@ -1,6 +1,7 @@
 // In an MLP with no gate, AWQ divides the activation by a scale for each column. No model's own code does, so the next
 // layer's weight takes the division.
 #include "formats/weight/conversion.hpp"
+#include "formats/weight/packing.hpp"
 #include "models/import/forms.hpp"
 
 namespace nmgen {
