@@ -37,7 +37,8 @@ constexpr auto places_in_tile = [] {
 
 /// For rows that share their tiles. `out` holds zeros.
 template <int bits>
-void read_rows(const Tensor& codes, const Tensor& meta, Shape shape, int64_t first, int64_t end, std::byte* out) {
+void undo_marlin_rows(const Tensor& codes, const Tensor& meta, Shape shape, int64_t first, int64_t end,
+                      std::byte* out) {
   constexpr int64_t tile_words = tile_rows * tile_codes * bits / 32;
   const auto [n, k] = shape;
   std::array<std::byte, tile_rows * tile_codes> tile_values;
@@ -79,8 +80,8 @@ StoredCodes read_marlin_24(Parts& parts, const QuantConfig& config) {
     stored.codes = [&codes, &meta, shape = stored.shape](int64_t first, int64_t end, std::byte* out) {
       std::fill_n(out, (end - first) * shape.k, std::byte{0});
       for (int64_t row = first; row < end; row = round_up(row + 1, tile_rows)) {
-        read_rows<bits>(codes, meta, shape, row, std::min(end, round_up(row + 1, tile_rows)),
-                        out + (row - first) * shape.k);
+        undo_marlin_rows<bits>(codes, meta, shape, row, std::min(end, round_up(row + 1, tile_rows)),
+                               out + (row - first) * shape.k);
       }
     };
   });
