@@ -5,8 +5,7 @@ linear layer that ends up holding an untouched stand-in is then replaced.
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -21,8 +20,7 @@ from ..._models.checkpoints import Checkpoint, meta_tensor_of
 from ..._models.conversion import Replacement, convert
 from ..._models.report import table
 from ..._models.selection import kept_in_float32, layers_touched_by_parents
-
-LAYERS_READ_AHEAD = 8
+from ..._read_ahead import read_ahead
 
 
 class StandIn(WeightView):
@@ -53,24 +51,16 @@ def replace_stand_ins(
     model: Any, checkpoint: Checkpoint, fuse: bool | None, exact_fp32: bool
 ) -> dict[str, SparseLinear]:
     layers = _layers_to_convert(model, checkpoint)
-    with ThreadPoolExecutor(LAYERS_READ_AHEAD) as threads:
-        return convert(model, layers, _Reader(layers, threads).replacement_of, fuse, exact_fp32)
+    with closing(read_ahead(layer.weight.packed for layer in layers.values())) as weights:
+        arriving = zip(layers, weights, strict=True)
+        arrived: dict[str, Weight] = {}  # Siblings are converted together, so a layer may be passed over for now.
 
+        def replacement_of(name: str) -> Replacement:
+            while name not in arrived:
+                arrived.update([next(arriving)])
+            return Replacement(layers[name], arrived.pop(name), layers[name].weight.device)
 
-class _Reader:
-    """Verifying, importing or uploading a weight runs mostly on one core, so the next ones are read meanwhile."""
-
-    def __init__(self, layers: Mapping[str, Any], threads: ThreadPoolExecutor) -> None:
-        self._layers, self._threads, self._unread = layers, threads, iter(layers)
-        self._pending: dict[str, Future[Weight]] = {}
-
-    def replacement_of(self, name: str) -> Replacement:
-        while name not in self._pending or len(self._pending) < LAYERS_READ_AHEAD:
-            if (following := next(self._unread, None)) is None:
-                break
-            self._pending[following] = self._threads.submit(self._layers[following].weight.packed)
-        layer = self._layers[name]
-        return Replacement(layer, self._pending.pop(name).result(), layer.weight.device)
+        return convert(model, layers, replacement_of, fuse, exact_fp32)
 
 
 def _layers_to_convert(model: Any, checkpoint: Checkpoint) -> dict[str, Any]:

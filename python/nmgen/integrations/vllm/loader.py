@@ -3,9 +3,8 @@
 import functools
 import logging
 import shlex
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,12 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error
 from ..._library import Plan, dtype_name
 from ..._models.checkpoints import open_checkpoint
+from ..._read_ahead import read_ahead
 from .gating import activation_after, remove_activation
 from .linear import NmgenLinearMethod
 from .norms import add_norm_pass
 from .products import Product
 from .tracing import CopyRecorder, Source
-
-LAYERS_READ_AHEAD = 8
 
 logger = logging.getLogger("vllm.nmgen")  # vLLM shows only the loggers below its own.
 
@@ -157,14 +155,8 @@ def _fill(model: nn.Module, recorder: CopyRecorder, source: Source, may_gate: bo
 
 
 def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[list[Product]]:
-    """Much of reading a layer runs on one core. The caller allocates, since vLLM's memory pool is its thread's."""
-    with ThreadPoolExecutor(LAYERS_READ_AHEAD) as threads:
-        pending = deque[Future[list[Product]]]()
-        for method in methods:
-            pending.append(threads.submit(method.read, source))
-            if len(pending) == LAYERS_READ_AHEAD:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    """On the host. The caller allocates, since vLLM's memory pool is its thread's."""
+    return read_ahead(functools.partial(method.read, source) for method in methods)
 
 
 def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, folder: str) -> None:
