@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from .._calls import is_forward_mode, is_traced
 from .._core import Error, NormKernel
-from .._library import dtype_name
+from .._library import NUMBER_FORMATS, SAFETENSORS_DTYPES, dtype_name
 
-CODES = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}  # The type, and its largest value.
+CODES = {name: SAFETENSORS_DTYPES[NUMBER_FORMATS[name].tensor_type] for name in ("int8", "fp8")}
 PIECE = 8  # The kernel loads this many values at once.
 
 
@@ -79,7 +79,7 @@ def _in_pytorch(
     y = (y if bias is None else y + bias).to(x.dtype)
     scales = x.new_empty(0, dtype=torch.float32)
     if codes != "none":
-        y, scales = _quantised(y.detach().float(), *CODES[codes])
+        y, scales = _quantised(y.detach().float(), CODES[codes], NUMBER_FORMATS[codes].largest)
     return y.contiguous(), scales, x.new_empty(0) if residual is None else total.contiguous()
 
 
@@ -103,7 +103,7 @@ def _run(
     features = x.shape[-1]
     if not x.is_cuda or not NormKernel.takes(features):
         return _in_pytorch(x, residual, weight, bias, eps, centres, codes)
-    y, scales, total = outputs = _outputs(x, residual, weight, bias, eps, centres, codes, feeds_layer)
+    y, scales, total = outputs = _outputs(x, residual, codes)
     inputs = [None if tensor is None else _aligned(tensor) for tensor in (x, residual, weight, bias)]
     tensors = [*inputs, y, total, None, None] if codes == "none" else [*inputs, None, total, y, scales]
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
@@ -113,18 +113,9 @@ def _run(
     return outputs
 
 
-def _outputs(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    centres: bool,
-    codes: str,
-    feeds_layer: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _outputs(x: Tensor, residual: Tensor | None, codes: str) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        x.new_empty(x.shape, dtype=x.dtype if codes == "none" else CODES[codes][0]),
+        x.new_empty(x.shape, dtype=x.dtype if codes == "none" else CODES[codes]),
         x.new_empty(0 if codes == "none" else x.shape[:-1], dtype=torch.float32),
         x.new_empty(0 if residual is None else x.shape),
     )
@@ -141,4 +132,4 @@ def _kernel(features: int, dtype: torch.dtype, centres: bool, codes: str) -> Nor
 
 
 norm_operator = torch.library.custom_op("nmgen::norm", _run, mutates_args=())
-norm_operator.register_fake(_outputs)
+norm_operator.register_fake(lambda x, residual, weight, bias, eps, centres, codes, _: _outputs(x, residual, codes))

@@ -1,4 +1,4 @@
-"""Puts nmgen's norm in the place of another, in a graph that Inductor is about to compile."""
+"""Puts nmgen's RMSNorm in the place of another, in a graph that Inductor is about to compile."""
 
 import operator
 from typing import Any, NamedTuple
@@ -22,8 +22,6 @@ class FoundNorm(NamedTuple):
     eps: float
     residual: fx.Node | None = None
     sum: fx.Node | None = None  # Of x and the residual, if anything else reads it.
-    bias: fx.Node | None = None
-    centres: bool = False
 
 
 def replace_norm(found: FoundNorm, before: fx.Node) -> None:
@@ -39,7 +37,7 @@ def replace_norm(found: FoundNorm, before: fx.Node) -> None:
     if others or not _suits_kernel(found, kinds[0].k):
         return
     with before.graph.inserting_before(before):
-        operands = (found.x, found.residual, found.weight, found.bias, found.eps, found.centres, codes, True)
+        operands = (found.x, found.residual, found.weight, None, found.eps, False, codes, True)
         outputs = _call(before.graph, torch.ops.nmgen.norm.default, *operands)
         y, scales, total = (_call(before.graph, operator.getitem, outputs, index) for index in range(3))
     if found.sum is not None:
@@ -56,7 +54,7 @@ def _multiplies(node: fx.Node, x: fx.Node) -> bool:
 
 def _suits_kernel(found: FoundNorm, features: int) -> bool:
     x = found.x.meta["val"]
-    shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
+    shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)))
     return NormKernel.takes(features) and all(
         node.meta["val"].dtype == x.dtype and statically_known_true(sym_eq(node.meta["val"].shape, shape))
         for node, shape in shapes
