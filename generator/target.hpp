@@ -27,6 +27,10 @@ struct Target {
   /// The most shared memory that one block can have, in bytes. A multiprocessor has 1 KiB more, and keeps 1 KiB for
   /// each resident block.
   int shared_bytes() const;
+  static constexpr int reserved_bytes = 1024;
+
+  /// The most that each can have, if so many blocks are to be resident.
+  int shared_bytes_for_each(int blocks) const { return (shared_bytes() + reserved_bytes) / blocks - reserved_bytes; }
 
   bool has_fp8() const { return arch >= 89; }
   bool has_clusters() const { return arch >= 90; }
@@ -42,10 +46,9 @@ inline int resident_blocks(const Target& target, int threads, int registers, int
   constexpr int register_file = 65536;
   constexpr int most_registers = 255;
   constexpr int most_threads = 2048;
-  constexpr int reserved_bytes = 1024;
   if (registers > most_registers) return 0;
   return std::min({register_file / (threads * static_cast<int>(round_up(registers, 8))), most_threads / threads,
-                   (target.shared_bytes() + reserved_bytes) / (shared_bytes + reserved_bytes)});
+                   (target.shared_bytes() + Target::reserved_bytes) / (shared_bytes + Target::reserved_bytes)});
 }
 
 /// A cluster lies within one group of multiprocessors, so those of more than two blocks cannot reach them all.

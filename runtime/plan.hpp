@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/weight/packed_weight.hpp"
 #include "generator/problem.hpp"
 #include "runtime/device.hpp"
 #include "support/errors.hpp"
@@ -35,7 +36,11 @@ class Plan {
   std::vector<LoadedStep> steps_;
 };
 
-// Checks of the pointers and strides in a call.
+// Checks of the sizes, pointers and strides in a call.
+
+inline void require_batch(int64_t m) {
+  if (m < 0 || m > max_dimension) fail("m is {}, but must be from 0 to {}", m, max_dimension);
+}
 
 inline void require_aligned(const void* pointer, int alignment, std::string_view name) {
   if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) fail("{} is not aligned to {} bytes", name, alignment);

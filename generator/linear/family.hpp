@@ -76,10 +76,8 @@ inline int head_start_stages(int stages, int64_t bytes, bool is_expanded) {
 
 /// So much shared memory that a multiprocessor takes only its share of the blocks. Those that start while the previous
 /// kernel ends would otherwise crowd onto the multiprocessors that it leaves first.
-inline int spreading_bytes(const Target& target, int64_t share) {
-  constexpr int reserved_bytes = 1024;
-  if (!target.has_pdl()) return 0;
-  return std::max(0, static_cast<int>((target.shared_bytes() + reserved_bytes) / (share + 1)) - reserved_bytes + 1);
+inline int spreading_bytes(const Target& target, int share) {
+  return target.has_pdl() ? target.shared_bytes_for_each(share + 1) + 1 : 0;
 }
 
 std::span<const LinearFamily> linear_families();

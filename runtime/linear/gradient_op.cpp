@@ -4,7 +4,7 @@ namespace nmgen {
 
 GradientLaunch bind(const WeightInfo& weight, const GradientCall& call) {
   constexpr int alignment = 16;
-  if (call.m < 0 || call.m > max_dimension) fail("m is {}, but must be from 0 to {}", call.m, max_dimension);
+  require_batch(call.m);
   require_present(call.weights, alignment, "weights");
   require_present(call.dy, alignment, "dy");
   require_present(call.dx, alignment, "dx");

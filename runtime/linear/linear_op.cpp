@@ -23,7 +23,7 @@ void require_takes_codes(const WeightInfo& info) {
 LinearLaunch bind(const LinearSpec& spec, const LinearCall& call) {
   const WeightInfo& info = spec.weight;
   const int element = size_of(info.dtype);
-  if (call.m < 0 || call.m > max_dimension) fail("m is {}, but must be from 0 to {}", call.m, max_dimension);
+  require_batch(call.m);
   if (call.x_scales != nullptr) require_takes_codes(info);
   require_present(call.weights, weights_alignment, "weights");
   require_aligned(call.x_scales, sizeof(float), "x_scales");

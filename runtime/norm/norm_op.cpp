@@ -7,7 +7,7 @@ namespace {
 
 void check(const NormProblem& problem, const NormCall& call) {
   const int alignment = NormProblem::piece_columns * size_of(problem.dtype);
-  if (call.m < 0 || call.m > max_dimension) fail("m is {}, but must be from 0 to {}", call.m, max_dimension);
+  require_batch(call.m);
   require_present(call.x, alignment, "x");
   require_aligned(call.weight, alignment, "weight");
   require_aligned(call.bias, alignment, "bias");

@@ -96,7 +96,7 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
 
   const int barrier_bytes = shape.skips() ? 24 : 16;
   const int fixed_bytes = shape.warpgroups * shape.boxes * shape.box_tokens() * TensorStep::x_tile_bytes + 16;
-  const int budget = (target.shared_bytes() + 1024) / shape.resident - 1024 - fixed_bytes;
+  const int budget = target.shared_bytes_for_each(shape.resident) - fixed_bytes;
   const int stages =
       std::min(budget / (shape.stage_bytes() + barrier_bytes), 16 * shape.turns) / shape.turns * shape.turns;
   if (stages < 3 || stages < 2 * shape.turns * std::max(shape.run_steps(), 1) ||
@@ -105,33 +105,34 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   }
 
   const int multiprocessors = reachable_multiprocessors(target, shape.cluster());
-  const int64_t share = std::min<int64_t>(ceil_div(shape.tiles(problem.batch), multiprocessors), shape.resident);
-  return Design{
-      .constants = {{"row_tile", shape.rows()},
-                    {"token_tile", shape.tokens},
-                    {"warpgroups", shape.warpgroups},
-                    {"slabs", shape.slabs},
-                    {"row_peers", shape.row_peers},
-                    {"token_peers", shape.token_peers},
-                    {"split", shape.split},
-                    {"turns", shape.turns},
-                    {"skips", shape.skips()},
-                    {"stages", stages},
-                    {"head_start", head_start_stages(stages, share * shape.weight_bytes(), shape.step.is_expanded())},
-                    {"run_blocks", shape.run_blocks},
-                    {"expands_early", shape.expands_early()},
-                    {"boxes", shape.boxes},
-                    {"box_tokens", shape.box_tokens()},
-                    {"consumer_registers", registers->consumer},
-                    {"producer_registers", registers->producer}},
-      .threads = registers->threads,
-      .shared_bytes =
-          std::max(fixed_bytes + stages * (shape.stage_bytes() + barrier_bytes), spreading_bytes(target, share)),
-      .cluster = shape.cluster(),
-      .resident = shape.resident,
-      .cost = shape.cost(stages, problem.batch, target),
-      .launch = warpgroup_launch(shape, problem, target),
-      .tail = tail_of(shape, problem, target)};
+  const auto share =
+      static_cast<int>(std::min<int64_t>(ceil_div(shape.tiles(problem.batch), multiprocessors), shape.resident));
+  return Design{.constants = {{"row_tile", shape.rows()},
+                              {"token_tile", shape.tokens},
+                              {"warpgroups", shape.warpgroups},
+                              {"slabs", shape.slabs},
+                              {"row_peers", shape.row_peers},
+                              {"token_peers", shape.token_peers},
+                              {"split", shape.split},
+                              {"turns", shape.turns},
+                              {"skips", shape.skips()},
+                              {"stages", stages},
+                              {"head_start", head_start_stages(stages, int64_t{share} * shape.weight_bytes(),
+                                                               shape.step.is_expanded())},
+                              {"run_blocks", shape.run_blocks},
+                              {"expands_early", shape.expands_early()},
+                              {"boxes", shape.boxes},
+                              {"box_tokens", shape.box_tokens()},
+                              {"consumer_registers", registers->consumer},
+                              {"producer_registers", registers->producer}},
+                .threads = registers->threads,
+                .shared_bytes = std::max(fixed_bytes + stages * (shape.stage_bytes() + barrier_bytes),
+                                         spreading_bytes(target, share)),
+                .cluster = shape.cluster(),
+                .resident = shape.resident,
+                .cost = shape.cost(stages, problem.batch, target),
+                .launch = warpgroup_launch(shape, problem, target),
+                .tail = tail_of(shape, problem, target)};
 }
 
 }  // namespace
