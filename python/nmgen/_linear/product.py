@@ -117,6 +117,10 @@ def gradient_operator(y_gradient: Tensor, packed: Tensor, kind: str, first_row: 
 def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
     named = kind_named(kind)
     compute.check_operands(x, packed, bias, named, x_scales)
+    if named.constant:  # Inductor's settings may be a thread's own, and this is the thread that compiles the model.
+        from .._norm.matching import add_norm_pass
+
+        add_norm_pass()
     return x.new_empty((*x.shape[:-1], named.outputs), dtype=named.dtype)
 
 

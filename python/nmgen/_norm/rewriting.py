@@ -1,4 +1,4 @@
-"""Puts nmgen's RMSNorm in the place of another, in a graph that Inductor is about to compile."""
+"""Puts nmgen's norm in the place of another, in a graph that Inductor is about to compile."""
 
 import operator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .._core import NormKernel
-from .._linear.kind import kind_named
+from .._linear.kind import Kind, kind_named
 from . import call  # noqa: F401  It defines the operator.
 
 # The places of x's scales and of the kind, in each product's arguments. x is the first.
@@ -22,6 +22,8 @@ class FoundNorm(NamedTuple):
     eps: float
     residual: fx.Node | None = None
     sum: fx.Node | None = None  # Of x and the residual, if anything else reads it.
+    bias: fx.Node | None = None
+    centres: bool = False
 
 
 def replace_norm(found: FoundNorm, before: fx.Node) -> None:
@@ -29,22 +31,26 @@ def replace_norm(found: FoundNorm, before: fx.Node) -> None:
 
     Every operand comes ahead of `before`, and no reader does. The old nodes are left for the caller to remove.
     """
-    layers = list(found.y.users)
-    if not layers or not all(_multiplies(layer, found.y) for layer in layers):
+    if not (kinds := kinds_reading(found.y)):
         return
-    kinds = [kind_named(str(layer.args[KIND])) for layer in layers]
     codes, *others = {NormKernel.codes_for(kind.info) for kind in kinds}
     if others or not _suits_kernel(found, kinds[0].k):
         return
     with before.graph.inserting_before(before):
-        operands = (found.x, found.residual, found.weight, None, found.eps, False, codes, True)
+        operands = (found.x, found.residual, found.weight, found.bias, found.eps, found.centres, codes, True)
         outputs = _call(before.graph, torch.ops.nmgen.norm.default, *operands)
         y, scales, total = (_call(before.graph, operator.getitem, outputs, index) for index in range(3))
     if found.sum is not None:
         found.sum.replace_all_uses_with(total)
-    for layer in layers:
+    for layer in list(found.y.users):
         layer.args = (y, *layer.args[1:SCALES], None if codes == "none" else scales)
         _describe(layer)
+
+
+def kinds_reading(x: fx.Node) -> list[Kind]:
+    """Those of the products that read x, or none if anything else does."""
+    is_theirs = all(_multiplies(user, x) for user in x.users)
+    return [kind_named(str(layer.args[KIND])) for layer in x.users] if is_theirs else []
 
 
 def _multiplies(node: fx.Node, x: fx.Node) -> bool:
@@ -54,9 +60,10 @@ def _multiplies(node: fx.Node, x: fx.Node) -> bool:
 
 def _suits_kernel(found: FoundNorm, features: int) -> bool:
     x = found.x.meta["val"]
-    shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)))
+    shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
     return NormKernel.takes(features) and all(
-        node.meta["val"].dtype == x.dtype and statically_known_true(sym_eq(node.meta["val"].shape, shape))
+        (node.meta["val"].dtype, node.meta["val"].device) == (x.dtype, x.device)
+        and statically_known_true(sym_eq(node.meta["val"].shape, shape))
         for node, shape in shapes
         if node is not None
     )

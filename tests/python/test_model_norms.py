@@ -1,0 +1,137 @@
+"""The norms of a converted model of transformers, once it is compiled."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config
+from torch._inductor.decomposition import select_decomp_table
+
+import nmgen
+from support import K, assert_near, logits, pruned_linear, tiny_model
+
+
+@pytest.fixture(autouse=True)
+def _no_pass_yet():
+    torch.compiler.reset()
+    with config.patch(post_grad_custom_post_pass=None):
+        yield
+
+
+def norms_in(function, *operands, limit=0.02):
+    """Whether each of ours centres, and its codes, after checking the answer. It stops short of generating code."""
+    found = []
+
+    def after_the_pass(module, _):
+        if own_pass := config.post_grad_custom_post_pass:
+            own_pass(module.graph)
+        found.extend(node.args[5:7] for node in module.graph.nodes if node.target is torch.ops.nmgen.norm.default)
+        module.recompile()
+        return module
+
+    backend = aot_autograd(fw_compiler=after_the_pass, decompositions=select_decomp_table())
+    assert_near(torch.compile(function, backend=backend, fullgraph=True)(*operands), function(*operands), limit)
+    return found
+
+
+def converted(model, dtype=torch.float16, **options):
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            torch.nn.init.normal_(parameter, mean=name.endswith("weight"), std=0.3)
+    nmgen.sparsify_(model.to(dtype), prune="2:4", **options)
+    return model
+
+
+def model_norms(model):
+    with torch.no_grad():
+        return norms_in(lambda tokens: model(tokens, use_cache=False).logits, torch.arange(3, 9)[None])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "quant", "norm"),
+    [
+        ("llama", torch.bfloat16, "none", (False, "none")),
+        ("llama", torch.float16, "w8a8-int8", (False, "int8")),
+        ("gpt2", torch.float16, "none", (True, "none")),
+    ],
+)
+def test_a_norm_between_a_residual_and_our_layers_becomes_ours(name, dtype, quant, norm):
+    # The first follows no residual, and the last feeds a dense head.
+    assert model_norms(converted(tiny_model(name), dtype, quant=quant)) == [norm] * 3
+
+
+def test_gemma_keeps_its_own_norm():
+    sizes = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1, "head_dim": 8, "vocab_size": 16}
+    assert model_norms(converted(transformers.GemmaForCausalLM(transformers.GemmaConfig(**sizes)).eval())) == []
+
+
+def rms(x, exponent=2, dim=-1):
+    return x * torch.rsqrt(x.float().pow(exponent).mean(dim, keepdim=True) + 0.5)
+
+
+def centred(x, correction=0):
+    variance, mean = torch.var_mean(x.float(), -1, correction=correction, keepdim=True)
+    return (x - mean) * torch.rsqrt(variance + 0.5)
+
+
+FORMULAS = {
+    "no weight": (1, lambda x, r, w: rms(x + r)),
+    "weighted before rounding": (1, lambda x, r, w: rms(x + r) * w.float()),
+    "PyTorch's": (1, lambda x, r, w: torch.nn.functional.rms_norm(x + r, [K], w, 0.5)),
+    "centred": (1, lambda x, r, w: centred(x + r) * w + w),
+    "unbiased": (0, lambda x, r, w: centred(x + r, correction=1)),
+    "another power": (0, lambda x, r, w: rms(x + r, exponent=4)),
+    "over tokens": (0, lambda x, r, w: rms(x + r, dim=0)),
+    "another's variance": (0, lambda x, r, w: (x + r) * torch.rsqrt(x.float().pow(2).mean(-1, True) + 0.5)),
+    "one plus the weight": (0, lambda x, r, w: rms(x + r) * (1 + w)),
+    "one weight for all": (0, lambda x, r, w: rms(x + r) * w[:1]),
+    "gated": (0, lambda x, r, w: rms(x + r) * r.sigmoid()),
+    "a scaled residual": (0, lambda x, r, w: rms(x.add(r, alpha=2))),
+    "a broadcast residual": (0, lambda x, r, w: rms(x + w)),
+    "a wider residual": (0, lambda x, r, w: rms(x + r.float())),
+    "rounded to a third dtype": (0, lambda x, r, w: rms(x + r).bfloat16() * w),
+}
+
+
+@pytest.fixture
+def layer():
+    layer = nmgen.SparseLinear.from_linear(pruned_linear(dtype=torch.float16, bias=False))
+    layer._declare_constant()
+    return layer
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_only_the_kernels_own_formula_is_taken(layer, name):
+    count, formula = FORMULAS[name]
+    x, residual = torch.randn(2, K, K, dtype=torch.float16)
+    found = norms_in(lambda *operands: layer(formula(*operands).half()), x, residual, torch.randn(K).half(), limit=4e-3)
+    assert len(found) == count
+
+
+def test_training_and_hooks_that_keep_a_result_get_the_original():
+    model, seen = converted(tiny_model("llama", num_hidden_layers=1)), []
+    assert norms_in(lambda tokens: model(tokens, use_cache=False).logits, torch.arange(3, 9)[None]) == []
+    model.model.layers[0].post_attention_layernorm.register_forward_hook(lambda _, __, y: seen.append(y))
+    assert model_norms(model) == []
+    assert_near(*seen, 0.01)
+
+
+def test_a_pass_of_the_users_own_stays(layer):
+    graphs = []
+    config.post_grad_custom_post_pass = graphs.append
+    assert norms_in(lambda x: layer(rms(x + x).half()), torch.randn(2, K).half()) == []
+    assert len(graphs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "quant"), [("llama", "none"), ("llama", "w8a8-int8"), ("gpt2", "none")])
+def test_inductor_runs_our_kernel_from_any_thread(name, quant):
+    model = converted(tiny_model(name).cuda(), quant=quant)
+    compiled = torch.compile(model)
+    with ThreadPoolExecutor(1) as thread:
+        assert_near(thread.submit(logits, compiled).result(), logits(model), 0.02)
+    with torch.profiler.profile() as profile:
+        logits(compiled)
+    assert sum(event.name == "nmgen::norm" for event in profile.events()) >= 3
