@@ -1,7 +1,7 @@
-// Times the tilings of the input's gradient against a dense product in cuBLAS, for the layers of Llama-3-8B, and checks
-// each result. A star marks the default.
+// Times the tilings of the input's gradient against a dense product in cuBLAS, and checks each result. A star marks the
+// default. It takes the layers of Llama-3-8B in atoms, or one layer in each layout whose weights are scattered.
 //
-//     gradient_tilings [M]
+//     gradient_tilings [atoms|scattered [M]]
 #include <cstring>
 #include <iostream>
 #include <list>
@@ -20,7 +20,6 @@
 namespace nmgen {
 namespace {
 
-constexpr DType dtype = DType::bf16;
 constexpr int64_t distinct_tokens = 61;  // The rest repeat them, and must give the same bits.
 constexpr int64_t checked_tokens = 2;
 
@@ -31,18 +30,35 @@ struct Sweep {
   std::vector<Candidate> candidates;
 };
 
-std::vector<Sweep> sweeps_of(int64_t m, const Target& target) {
+std::vector<Sweep> sweeps_of(bool scattered, int64_t m, const Target& target) {
   std::vector<Sweep> sweeps;
   const auto add = [&](std::string_view name, Shape shape, int64_t columns, GradientRows rows, std::string_view pattern,
-                       std::string_view quant, size_t count) {
+                       std::string_view quant, size_t count, DType dtype = DType::bf16) {
     const GradientProblem problem({shape.n, shape.k, dtype, Pattern::parse(pattern), Quant::parse(quant, dtype)}, rows,
                                   m);
     std::vector<Candidate> candidates = problem.candidates(target);
     const auto on_mma = std::ranges::find(candidates, "multistage_gradient", &Candidate::family);
     const auto end = candidates.begin() + std::min(std::ssize(candidates), static_cast<int64_t>(count));
-    candidates.erase(on_mma < end ? end : std::rotate(end, on_mma, on_mma + 1), candidates.end());
+    candidates.erase(on_mma < end || on_mma == candidates.end() ? end : std::rotate(end, on_mma, on_mma + 1),
+                     candidates.end());
     sweeps.push_back({name, problem, columns, candidates});
   };
+  if (scattered) {
+    for (const auto& [pattern, quant] : {std::pair{"4:32/32x1", "none"},
+                                         {"16:32/128x1", "none"},
+                                         {"8:32/64x64", "none"},
+                                         {"4:8/32x16", "w8a8-int8"},
+                                         {"4:8", "none"},
+                                         {"2:5", "none"},
+                                         {"4:8", "w4a16"},
+                                         {"3:8", "w8a16-int8"},
+                                         {"8:32/64x64", "w4a16"},
+                                         {"2:4", "w4a16,group-ids"}}) {
+      add("q and o", {4096, 4096}, 4096, GradientRows::all, pattern, quant, 4);
+    }
+    add("fp32", {4096, 4096}, 4096, GradientRows::all, "2:4", "none", 1, DType::fp32);
+    return sweeps;
+  }
   for (const std::string_view quant : {"none", "w4a16"}) {
     const size_t count = quant == "none" ? 12 : 4;
     add("q and o", {4096, 4096}, 4096, GradientRows::all, "2:4", quant, count);
@@ -51,7 +67,7 @@ std::vector<Sweep> sweeps_of(int64_t m, const Target& target) {
     add("down", {4096, 14336}, 4096, GradientRows::all, "2:4", quant, count);
   }
   for (const auto& [pattern, quant] :
-       {std::pair{"dense", "w4a16"}, {"2:4", "w8a8-int8"}, {"dense", "w8a8-fp8,block"}, {"4:8", "none"}}) {
+       {std::pair{"dense", "w4a16"}, {"2:4", "w8a8-int8"}, {"dense", "w8a8-fp8,block"}}) {
     add("q and o", {4096, 4096}, 4096, GradientRows::all, pattern, quant, 1);
   }
   return sweeps;
@@ -59,6 +75,7 @@ std::vector<Sweep> sweeps_of(int64_t m, const Target& target) {
 
 ExpectedTensor expected_rows(const Sweep& sweep, std::span<const std::byte> dense, std::span<const float> dy) {
   const WeightInfo& info = sweep.problem.weight();
+  const DType dtype = info.dtype;
   std::vector<Estimate> sums(checked_tokens * info.k);
   for (int64_t column = 0; column < sweep.dy_columns; ++column) {
     const int64_t first_byte = column * sweep.problem.row_step() * info.dense_row_bytes();
@@ -85,6 +102,7 @@ std::string fault_in(std::span<const std::byte> dx, const ExpectedTensor& expect
 /// Whether every result was right.
 bool measure(Device& device, const BinarySet& binaries, const Sweep& sweep, int64_t m) {
   const WeightInfo& info = sweep.problem.weight();
+  const DType dtype = info.dtype;
   const PackedWeight weight = random_weight(info, 1);
   const std::vector<std::byte> dense = unpack_weight(weight);
   const std::vector<float> tokens = random_rounded(distinct_tokens * sweep.dy_columns, dtype, 2);
@@ -136,13 +154,13 @@ bool measure(Device& device, const BinarySet& binaries, const Sweep& sweep, int6
   return std::ranges::all_of(faults, &std::string::empty);
 }
 
-bool measure_all(int64_t m) {
+bool measure_all(bool scattered, int64_t m) {
   const Nvrtc& nvrtc = Nvrtc::newest(driver_version().major);
   nvrtc.load();
   const CompilerProcesses compiler(nvrtc);  // Before the context, which makes a fork slow.
   const Context context;
   Device& device = current_device();
-  const std::vector<Sweep> sweeps = sweeps_of(m, device.target());
+  const std::vector<Sweep> sweeps = sweeps_of(scattered, m, device.target());
   OptionalCache cache(database_path({}), Database::Access::write, warn);
   BinarySet binaries(compiler, device.target());
   for (const Sweep& sweep : sweeps) {
@@ -160,9 +178,12 @@ bool measure_all(int64_t m) {
 
 int main(int argc, char** argv) {
   try {
-    const int64_t m = argc == 2 ? std::atoll(argv[1]) : 4096;
-    if (m < nmgen::checked_tokens || argc > 2) nmgen::fail("usage: gradient_tilings [M]");
-    return nmgen::measure_all(m) ? 0 : 1;
+    const std::string_view layouts = argc > 1 ? argv[1] : "atoms";
+    const int64_t m = argc > 2 ? std::atoll(argv[2]) : 4096;
+    if ((layouts != "atoms" && layouts != "scattered") || m < nmgen::checked_tokens || argc > 3) {
+      nmgen::fail("usage: gradient_tilings [atoms|scattered [M]]");
+    }
+    return nmgen::measure_all(layouts == "scattered", m) ? 0 : 1;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

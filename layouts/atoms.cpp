@@ -137,7 +137,6 @@ Atoms::Atoms(const LinearSpec& spec, const WeightInfo& matrix, int64_t table_byt
   give(Access::tensor, decoder);
   if (matrix != spec.weight) return;
   decoder.headers.emplace_back("linear/gradient/transposed_atoms.cuh");
-  decoder.transposer = "TransposedAtoms";
   const bool scales_in_fp32 = (scales().has_row_scales && !scales().is_normalised) || scales().group_scale_bytes > 0;
   const int pair_instructions = matrix.quant.is_none() ? 0 : scales_in_fp32 ? 11 : 6;
   decoder.slice_instructions = atoms_.sparse ? 45 + 4 * pair_instructions : 20 + 8 * pair_instructions;

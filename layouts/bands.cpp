@@ -48,6 +48,8 @@ Bands::Bands(const LinearSpec& spec, const kernels::BandLayout& bands)
   banded.step.gathers_x = bands.grain_columns % banded.step.columns != 0;
   give(Access::scalar, banded);
   give(Access::tensor, banded);
+  banded.headers.emplace_back("linear/gradient/scattered_bands.cuh");
+  give(Access::scattered, {banded.headers, fmt::format("ScatteredBands<{}>", banded.type)});
 }
 
 void Bands::write_values(const PackedWeight& weight, std::span<std::byte> bytes) const {

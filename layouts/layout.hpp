@@ -23,7 +23,8 @@ enum class Access {
   scalar,      ///< One weight at a time, which every layout gives.
   gather,      ///< A row's kept values and their positions, for the CUDA cores.
   tensor,      ///< Fragments for the tensor cores.
-  transposed,  ///< Fragments of Wᵀ, for the input's gradient: templates/linear/gradient/transposed.cuh.
+  scattered,   ///< A row's kept weights in a tile, for the input's gradient: templates/linear/gradient/scattered.cuh.
+  transposed,  ///< In its place, fragments of Wᵀ: templates/linear/gradient/transposed_atoms.cuh.
 };
 
 /// How the tensor cores want x: in aligned rows, or as `spread_x` or `transpose_x` leaves it.
@@ -71,10 +72,7 @@ struct Decoder {
 
   TensorStep step = {};                ///< For `tensor` and `transposed`, and for `spread_x` its records too.
   kernels::RecordLayout records = {};  ///< For `gather`.
-
-  // For `transposed`.
-  std::string transposer = {};  ///< The class template that reads `type` down its columns.
-  int slice_instructions = 0;   ///< Those that it takes for 16 rows by 32 columns.
+  int slice_instructions = 0;          ///< For `transposed`: those that it takes for 16 rows by 32 columns.
 };
 
 /// A kernel's part in writing a layout on the device.
@@ -167,7 +165,7 @@ class Layout {
   bool sorts_groups_;
   std::optional<kernels::AtomLayout> normalised_;
   kernels::ScaleLayout scales_;
-  std::array<std::optional<Decoder>, 4> decoders_;
+  std::array<std::optional<Decoder>, 5> decoders_;
 };
 
 }  // namespace nmgen

@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "linear/arguments.cuh"
+#include "linear/gradient/arguments.cuh"
 
 namespace nmgen {
 namespace {
@@ -90,6 +90,20 @@ Decoder expansion_of(const LinearSpec& spec, const RecordLayout& layout) {
   return {{"linear/records/expansions.cuh"}, fmt::format("{}, {}>", type, text_of(layout)), step, layout};
 }
 
+/// A part is at most a lane's half of a tile, and has one scale where it can.
+Decoder scattering_of(const Decoder& in_place, int scale_columns) {
+  constexpr int part_values = 32;
+  const RecordLayout& layout = in_place.records;
+  const int group_values = layout.keep * layout.grain_columns;
+  const int columns = std::gcd(kernels::scattered_columns / 2, scale_columns);
+  const unsigned fitting = std::clamp(
+      std::min(columns / (layout.group * layout.grain_columns), part_values / group_values), 1, layout.groups);
+  const int groups = group_values > 2 * part_values ? 0 : static_cast<int>(std::bit_floor(fitting));
+  return {{"linear/gradient/scattered_records.cuh"},
+          fmt::format("ScatteredRecords<{}, {}, {}>", in_place.type, groups,
+                      values_per_load(layout, groups > 0 ? groups * group_values : layout.grain_columns))};
+}
+
 bool has_aligned_vectors(const RecordLayout& layout, int words) {
   for (int row = 0; row < RecordLayout::rows; ++row) {
     for (int word = 0; word < layout.value_words(); ++word) {
@@ -117,14 +131,9 @@ Records::Records(const LinearSpec& spec)
                          .records = records_};
   give(Access::scalar, in_place);
   if (!spec.weight.quant.quantises_x()) give(Access::gather, in_place);
+  give(Access::scattered, scattering_of(in_place, spec.weight.quant.group));
   if (!suit_tensor_cores(spec.weight) || spec.multiplies(Fp32Products::exact)) return;
-  Decoder expansion = expansion_of(spec, records_);
-  give(Access::tensor, expansion);
-  if (expansion.step.x_form != XForm::rows || expansion.step.atom_bytes > kernels::widest_box_bytes) return;
-  expansion.headers.emplace_back("linear/gradient/transposed_records.cuh");
-  expansion.transposer = "TransposedRecords";
-  expansion.slice_instructions = 130;
-  give(Access::transposed, expansion);
+  give(Access::tensor, expansion_of(spec, records_));
 }
 
 Records::Grid Records::grid() const {

@@ -8,37 +8,46 @@
 namespace nmgen {
 namespace {
 
+using kernels::gradient_slice;
 using kernels::gradient_step;
 using kernels::GradientArguments;
+using kernels::scattered_columns;
 
 /// What the families have in common: a tile of dx, and what a step of dy brings and costs.
 struct GradientTile {
-  GradientTile(const GradientProblem& problem, int tile_columns, int tile_tokens)
-      : columns(tile_columns),
-        tokens(tile_tokens),
+  GradientTile(const GradientProblem& problem, int transposed_columns, int tile_tokens)
+      : tokens(tile_tokens),
         k(problem.weight().k),
-        strips(gradient_step / TensorStep::rows * problem.row_step()),
-        steps(static_cast<double>(ceil_div(problem.weight().n, gradient_step * problem.row_step()))) {
-    if (const Decoder* decoder = problem.layout->decoder(Access::transposed)) {
-      atoms = decoder->step;
-      slice_instructions = decoder->slice_instructions;
-    }
+        steps(static_cast<double>(ceil_div(problem.weight().n, gradient_step * problem.row_step()))),
+        atom_bytes(gradient_slice * (scattered_columns + kernels::scattered_padding) *
+                   static_cast<int>(size_of(problem.weight().dtype))) {
+    const Decoder* decoder = problem.layout->decoder(Access::transposed);
+    if (decoder == nullptr) return;
+    scatters = false;
+    columns = transposed_columns;
+    strips *= problem.row_step();
+    atom_columns = decoder->step.columns;
+    atom_bytes = decoder->step.atom_bytes;
+    slice_instructions = decoder->slice_instructions;
   }
 
-  int columns;
   int tokens;
   int64_t k;
-  int strips;
   double steps;
-  std::optional<TensorStep> atoms;  ///< Without them, each weight comes by itself from device memory.
-  int slice_instructions = 600;
 
-  int atom_bytes() const { return atoms ? columns / atoms->columns * strips * atoms->atom_bytes : 16; }
+  bool scatters = true;  ///< Then a dense slice takes the place of an atom.
+  int columns = scattered_columns;
+  int strips = gradient_step / gradient_slice;
+  int atom_columns = scattered_columns;
+  int atom_bytes;
+  int slice_instructions = 0;
+
+  int weight_bytes() const { return columns / atom_columns * strips * atom_bytes; }
   int dy_bytes() const { return tokens * TensorStep::x_tile_bytes; }
-  int stage_bytes() const { return atom_bytes() + dy_bytes(); }
+  int stage_bytes() const { return weight_bytes() + dy_bytes(); }
 
-  /// That a warp takes to transpose a step.
-  double transposing_cycles() const { return 200 + 12.0 * slice_instructions; }
+  /// That a warp takes to transpose a step, or to load and scatter its slice.
+  double transposing_cycles() const { return scatters ? 2000 : 200 + 12.0 * slice_instructions; }
 
   int64_t count(int64_t m, int column_peers = 1, int token_peers = 1) const {
     return round_up(ceil_div(k, columns), column_peers) * round_up(ceil_div(m, tokens), token_peers);
@@ -70,6 +79,9 @@ bool has_16_bits(const GradientProblem& problem) { return problem.weight().dtype
 
 std::vector<Axis> warpgroup_axes(const GradientProblem& problem, const Target& target) {
   if (!target.has_wgmma() || !has_16_bits(problem)) return {};
+  if (problem.layout->decoder(Access::transposed) == nullptr) {
+    return {{"token_tile", {32, 128, 192, 256}}, {"row_peers", {1, 2}, 1}};
+  }
   return {{"token_tile", {32, 64, 128, 160, 176, 192}}, {"row_peers", {1, 2}, 1}, {"token_peers", {1, 2}, 1}};
 }
 
@@ -87,15 +99,15 @@ kernels::WarpgroupGradientArguments with_maps(const GradientArguments& call, con
                                                              .swizzle_bytes = TensorStep::x_tile_bytes},
                                                             launcher),
                                                 .call = call};
-  if (!tile.atoms) return arguments;
-  const int64_t strip_bytes = int64_t{tile.atoms->steps} * tile.atoms->atom_bytes;
+  if (tile.scatters) return arguments;
+  const int64_t strip_bytes = ceil_div(tile.k, tile.atom_columns) * tile.atom_bytes;
   arguments.weights = map_of({.data = call.weights + call.first_row / TensorStep::rows * strip_bytes,
                               .element_bytes = word_bytes,
                               .rows = ceil_div(call.end_row - call.first_row, TensorStep::rows),
                               .columns = strip_bytes / word_bytes,
                               .row_bytes = strip_bytes,
                               .box_rows = tile.strips,
-                              .box_columns = tile.atoms->atom_bytes / word_bytes},
+                              .box_columns = tile.atom_bytes / word_bytes},
                              launcher);
   return arguments;
 }
@@ -105,21 +117,26 @@ std::optional<GradientDesign> warpgroup_design(const GradientProblem& problem, c
   constexpr int barrier_bytes = 32;
   const GradientTile tile(problem, 256, tiling["token_tile"]);
   const int row_peers = tiling["row_peers"];
-  const int token_peers = tiling["token_peers"];
+  const int token_peers = tile.scatters ? 1 : tiling["token_peers"];
   const int cluster = row_peers * token_peers;
-  if (cluster > 2 || (cluster > 1 && (!tile.atoms || tile.tokens < 128))) return std::nullopt;
+  if (cluster > 2 || (cluster > 1 && tile.tokens < 128)) return std::nullopt;
   if (tile.tokens > 160 && tile.slice_instructions > 120) return std::nullopt;  // Too few registers are left.
-  // Single weights come through L1, which has what the stages leave.
-  const int stages = std::min(target.shared_bytes() / (tile.stage_bytes() + barrier_bytes), tile.atoms ? 8 : 3);
+  // Scattered weights come through L1, which has what the stages leave.
+  const int stages = std::min(target.shared_bytes() / (tile.stage_bytes() + barrier_bytes), tile.scatters ? 4 : 8);
 
   const int64_t wave = std::max(target.multiprocessors / cluster, 1) * cluster;
   const auto tiles = static_cast<double>(ceil_div(tile.count(problem.batch, row_peers, token_peers), wave));
-  const double served_bytes = 1.0 * tile.atom_bytes() / token_peers + 1.0 * tile.dy_bytes() / row_peers;
-  // Fitted to an H200. The products hide little of the transposing, so wide tiles pay.
-  const double step_cycles = 330 + 5.3 * tile.tokens + 8.0 * tile.slice_instructions + served_bytes / 800;
+  const double served_bytes = 1.0 * tile.weight_bytes() / token_peers + 1.0 * tile.dy_bytes() / row_peers;
+  // Fitted to an H200 for atoms. The products hide little of the transposing, so wide tiles pay.
+  const double step_cycles =
+      served_bytes / 800 +
+      (tile.scatters ? 800 + 2.5 * tile.tokens : 330 + 5.3 * tile.tokens + 8.0 * tile.slice_instructions);
   return GradientDesign{.tile = tile,
-                        .constants = {{"row_peers", row_peers}, {"token_peers", token_peers}, {"stages", stages}},
-                        .threads = 3 * 128,
+                        .constants = {{"warp_tokens", tile.tokens * tile.columns / 256},
+                                      {"row_peers", row_peers},
+                                      {"token_peers", token_peers},
+                                      {"stages", stages}},
+                        .threads = (tile.scatters ? 4 : 3) * 128,
                         .shared_bytes = stages * (tile.stage_bytes() + barrier_bytes),
                         .cluster = cluster,
                         .cost = {.l2_bytes = tiles * tile.steps * served_bytes,
@@ -149,12 +166,12 @@ Cost cost_in_waves(const GradientTile& tile, int64_t m, const Target& target, in
 std::optional<GradientDesign> multistage_design(const GradientProblem& problem, const Target& target,
                                                 const Tiling& tiling) {
   const GradientTile tile(problem, 128, tiling["token_tile"]);
-  const int stages = std::min(target.shared_bytes() / tile.stage_bytes(), 3);
+  const int stages = std::min(target.shared_bytes() / tile.stage_bytes(), tile.scatters ? 2 : 3);
   const int shared_bytes = stages * tile.stage_bytes();
   const int resident = resident_blocks(target, tile.columns, tile.tokens + 80, shared_bytes);
   return GradientDesign{
       .tile = tile,
-      .constants = {{"stages", stages}},
+      .constants = {{"warp_tokens", tile.tokens}, {"stages", stages}},
       .threads = tile.columns,
       .shared_bytes = shared_bytes,
       .cost = cost_in_waves(tile, problem.batch, target, resident, 7.0 * tile.tokens + tile.transposing_cycles() / 2)};
@@ -167,12 +184,12 @@ std::vector<Axis> plain_axes(const GradientProblem& problem, const Target& /*tar
 
 std::optional<GradientDesign> plain_design(const GradientProblem& problem, const Target& target, const Tiling& tiling) {
   const GradientTile tile(problem, 128, tiling["token_tile"]);
-  const int shared_bytes = tile.tokens * gradient_step * static_cast<int>(sizeof(float));
-  const int resident = resident_blocks(target, tile.columns, 2 * tile.tokens + 48, shared_bytes);
+  const int shared_bytes = tile.weight_bytes() + tile.tokens * (gradient_step + 4) * static_cast<int>(sizeof(float));
+  const int resident = resident_blocks(target, tile.columns, 2 * tile.tokens + 120, shared_bytes);
   return GradientDesign{.tile = tile,
                         .threads = tile.columns,
                         .shared_bytes = shared_bytes,
-                        .cost = cost_in_waves(tile, problem.batch, target, resident, 80.0 * tile.tokens + 2000)};
+                        .cost = cost_in_waves(tile, problem.batch, target, resident, 75.0 * tile.tokens + 500)};
 }
 
 std::span<const GradientFamily> gradient_families() {
@@ -227,8 +244,7 @@ std::optional<Candidate> GradientProblem::find(std::string_view family, std::str
 Recipe GradientProblem::recipe(const Candidate& candidate, const Target& target) const {
   const GradientFamily& family = *family_named(gradient_families(), candidate.family);
   const GradientDesign design = family.design(*this, target, candidate.tiling).value();
-  const std::optional<TensorStep>& atoms = design.tile.atoms;
-  const Decoder& decoder = *layout->decoder(atoms ? Access::transposed : Access::scalar);
+  const bool scatters = design.tile.scatters;
   Instantiation code{.name = fmt::format("nmgen_{}_{}", family.name, weight().k),
                      .function = family.name,
                      .arguments = family.arguments,
@@ -237,16 +253,17 @@ Recipe GradientProblem::recipe(const Candidate& candidate, const Target& target)
                      .constants = {{"k", weight().k},
                                    {"row_step", row_step()},
                                    {"row_parity", rows == GradientRows::odd},
-                                   {"atom_columns", atoms ? atoms->columns : design.tile.columns},
-                                   {"atom_bytes", atoms ? atoms->atom_bytes : 0},
+                                   {"scatters", scatters},
+                                   {"atom_columns", design.tile.atom_columns},
+                                   {"atom_bytes", design.tile.atom_bytes},
                                    {"column_tile", design.tile.columns},
                                    {"token_tile", design.tile.tokens},
                                    {"shared_bytes", design.shared_bytes}},
                      .members = {fmt::format("using Value = {};", name_of(weight().dtype))}};
   code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
-  add_decoder(decoder, code);
+  add_decoder(*layout->decoder(scatters ? Access::scattered : Access::transposed), code);
   code.members.push_back(fmt::format("template <class Own> using Transposed = {}<Own>;",
-                                     atoms ? decoder.transposer : "TransposedScalars"));
+                                     scatters ? "TransposedDense" : "TransposedAtoms"));
   add_column_order(*layout, code);
   const auto issue = [launch = design.launch](const Call& call, const Launcher& launcher) {
     launch(static_cast<const GradientLaunch&>(call).arguments, launcher);

@@ -48,8 +48,6 @@ class Kernels {
                                         row_step, pointer(stream)});
   }
 
-  bool transposes() const { return op_.layout().decoder(Access::transposed) != nullptr; }
-
   void prepare(int gpu, int64_t max_m) { op_.prepare(OnGpu(gpu).device(), max_m); }
 
   void prepare_expand(int gpu) { op_.expansion(OnGpu(gpu).device()); }
@@ -75,7 +73,6 @@ void bind_kernels(nb::module_& module) {
       .def("run", &Kernels::run, WithoutGil())
       .def("expand", &Kernels::expand, WithoutGil())
       .def("gradient", &Kernels::gradient, WithoutGil())
-      .def("transposes", &Kernels::transposes)
       .def("prepare", &Kernels::prepare, WithoutGil())
       .def("prepare_expand", &Kernels::prepare_expand, WithoutGil())
       .def("prepare_gradient", &Kernels::prepare_gradient, WithoutGil())

@@ -49,8 +49,10 @@ std::vector<GradientCase> gradient_cases() {
       {layer(300, 200, bf16, "2:4", "w4a16"), 20, hopper, "token_tile=32", odd},
       {layer(200, 300, fp16, "dense", "w4a16,group=32,zero-points,group-ids"), 9, hopper, "token_tile=32", all, 48, 83},
       {layer(200, 520, bf16, "dense", "w4a16"), 70, hopper, "token_tile=32", all, 16, 150},
-      {layer(70, 300, bf16, "3:8"), 40, hopper, "token_tile=32"},
-      {layer(70, 100, bf16, "2:5"), 9, hopper, "token_tile=32"},
+      {layer(400, 300, bf16, "3:8"), 40, hopper, "token_tile=32"},
+      {layer(200, 100, bf16, "2:5"), 9, hopper, "token_tile=32"},
+      {layer(200, 300, bf16, "4:32/32x1"), 270, hopper, "row_peers=2 token_tile=256", all, 16, 150},
+      {layer(300, 300, fp16, "4:8", "w4a16,group=32,zero-points"), 70, hopper, "token_tile=128", odd},
       {layer(150, 270, fp16, "1:2"), 5, mma, "token_tile=16", odd},
       {layer(70, 270, fp16, "2:8/4x2"), 5, mma, "token_tile=16"},
       {layer(70, 270, bf16, "20:64"), 5, mma, "token_tile=16"},
@@ -72,6 +74,13 @@ std::vector<GradientCase> gradient_cases() {
       {layer(150, 200, fp16, "2:4", "w8a16-int8,group=32,zero-points"), 5, mma, "token_tile=16", even},
       {layer(150, 201, bf16, "4:8", "w8a16-int8", true), 5, mma, "token_tile=16", even},
       {layer(100, 200, fp16, "1:4/32x16"), 5, mma, "token_tile=16"},
+      {layer(70, 1100, bf16, "5:8/16x64"), 5, mma, "token_tile=16"},
+      {layer(70, 700, bf16, "30:47/32x5"), 5, mma, "token_tile=16"},
+      {layer(70, 700, fp16, "3:7/1x40", "w4a16,zero-points"), 5, mma, "token_tile=16", odd},
+      {layer(70, 700, bf16, "33:64/1x6"), 5, mma, "token_tile=16"},
+      {layer(70, 300, bf16, "2:4", "w4a16,group=32,group-ids"), 5, mma, "token_tile=16"},
+      {layer(70, 300, bf16, "3:7", "w4a8-fp8"), 5, mma, "token_tile=16"},
+      {layer(70, 140, fp32, "dense"), 9, plain, "token_tile=8"},
       {layer(150, 131, fp32, "2:4", "none", true), 70, plain, "token_tile=64", all, 32, 101},
       {layer(150, 70, fp32, "3:8", "w4a16,group=32"), 9, plain, "token_tile=8", odd}};
 }
@@ -186,6 +195,8 @@ TEST_CASE("the gradient's default kernels compile with no flaw") {
   check("H100", layer(4096, 14336, DType::bf16, "2:4"), GradientRows::all);
   check("H100", layer(28672, 4096, DType::bf16, "2:4", "w4a16"), GradientRows::odd);
   check("H100", layer(4096, 14336, DType::bf16, "dense", "w4a16"), GradientRows::all);
+  check("H100", layer(4096, 4096, DType::bf16, "4:32/32x1"), GradientRows::all);
+  check("H100", layer(4096, 4096, DType::bf16, "4:8", "w4a16"), GradientRows::all);
   check("A100", layer(4096, 4096, DType::fp16, "2:4"), GradientRows::all);
   check("A100", layer(768, 768, DType::fp32, "2:4"), GradientRows::all);
 }

@@ -38,9 +38,9 @@ def test_each_layer_of_a_fusion_has_its_own_gradient_and_no_dense_copy(device, d
         assert [name for name in seen.names if name.startswith("nmgen")] == ["nmgen::input_gradient"]
 
 
-@pytest.mark.parametrize("rows", [64, 65])
+@pytest.mark.parametrize("rows", [5, 300])
 @pytest.mark.parametrize(("prune", "quant"), [("4:32/32x1", "none"), ("3:8", "w8a16-int8")])
-def test_layouts_that_give_single_weights_have_gradients_at_any_batch(device, prune, quant, rows):
+def test_layouts_whose_weights_are_scattered_have_gradients_at_any_batch(device, prune, quant, rows):
     model = tiny_model("llama", num_hidden_layers=1).to(device, torch.bfloat16)
     names = nmgen.sparsify_(model, prune=prune, quant=quant).converted
     assert len(names) == 7

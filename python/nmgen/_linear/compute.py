@@ -16,9 +16,6 @@ from .packing import unpack
 
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
 STRIP_ROWS = 16  # The gradient's kernels start at a multiple of this many rows of the layout.
-# A gradient's kernel that finds each weight by itself does so again for each tile of rows of dy. So beyond one tile,
-# a dense temporary is several times faster.
-MOST_ROWS_FOR_SINGLE_WEIGHTS = 64
 
 
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
@@ -61,8 +58,8 @@ def input_gradient(dy: Tensor, packed: Tensor, kind: Kind, first_row: int, row_s
     """dy W, where column i of dy belongs to row `first_row + i * row_step` of the layout. It records no gradient."""
     check_gradient(dy, packed, kind)
     *leading, columns = dy.shape
-    if not packed.is_cuda or not (kind.kernels.transposes() or dy.numel() <= MOST_ROWS_FOR_SINGLE_WEIGHTS * columns):
-        with torch.autocast("cuda" if packed.is_cuda else "cpu", enabled=False):
+    if not packed.is_cuda:
+        with torch.autocast("cpu", enabled=False):
             return dy @ expand(packed, kind, slice(first_row, first_row + columns * row_step, row_step))
 
     rows, first_row = aligned_gradient(dy.reshape(-1, columns), first_row, row_step)

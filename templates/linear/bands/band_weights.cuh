@@ -14,6 +14,8 @@ struct BandWeights : Atoms {
   static constexpr int step_entries = Atoms::columns / entry_columns;
   static constexpr bool gathers_x = Layout.grain_columns % Atoms::columns != 0;
 
+  static constexpr BandLayout bands() { return Layout; }
+
   /// Those of a row's band. The row may be past n.
   static const int* entries(const u8* weights, int row) {
     constexpr BandLayout layout = Layout;
@@ -55,8 +57,6 @@ struct BandWeights : Atoms {
       }
     }
   }
-
-  using Condensed = Atoms;
 
   /// Where a row's band keeps a column, or -1. With no branch, its loads overlap.
   static int condensed_column(const u8* weights, int row, int column) {

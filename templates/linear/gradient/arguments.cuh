@@ -31,4 +31,14 @@ constexpr int gradient_slice = 16;
 /// Those of dx that a warp owns there.
 constexpr int gradient_warp_columns = 32;
 
+/// Those of a tile whose weights are scattered, and those that move each pair of its rows to other banks.
+constexpr int scattered_columns = 128;
+constexpr int scattered_padding = 4;
+
+/// The most that such a tile meets, if a row is cut into spans of `columns`.
+constexpr int spans_in_tile(int columns) {
+  const int alignment = smaller(columns & -columns, scattered_columns);
+  return ceil_div(scattered_columns - alignment, columns) + 1;
+}
+
 }  // namespace kernels

@@ -1,7 +1,8 @@
 // The input's gradient on `mma`, from sm_80 on.
 //
 // A block owns `column_tile` columns of dx by `token_tile` tokens, and a warp 32 of those columns. All threads copy
-// 64 columns of dy and the atoms that they meet into each stage, `stages - 1` steps ahead of the products.
+// 64 columns of dy into each stage, and copy or scatter the weights that they meet, `stages - 1` steps ahead of the
+// products.
 #pragma once
 
 #include "linear/gradient/warp_tile.cuh"
@@ -48,8 +49,9 @@ class MultistageGradient {
 
   void copy(int step) const {
     if (step < steps_) {
-      if constexpr (Atoms::bytes > 0) copy_atoms(step);
+      if constexpr (!Config::scatters) copy_atoms(step);
       copy_dy(step);
+      if constexpr (Config::scatters) stage(step).atoms.scatter(call_, step, corner_.row);
     }
     ptx::commit_copies();
   }

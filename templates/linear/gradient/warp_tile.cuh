@@ -2,26 +2,35 @@
 #pragma once
 
 #include "layouts/atoms.cuh"
-#include "linear/gradient/transposed.cuh"
+#include "linear/gradient/scattered.cuh"
 #include "ptx/thread.cuh"
 
 namespace kernels {
 
-/// The atoms of a tile's columns, in the rows that meet one step of dy.
+/// The atoms of a tile's columns, in the rows that meet one step of dy. Scattered weights have a DenseSlice in
+/// each one's place, which holds only those rows.
 ///
 ///   | atom 0 of strip 0 | of strip 1 | ... | atom 1 of strip 0 | ... |
 template <class Config>
 struct StepAtoms {
-  static constexpr int strips = gradient_step / AtomLayout::rows * Config::row_step;
+  static constexpr int slice_strips = Config::scatters ? 1 : Config::row_step;
+  static constexpr int strips = gradient_step / gradient_slice * slice_strips;
   static constexpr int across = Config::column_tile / Config::atom_columns;
   static constexpr int bytes = across * strips * Config::atom_bytes;
 
-  alignas(16) u8 data[larger(bytes, 16)];
+  alignas(16) u8 data[bytes];
 
   u8* atom(int column, int strip) { return data + (column * strips + strip) * Config::atom_bytes; }
+
+  /// Each warp of four makes a slice.
+  void scatter(const GradientArguments& call, int step, int tile_column) {
+    const int slice = ptx::thread_index() / warp_size % strips;
+    reinterpret_cast<DenseSlice<Config>*>(atom(0, slice))
+        ->fill(call, step * gradient_step + slice * gradient_slice, tile_column);
+  }
 };
 
-/// 32 columns of dx by all the tile's tokens.
+/// 32 columns of dx by `warp_tokens`. Where there are more warps than the tile's columns need, they divide its tokens.
 template <class Config>
 class GradientWarpTile {
   using T = typename Config::Value;
@@ -29,24 +38,24 @@ class GradientWarpTile {
  public:
   static constexpr int slices = gradient_step / gradient_slice;
 
-  float accum[2][Config::token_tile / 2] = {};
+  float accum[2][Config::warp_tokens / 2] = {};
 
   GradientWarpTile(const GradientArguments& call, int tile_column)
       : call_(call), column_(tile_column + thread_ / 4 * 4), transposed_(call, column_, thread_ % warp_size) {}
 
   TransposedSlice weights(StepAtoms<Config>& atoms, int step, int slice) {
     const int step_row = call_.first_row + step * gradient_step * Config::row_step;
-    return transposed_.slice(atoms.atom(thread_ / Config::atom_columns, slice * Config::row_step), step_row, slice);
+    return transposed_.slice(atoms.atom(thread_ / Config::atom_columns, slice * atoms.slice_strips), step_row, slice);
   }
 
-  void store(i64 tile_token) const {
+  void store(i64 warp_token) const {
     if (column_ >= Config::k) return;
-    const i64 first_token = tile_token + thread_ % 4 * 2;
-    const int tokens = static_cast<int>(smaller<i64>(call_.m - first_token, Config::token_tile));
+    const i64 first_token = warp_token + thread_ % 4 * 2;
+    const int tokens = static_cast<int>(smaller<i64>(call_.m - first_token, Config::warp_tokens));
     T* dx = static_cast<T*>(call_.dx) + first_token * Config::k;
     const auto for_each_token = [&](int column, auto visit) {
 #pragma unroll
-      for (int i = 0; i < Config::token_tile / 4; ++i) {
+      for (int i = 0; i < Config::warp_tokens / 4; ++i) {
         const int token = i / 2 * 8 + i % 2;
         const int at = i / 2 * 4 + i % 2;
         const float sums[] = {accum[0][at], accum[0][at + 2], accum[1][at], accum[1][at + 2]};
@@ -68,7 +77,7 @@ class GradientWarpTile {
 
  private:
   const GradientArguments& call_;
-  const int thread_ = ptx::thread_index();
+  const int thread_ = ptx::thread_index() % Config::column_tile;
   const int column_;
   typename Config::template Transposed<Config> transposed_;
 };

@@ -3,6 +3,9 @@
 // A block owns tiles of 256 columns of dx by `token_tile` tokens, one after another, and each of its eight consumer
 // warps 32 of those columns. A stage is 64 columns of dy, and the atoms that they meet. A warp transposes its next
 // slice of those while the last is multiplied.
+//
+// Where weights are scattered, two warpgroups of producers take turns at the steps, which hides their loads. To halve
+// their work for each product, a tile is 128 columns, and the two warpgroups of consumers divide its tokens.
 #pragma once
 
 #include "linear/gradient/warp_tile.cuh"
@@ -18,8 +21,7 @@ class WarpgroupGradient {
     static constexpr int n = Config::k, row_tile = Config::column_tile;
     static constexpr int warpgroups = 2, slabs = 2, split = 1, turns = 1, skips = 0;
     struct Weights {
-      static constexpr int steps = 1, x_tiles = 1;
-      static constexpr bool gathers_x = false;
+      static constexpr int steps = 1;
     };
   };
   using Scheduler = TileScheduler<Product>;
@@ -32,14 +34,17 @@ class WarpgroupGradient {
     Atoms atoms[Config::stages];
     StageBarriers<Product> barriers;
   };
-  static_assert(sizeof(Shared) <= Config::shared_bytes && Config::column_tile == consumer_threads);
+  static_assert(sizeof(Shared) <= Config::shared_bytes && Config::stages >= 2);
+  static_assert(Config::column_tile * Config::token_tile == consumer_threads * Config::warp_tokens);
 
  public:
   explicit WarpgroupGradient(const WarpgroupGradientArguments& arguments) : arguments_(arguments) {}
 
   void run() const {
     if (ptx::thread_index() < Config::stages) {
-      shared().barriers.initialize(ptx::thread_index());
+      ptx::initialize(&shared().barriers.full[ptx::thread_index()], 1 + (Config::scatters ? Tile::slices : 0));
+      ptx::initialize(&shared().barriers.empty[ptx::thread_index()],
+                      consumer_threads / warp_size * Scheduler::partners);
       ptx::publish_barriers();
     }
     ptx::sync_block();
@@ -49,10 +54,10 @@ class WarpgroupGradient {
     }
     ptx::wait_for_previous_kernel();
     if (ptx::thread_index() >= consumer_threads) {
-      ptx::lower_registers<24>();
-      if (ptx::thread_index() == consumer_threads) produce();
+      ptx::lower_registers<Config::scatters ? 80 : 24>();
+      if (Config::scatters || ptx::thread_index() == consumer_threads) produce();
     } else {
-      ptx::raise_registers<240>();
+      ptx::raise_registers<Config::scatters ? 176 : 240>();
       consume();
     }
   }
@@ -64,18 +69,28 @@ class WarpgroupGradient {
   void produce() const {
     const Scheduler scheduler;
     PipelineState<Config::stages> state;
+    bool has_turn = ptx::thread_index() < consumer_threads + ptx::warpgroup_size;
     const auto wait_until_empty = [&] { ptx::wait(&shared().barriers.empty[state.stage], state.parity ^ 1); };
     scheduler.for_each_tile(arguments_.call.m, [&](int column, int token) {
       const Share<Config::token_tile, Config::row_peers> dy(arguments_.dy, static_cast<int>(arguments_.call.m), token,
                                                             scheduler.row_peer);
 #pragma unroll 1
-      for (int step = 0; step < steps(); ++step, state.advance()) {
+      for (int step = 0; step < steps(); ++step, state.advance(), has_turn = !has_turn) {
+        if (Config::scatters && !has_turn) continue;
         ptx::Barrier* full = &shared().barriers.full[state.stage];
         wait_until_empty();
-        ptx::arrive_expecting(full, Atoms::bytes + dy.arriving_rows * AtomLayout::x_tile_bytes);
-        if constexpr (Atoms::bytes > 0) load_atoms(shared().atoms[state.stage], column, step, scheduler, full);
-        dy.load(shared().dy[state.stage][dy.first], step * gradient_step, full,
-                [&](int peer) { return scheduler.rank_of_row_peer(peer); });
+        if (!Config::scatters || ptx::thread_index() % ptx::warpgroup_size == 0) {
+          ptx::arrive_expecting(full,
+                                (Config::scatters ? 0 : Atoms::bytes) + dy.arriving_rows * AtomLayout::x_tile_bytes);
+          if constexpr (!Config::scatters) load_atoms(shared().atoms[state.stage], column, step, scheduler, full);
+          dy.load(shared().dy[state.stage][dy.first], step * gradient_step, full,
+                  [&](int peer) { return scheduler.rank_of_row_peer(peer); });
+        }
+        if constexpr (Config::scatters) {
+          shared().atoms[state.stage].scatter(arguments_.call, step, column);
+          ptx::sync_warp();
+          if (ptx::thread_index() % warp_size == 0) ptx::arrive(full);
+        }
       }
     });
     if constexpr (Scheduler::partners > 1) {
@@ -100,6 +115,9 @@ class WarpgroupGradient {
 
   void consume() const {
     constexpr int slice_step = gradient_slice * sizeof(typename Config::Value) / 16;  // In a descriptor.
+    // The shuffle shows the assembler that a warp has one descriptor.
+    const int first_token =
+        Config::scatters ? ptx::shuffle(ptx::thread_index() / Config::column_tile, 0) * Config::warp_tokens : 0;
     StageReleaser<Product> releaser(shared().barriers);
     PipelineState<Config::stages> state;
     TransposedSlice buffers[2];
@@ -108,7 +126,7 @@ class WarpgroupGradient {
       for (auto& accum : tile.accum) ptx::pin(accum);
       const auto multiply = [&](int step, bool follows_another) {
         ptx::wait(&shared().barriers.full[state.stage], state.parity);
-        const u64 dy = ptx::describe_x(shared().dy[state.stage]);
+        const u64 dy = ptx::describe_x(shared().dy[state.stage][first_token]);
 #pragma unroll
         for (int slice = 0; slice < Tile::slices; ++slice) {
           TransposedSlice& weights = buffers[slice % 2];
@@ -129,7 +147,7 @@ class WarpgroupGradient {
       ptx::wait_for_products<0>();
       for (auto& accum : tile.accum) ptx::pin(accum);
       releaser.release();
-      tile.store(token);
+      tile.store(token + first_token);
     });
   }
 

@@ -1,0 +1,80 @@
+// Wᵀ from any layout that gives `Access::scattered`. A warp zeroes a dense slice of 16 rows by 128 columns in shared
+// memory, and two lanes put each row's kept weights in it. That serves all the tokens of a tile.
+//
+// Rows are interleaved in pairs, so one load brings a lane four words of its fragments:
+//
+//   | rows 0 and 1 of column 0 | of column 1 | ... | padding |  rows 8 and 9 ... |  rows 2 and 3 ... |
+#pragma once
+
+#include "linear/gradient/transposed.cuh"
+#include "ptx/thread.cuh"
+
+namespace kernels {
+
+/// Calls `visit(column, operand)` for one half of a row's kept weights in a tile, and perhaps for some outside it.
+/// The column counts from the tile's first.
+template <class Weights>
+concept ScatteredWeights = requires(const u8* weights, int row, int tile_column, int half, void visit(u32, float)) {
+  Weights::scatter(weights, row, tile_column, half, visit);
+};
+
+template <class Config>
+struct DenseSlice {
+  using T = typename Config::Value;
+  using Weights = typename Config::Weights;
+  static_assert(ScatteredWeights<Weights> && Config::column_tile == scattered_columns);
+
+  alignas(16) T data[gradient_slice / 2][scattered_columns + scattered_padding][2];
+
+  static constexpr int place(int pair) { return pair % 4 * 2 + pair / 4; }
+
+  /// With the rows that meet dy from `dy_column` on. The whole warp takes part.
+  void fill(const GradientArguments& call, int dy_column, int tile_column) {
+    const int lane = ptx::thread_index() % warp_size;
+#pragma unroll
+    for (auto& pair : data) {
+#pragma unroll
+      for (int i = 0; i < sizeof(T) / 2; ++i) reinterpret_cast<Words4*>(pair)[i * warp_size + lane] = {};
+    }
+    ptx::sync_warp();
+
+    const int pair = lane % 8, second = lane / 8 % 2, half = lane / 16;
+    const int row = call.first_row + (dy_column + 2 * pair + second) * Config::row_step + Config::row_parity;
+    if (row >= call.end_row) return;
+    const float scale = Weights::Scaling::row_scale(call.weights, row);
+    // Weights of other tiles go to the padding. With no branch, the loads overlap.
+    Weights::scatter(call.weights, row, tile_column, half, [&](u32 column, float operand) {
+      data[place(pair)][smaller<u32>(column, scattered_columns + half)][second] =
+          round_to<T>(Weights::Scaling::weight_of(operand, scale));
+    });
+  }
+};
+
+/// Takes a DenseSlice for an atom.
+template <class Config>
+class TransposedDense {
+  using Dense = DenseSlice<Config>;
+  static_assert(sizeof(Dense) == Config::atom_bytes);
+
+ public:
+  TransposedDense(const GradientArguments& /*call*/, int column, int lane)
+      : column_(static_cast<u32>(column) % scattered_columns), pair_(lane % 4) {}
+
+  TransposedSlice slice(const u8* atom, int /*step_row*/, int /*index*/) const {
+    const auto& dense = *reinterpret_cast<const Dense*>(atom);
+    TransposedSlice slice;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Words4 words = *reinterpret_cast<const Words4*>(dense.data[Dense::place(pair_ + 4 * half)][column_]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) slice.word(i, half) = words.at[i];
+    }
+    return slice;
+  }
+
+ private:
+  int column_;
+  int pair_;
+};
+
+}  // namespace kernels
