@@ -82,6 +82,10 @@ inline int spreading_bytes(const Target& target, int share) {
 
 std::span<const LinearFamily> linear_families();
 
+/// `activation` is an expression in `x`.
+Instantiation product_code(const LinearFamily& family, const Layout& layout, const Design& design,
+                           std::string_view activation);
+
 /// The host's side of templates/linear/sliced_tile.cuh.
 struct SlicedTile {
   int row_tile;

@@ -28,22 +28,7 @@ auto cost_finder(const LinearProblem& problem, const Target& target) {
 
 Instantiation instantiate(const LinearFamily& family, const LinearProblem& problem, const Design& design,
                           Activation activation) {
-  const WeightInfo& weight = problem.weight;
-  Instantiation code{
-      .name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
-      .function = family.name,
-      .arguments = family.arguments,
-      .includes = {fmt::format("linear/{}.cuh", family.name)},
-      .threads = design.threads,
-      .resident = design.resident,
-      .constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}},
-      .members = {
-          fmt::format("static constexpr bool gated = {}, has_outliers = {};", problem.gated, weight.quant.outliers > 0),
-          fmt::format("static float activate(float x) {{ return activations::{}(x); }}", name_of(activation)),
-          fmt::format("using Value = {};", name_of(weight.dtype))}};
-  code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
-  add_decoder(*problem.layout->decoder(family.access), code);
-  return code;
+  return product_code(family, *problem.layout, design, fmt::format("activations::{}(x)", name_of(activation)));
 }
 
 kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const LinearSpec& spec) {
@@ -84,6 +69,25 @@ class TailFinder {
 };
 
 }  // namespace
+
+Instantiation product_code(const LinearFamily& family, const Layout& layout, const Design& design,
+                           std::string_view activation) {
+  const WeightInfo& weight = layout.spec().weight;
+  Instantiation code{.name = fmt::format("nmgen_{}_{}x{}", family.name, weight.n, weight.k),
+                     .function = family.name,
+                     .arguments = family.arguments,
+                     .includes = {fmt::format("linear/{}.cuh", family.name)},
+                     .threads = design.threads,
+                     .resident = design.resident,
+                     .constants = {{"n", weight.n}, {"k", weight.k}, {"shared_bytes", design.shared_bytes}},
+                     .members = {fmt::format("static constexpr bool gated = {}, has_outliers = {};",
+                                             layout.spec().gated, weight.quant.outliers > 0),
+                                 fmt::format("static float activate(float x) {{ return {}; }}", activation),
+                                 fmt::format("using Value = {};", name_of(weight.dtype))}};
+  code.constants.insert(code.constants.end(), design.constants.begin(), design.constants.end());
+  add_decoder(*layout.decoder(family.access), code);
+  return code;
+}
 
 bool can_run(const Target& target, const Quant& quant) { return quant.activations != numbers::fp8 || target.has_fp8(); }
 

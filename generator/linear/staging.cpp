@@ -18,11 +18,6 @@ using kernels::warp_size;
 constexpr int word_bytes = 4;
 constexpr int piece_columns = 8;
 
-struct StagingKernel {
-  Kernel kernel;
-  std::function<int64_t(int64_t m)> blocks;
-};
-
 /// `value` is the type of the x that it reads.
 Instantiation instantiate(std::string_view header, std::string_view function, const WeightInfo& weight,
                           std::string_view value, int threads, Constants constants) {
@@ -51,23 +46,6 @@ StagingKernel stage_x_kernel(const Layout& layout) {
   return {code.kernel(), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
 }
 
-StagingKernel spread_x_kernel(const Layout& layout) {
-  const WeightInfo& weight = layout.spec().weight;
-  constexpr int threads = 128;
-  const kernels::RecordLayout& records = layout.decoder(Access::tensor)->records;
-  const int parts = layout.spec().split_parts();
-  const int64_t spans = int64_t{records.atoms()} * records.atom_spans();
-  const Instantiation code =
-      instantiate("arrange_x", "spread_x", weight, weight.dtype == DType::fp32 ? "fp32" : "u16", threads,
-                  {{"record_columns", records.columns()},
-                   {"record_spans", records.spans()},
-                   {"spans", spans},
-                   {"parts", parts},
-                   {"split_span_columns", records.split_span_columns(parts)}});
-  const int64_t runs = ceil_div(spans * kernels::RecordLayout::span_columns / piece_columns, threads);
-  return {code.kernel(), [runs](int64_t m) { return m * runs; }};
-}
-
 StagingKernel transpose_x_kernel(const Layout& layout) {
   const WeightInfo& weight = layout.spec().weight;
   constexpr int side = 16;
@@ -81,25 +59,7 @@ StagingKernel transpose_x_kernel(const Layout& layout) {
 }
 
 StagingKernel quantise_x_kernel(const Layout& layout) {
-  const WeightInfo& weight = layout.spec().weight;
-  // Two loads for each thread keep memory busy. A larger block would leave the product's no room to start beside it.
-  constexpr int64_t most_threads = 512;
-  constexpr int64_t most_pieces = 8;
-  const int64_t padded_k = StagingSpace(layout).padded_k();
-  const int64_t pieces = padded_k / piece_columns;
-  const auto threads = static_cast<int>(std::min(round_up(pieces / 2, warp_size), most_threads));
-  Instantiation code = instantiate("quantise_x", "quantise_x", weight, name_of(weight.dtype), threads,
-                                   {{"padded_k", padded_k},
-                                    {"pieces", std::min(ceil_div(pieces, threads), most_pieces)},
-                                    {"outliers", weight.quant.outliers}});
-  code.resident = 2;
-  add_column_order(layout, code);
-  code.members.push_back(fmt::format("using Code = {};", weight.quant.activations->device_type));
-  code.members.push_back(fmt::format("static constexpr bool has_x_scale = {};", weight.quant.static_activations));
-  if (weight.quant.static_activations) {
-    code.members.push_back(fmt::format("static constexpr i64 x_scale_offset = {};", layout.scales().x_scale_offset()));
-  }
-  return {code.kernel(warp_size * word_bytes), [](int64_t m) { return m; }};
+  return {quantise_x_code(layout).kernel(warp_size * word_bytes), [](int64_t m) { return m; }};
 }
 
 StagingKernel column_maxima_kernel(const WeightInfo& weight) {
@@ -130,6 +90,45 @@ StagingKernel outlier_products_kernel(const Layout& layout) {
 }
 
 }  // namespace
+
+StagingKernel spread_x_kernel(const Layout& layout) {
+  const WeightInfo& weight = layout.spec().weight;
+  constexpr int threads = 128;
+  const kernels::RecordLayout& records = layout.decoder(Access::tensor)->records;
+  const int parts = layout.spec().split_parts();
+  const int64_t spans = int64_t{records.atoms()} * records.atom_spans();
+  const Instantiation code =
+      instantiate("arrange_x", "spread_x", weight, weight.dtype == DType::fp32 ? "fp32" : "u16", threads,
+                  {{"record_columns", records.columns()},
+                   {"record_spans", records.spans()},
+                   {"spans", spans},
+                   {"parts", parts},
+                   {"split_span_columns", records.split_span_columns(parts)}});
+  const int64_t runs = ceil_div(spans * kernels::RecordLayout::span_columns / piece_columns, threads);
+  return {code.kernel(), [runs](int64_t m) { return m * runs; }};
+}
+
+Instantiation quantise_x_code(const Layout& layout) {
+  const WeightInfo& weight = layout.spec().weight;
+  // Two loads for each thread keep memory busy. A larger block would leave the product's no room to start beside it.
+  constexpr int64_t most_threads = 512;
+  constexpr int64_t most_pieces = 8;
+  const int64_t padded_k = StagingSpace(layout).padded_k();
+  const int64_t pieces = padded_k / piece_columns;
+  const auto threads = static_cast<int>(std::min(round_up(pieces / 2, warp_size), most_threads));
+  Instantiation code = instantiate("quantise_x", "quantise_x", weight, name_of(weight.dtype), threads,
+                                   {{"padded_k", padded_k},
+                                    {"pieces", std::min(ceil_div(pieces, threads), most_pieces)},
+                                    {"outliers", weight.quant.outliers}});
+  code.resident = 2;
+  add_column_order(layout, code);
+  code.members.push_back(fmt::format("using Code = {};", weight.quant.activations->device_type));
+  code.members.push_back(fmt::format("static constexpr bool has_x_scale = {};", weight.quant.static_activations));
+  if (weight.quant.static_activations) {
+    code.members.push_back(fmt::format("static constexpr i64 x_scale_offset = {};", layout.scales().x_scale_offset()));
+  }
+  return code;
+}
 
 /// Points each part at `place(its offset)`, and returns where the last one ends.
 template <class Place>

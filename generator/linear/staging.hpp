@@ -6,6 +6,16 @@
 
 namespace nmgen {
 
+struct StagingKernel {
+  Kernel kernel;
+  std::function<int64_t(int64_t m)> blocks;
+};
+
+StagingKernel spread_x_kernel(const Layout& layout);
+
+/// It has a block for each token, and a word of shared memory for each warp.
+Instantiation quantise_x_code(const Layout& layout);
+
 /// How the steps before a product divide the workspace. A part that the quant lacks takes no room.
 ///
 ///   | staged x | its scales | column maxima | outlier mask | outlier count | outlier columns | addend | arranged x |

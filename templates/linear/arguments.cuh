@@ -25,6 +25,12 @@ struct LinearArguments {
   bool constant_weights;  ///< No kernel that may still be running writes them, so they may be read before the wait.
 };
 
+/// Whether a kernel runs the products of many experts, and not that of one layer. See experts/grouped.cuh.
+template <class Config>
+constexpr bool is_grouped = requires {
+  Config::experts;
+};
+
 /// For the kernels that prepare x for a product.
 struct StagingArguments {
   const u8* weights;

@@ -112,7 +112,7 @@ class CondensedBlock {
   }
 
   const LinearArguments& arguments_;
-  const typename Order::Corner corner_ = Order(arguments_.m)[ptx::block_index() / split];
+  const typename Order::Corner corner_ = Order(arguments_.m)[ProductBlock<Config>::index() / split];
   XTransposer<Config> x_{arguments_, corner_.token};
   RowDecoder<Config> rows_[decoded_rows];
   WarpTile<Config> tile_;

@@ -167,6 +167,7 @@ class Epilogue {
   AccumPair activate(AccumPair accum) const {
     const float first = Config::activate(accum.at[0] + ptx::to_float(bias_[0]));
     const float second = accum.at[1] + ptx::to_float(bias_[1]);
+    if constexpr (is_grouped<Config> && Config::gated) return {first * Config::activate_up(second), 0};
     return Config::gated ? AccumPair{first * second, 0} : AccumPair{first, Config::activate(second)};
   }
 

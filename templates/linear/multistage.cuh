@@ -95,7 +95,7 @@ class MultistageBlock {
   const int warp_ = ptx::thread_index() / warp_size;
   const int warp_strip_ = warp_ % Config::row_warps * warp_strips;
   const int warp_token_ = warp_ / Config::row_warps * warp_tokens;
-  const typename Order::Corner corner_ = Order(arguments_.m)[ptx::block_index()];
+  const typename Order::Corner corner_ = Order(arguments_.m)[ProductBlock<Config>::index()];
   const int tokens_ = static_cast<int>(smaller<i64>(Config::token_tile, arguments_.m - corner_.token));
   Copier x_{arguments_, {corner_.row, corner_.token, tokens_, 0, 1, ptx::thread_index()}};
   typename Weights::Accumulator accum_[warp_strips][warp_tokens / 2] = {};

@@ -9,14 +9,21 @@
 //                   6  7  8   13 14
 #pragma once
 
-#include "base.cuh"
+#include "ptx/thread.cuh"
 
 namespace kernels {
 
-template <int N, int Rows, int Tokens>
+/// A block's number among those of its product. A grouped kernel has several products.
+template <class Config>
+struct ProductBlock {
+  static int index() { return ptx::block_index(); }
+};
+
+/// A panel is `Panel` tiles wide.
+template <int N, int Rows, int Tokens, int Panel = ceil_div(2048, Tokens)>
 class Rasterisation {
   static constexpr u32 row_tiles = ceil_div(N, Rows);
-  static constexpr u32 panel = ceil_div(2048, Tokens);
+  static constexpr u32 panel = Panel;
 
  public:
   struct Corner {

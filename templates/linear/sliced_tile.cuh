@@ -6,6 +6,7 @@
 #pragma once
 
 #include "linear/epilogue.cuh"
+#include "linear/rasterisation.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/thread.cuh"
 
@@ -38,9 +39,9 @@ class SlicedTile {
 
   const int lane = ptx::thread_index() % warp_size;
   const int warp = ptx::thread_index() / warp_size;
-  const int rank = ptx::block_index() % Config::split;
-  const int first_row = ptx::block_index() / Config::split % row_tiles * Config::row_tile;
-  const i64 first_token = i64{ptx::block_index() / Config::split / row_tiles} * Config::token_tile;
+  const int rank = ProductBlock<Config>::index() % Config::split;
+  const int first_row = ProductBlock<Config>::index() / Config::split % row_tiles * Config::row_tile;
+  const i64 first_token = i64{ProductBlock<Config>::index() / Config::split / row_tiles} * Config::token_tile;
   const int tokens;  ///< Those of the tile that exist.
   const int first_step = rank * Config::warps + warp;
 

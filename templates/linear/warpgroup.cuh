@@ -86,14 +86,14 @@ class WarpgroupBlock {
     Mainloop mainloop(shared().stages, shared().barriers);
     ptx::wait_for_previous_kernel();
 
-    scheduler.for_each_tile(arguments_.call.m, [&](int row, int token) {
+    ProductTiles<Config>::for_each(arguments_, scheduler, [&](const LinearArguments& call, int row, int token, int) {
       const auto epilogue_of = [&](int slab) {
-        return Epilogue<Config>(arguments_.call, row + Scheduler::strip(slab) * AtomLayout::rows + lane_row(lane));
+        return Epilogue<Config>(call, row + Scheduler::strip(slab) * AtomLayout::rows + lane_row(lane));
       };
       const Epilogue<Config> epilogues[] = {epilogue_of(0), epilogue_of(Config::slabs - 1)};
       epilogues[0].prefetch_x_scales(token, lane);
       typename Mainloop::Accum accum = {};
-      mainloop.run(accum, arguments_.call.weights, row);
+      mainloop.run(accum, call.weights, row);
 
       if constexpr (Config::turns > 1) {
         if (!Turns::add(accum[0], reinterpret_cast<typename Turns::Scratch&>(shared().stages))) return;
@@ -101,9 +101,9 @@ class WarpgroupBlock {
       if constexpr (Config::split > 1) {
         typename Split::OwnAccum own;
         Split::add(accum, reinterpret_cast<typename Split::Inbox&>(shared().stages), &shared().accum_arrived, own);
-        store(own, epilogues, writer, row, token + scheduler.slice * Split::own_tokens);
+        store(own, epilogues, writer, row, token + scheduler.slice * Split::own_tokens, call.m);
       } else {
-        store(accum, epilogues, writer, row, token);
+        store(accum, epilogues, writer, row, token, call.m);
       }
     });
     if constexpr (Config::boxes > 0) writer.drain();
@@ -111,14 +111,14 @@ class WarpgroupBlock {
 
   template <class Accumulator, int Count>
   void store(const Accumulator (&accum)[Config::slabs][Count], const Epilogue<Config>* epilogues,
-             const TmaStore<Config>& writer, int row, int token) const {
+             const TmaStore<Config>& writer, int row, int token, i64 m) const {
     const int own_token = token + lane_token(ptx::thread_index() % warp_size);
 #pragma unroll
     for (int slab = 0; slab < Config::slabs; ++slab) {
       StripAccum<2 * Count> strip(accum[slab]);
       epilogues[slab].finish(own_token, strip);
       if constexpr (Config::boxes > 0) {
-        writer.write(slab, row + Scheduler::strip(slab) / 4 * 4 * AtomLayout::rows, token, strip);
+        writer.write(slab, row + Scheduler::strip(slab) / 4 * 4 * AtomLayout::rows, token, m, strip);
       } else {
         epilogues[slab].write(own_token, strip);
       }

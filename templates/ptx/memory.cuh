@@ -39,6 +39,24 @@ inline Words4 read_index(const Words4* from) {
   return words;
 }
 
+/// Loads a word or two that an earlier kernel than the previous one wrote. That may come before the wait, as it never
+/// looks in L1.
+template <class T>
+T read_from_l2(const T* from) {
+  if constexpr (sizeof(T) == sizeof(u32)) {
+    u32 bits;
+    asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(bits) : "l"(from));
+    return __builtin_bit_cast(T, bits);
+  } else {
+    u64 bits;
+    asm volatile("ld.global.cg.u64 %0, [%1];" : "=l"(bits) : "l"(from));
+    return __builtin_bit_cast(T, bits);
+  }
+}
+
+/// Atomically adds one to a counter in shared memory, and returns what it was.
+inline int count_up(int* counter) { return atomicAdd(counter, 1); }
+
 inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 /// Unlike L1, L2 sees every write, so this may come before the wait for the previous kernel.

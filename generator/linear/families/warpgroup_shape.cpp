@@ -8,11 +8,9 @@
 #include "linear/arguments.cuh"
 
 namespace nmgen {
-namespace {
 
 using kernels::LinearArguments;
 
-/// A row is a strip of atoms, or part of a large atom.
 TiledMatrix weight_matrix(const WarpgroupShape& shape, const LinearArguments& call) {
   constexpr int word_bytes = 8;
   const TensorStep& step = shape.step;
@@ -43,7 +41,7 @@ TiledMatrix x_matrix(const WarpgroupShape& shape, const LinearArguments& call) {
           .swizzle_bytes = TensorStep::x_tile_bytes};
 }
 
-TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearProblem& problem, const LinearArguments& call) {
+TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearSpec& problem, const LinearArguments& call) {
   constexpr int size = 2;
   const int box_columns = problem.gated ? WarpgroupShape::slab_rows / 2 : WarpgroupShape::slab_rows;
   return {.data = call.y,
@@ -55,6 +53,8 @@ TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearProblem& problem, 
           .box_columns = box_columns,
           .swizzle_bytes = size * box_columns};
 }
+
+namespace {
 
 bool has_aligned_y(const LinearProblem& problem, const LinearArguments& call) {
   return reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % 8 == 0 && problem.output_columns() % 8 == 0;

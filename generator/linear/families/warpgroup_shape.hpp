@@ -84,6 +84,11 @@ struct WarpgroupShape {
   double served_bytes() const;
 };
 
+// A call's operands. A row of the weights is a strip of atoms, or part of a large atom.
+TiledMatrix weight_matrix(const WarpgroupShape& shape, const kernels::LinearArguments& call);
+TiledMatrix x_matrix(const WarpgroupShape& shape, const kernels::LinearArguments& call);
+TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearSpec& problem, const kernels::LinearArguments& call);
+
 /// Encodes the tensor maps of a call's operands, and launches the warpgroup kernel with them.
 ProductLaunch warpgroup_launch(const WarpgroupShape& shape, const LinearProblem& problem, const Target& target);
 

@@ -33,11 +33,11 @@ template <int TileRows, int Peers>
 struct Share {
   static constexpr int rows = TileRows / Peers;
 
-  Share(const TmaOperand& operand, int total_rows, int tile_row, int peer) : first(peer * rows) {
+  Share(const TmaOperand& operand, int total_rows, int tile_row, int peer, int rows_before = 0) : first(peer * rows) {
     const int last_box = static_cast<u32>(total_rows - 1) / rows * rows;
     const int whole_boxes = tile_row < last_box ? smaller(Peers, (last_box - tile_row) / rows) : 0;
     map = peer < whole_boxes ? &operand.whole : &operand.last;
-    row = smaller(tile_row + first, last_box);
+    row = rows_before + smaller(tile_row + first, last_box);
     arriving_rows = whole_boxes * rows + (Peers - whole_boxes) * (total_rows - last_box);
   }
 
@@ -68,8 +68,11 @@ template <class Weights, int Strips, int Peers>
 requires(Weights::atom_bytes > widest_box_bytes) struct AtomShare<Weights, Strips, Peers> {
   static constexpr int arriving_rows = Strips;
 
-  AtomShare(const TmaOperand& operand, int strips, int tile_strip, int peer)
-      : first(peer * (Strips / Peers)), map(operand.whole), strip(tile_strip + first), last_strip(strips - 1) {}
+  AtomShare(const TmaOperand& operand, int strips, int tile_strip, int peer, int strips_before = 0)
+      : first(peer * (Strips / Peers)),
+        map(operand.whole),
+        strip(strips_before + tile_strip + first),
+        last_strip(strips_before + strips - 1) {}
 
   template <class Rank>
   void load_step(u8* to, int step, ptx::Barrier* full, Rank rank_of, auto... policy) const {
@@ -100,11 +103,11 @@ class XLoader {
   static constexpr int threads = 1;
   static constexpr int arrivals = 0;
 
-  XLoader(const WarpgroupArguments& arguments, const TileScheduler<Config>& scheduler, int row, int token)
-      : weights_(arguments.call.weights),
+  XLoader(const TmaOperand& x, const LinearArguments& call, const TileScheduler<Config>& scheduler, int row, int token)
+      : weights_(call.weights),
         scheduler_(scheduler),
         row_(row),
-        share_(arguments.x, static_cast<int>(arguments.call.m), token, scheduler.row_peer),
+        share_(x, is_grouped<Config> ? endless : static_cast<int>(call.m), token, scheduler.row_peer),
         column_(column_of(0)) {
     ptx::prefetch(*share_.map);
   }
@@ -121,6 +124,8 @@ class XLoader {
   }
 
  private:
+  static constexpr int endless = 0x7fffffff;  ///< An expert's last box runs on into the next one's tokens.
+
   int column_of(int step) const { return Weights::x_column(weights_, row_, scheduler_.step_of_k(step)); }
 
   const u8* weights_;
@@ -137,9 +142,10 @@ requires Config::Weights::gathers_x class XLoader<Config> {
   static constexpr int threads = ptx::warpgroup_size;
   static constexpr int arrivals = threads;
 
-  XLoader(const WarpgroupArguments& arguments, const TileScheduler<Config>& scheduler, int row, int token)
-      : copier_(arguments.call, {row, token, smaller(Config::token_tile, static_cast<int>(arguments.call.m) - token),
-                                 scheduler.step_of_k(0), 1, ptx::thread_index() % threads}) {
+  XLoader(const TmaOperand& /*x*/, const LinearArguments& call, const TileScheduler<Config>& scheduler, int row,
+          int token)
+      : copier_(call, {row, token, smaller(Config::token_tile, static_cast<int>(call.m) - token),
+                       scheduler.step_of_k(0), 1, ptx::thread_index() % threads}) {
     copier_.start();
   }
 

@@ -74,6 +74,7 @@ template <class Config>
 class Producer {
   using Weights = typename Config::Weights;
   using Scheduler = TileScheduler<Config>;
+  using Tiles = ProductTiles<Config>;
   using WeightShare = AtomShare<Weights, Stages<Config>::strips, Scheduler::token_peers>;
 
  public:
@@ -84,10 +85,10 @@ class Producer {
     // The first of constant weights are on their way while the previous kernel ends.
     int head_start = arguments_.call.constant_weights ? smaller(Config::head_start, Scheduler::steps) : 0;
     if (head_start == 0) ptx::wait_for_previous_kernel();
-    scheduler_.for_each_tile(arguments_.call.m, [&](int row, int token) {
+    Tiles::for_each(arguments_, scheduler_, [&](const LinearArguments& call, int row, int token, int first_strip) {
       const WeightShare weights(arguments_.weights, ceil_div(Config::n, AtomLayout::rows), row / AtomLayout::rows,
-                                scheduler_.token_peer);
-      XLoader<Config> x(arguments_, scheduler_, row, token);
+                                scheduler_.token_peer, first_strip);
+      XLoader<Config> x(arguments_.x, call, scheduler_, row, token);
       const int bytes = weights.arriving_rows * Weights::atom_bytes + x.counted_bytes();
 #pragma unroll 1
       for (int step = 0; step < head_start; ++step) open_stage(step, bytes, weights, step);
@@ -125,7 +126,7 @@ class Producer {
   Stages<Config>& stages_;
   StageBarriers<Config>& barriers_;
   const Scheduler scheduler_;
-  const ptx::CachePolicy policy_ = ptx::cache_policy(arguments_.call.m <= Config::token_tile);
+  const ptx::CachePolicy policy_ = ptx::cache_policy(Tiles::read_weights_once(arguments_.call));
   PipelineState<Config::stages> state_;
 };
 

@@ -6,6 +6,7 @@
 // again, step by step: one alone would mostly wait for itself, where it expands weights for few tokens.
 #pragma once
 
+#include "linear/arguments.cuh"
 #include "linear/rasterisation.cuh"
 #include "ptx/thread.cuh"
 #include "ptx/wgmma.cuh"
@@ -62,6 +63,18 @@ struct TileScheduler {
       visit(corner.row + row_peer * Config::row_tile, corner.token + token_peer * Config::token_tile);
       index += ptx::block_count() / cluster;
     } while (is_persistent && index < order.count());
+  }
+};
+
+/// A block's tiles, each with the product that it belongs to. A grouped kernel has several products.
+template <class Config>
+struct ProductTiles {
+  static bool read_weights_once(const LinearArguments& call) { return call.m <= Config::token_tile; }
+
+  /// Calls `visit(call, row, token, first_strip)`. The last is where the product's weight starts in the tensor map.
+  template <class Visit>
+  static void for_each(const WarpgroupArguments& arguments, const TileScheduler<Config>& scheduler, Visit visit) {
+    scheduler.for_each_tile(arguments.call.m, [&](int row, int token) { visit(arguments.call, row, token, 0); });
   }
 };
 

@@ -27,7 +27,7 @@ class TmaStore {
 
   /// The whole warpgroup calls this, with the corner of its slab.
   template <class Accum>
-  void write(int slab, int row, int token, const Accum& accum) const {
+  void write(int slab, int row, int token, i64 m, const Accum& accum) const {
     constexpr int parts = Accum::count / pairs;
     static_assert(parts * Config::slabs % Config::boxes == 0, "every tile starts at the first box");
 #pragma unroll
@@ -40,7 +40,9 @@ class TmaStore {
       ptx::publish_to_tma();
       sync_warpgroup();
       const int column = Config::gated ? row / 2 : row;
-      if (!arguments_.has_y_map) {
+      if (const int first = token + part * tokens; is_grouped<Config> && first + tokens > m) {
+        copy_out_pieces(box, column, first, static_cast<int>(m) - first);
+      } else if (!is_grouped<Config> && !arguments_.has_y_map) {
         copy_out(box, column, token + part * tokens);
       } else if (thread_ == 0) {
         ptx::tma_store(arguments_.y, column, token + part * tokens, box);
@@ -82,6 +84,21 @@ class TmaStore {
 #pragma unroll 1
     for (int token = thread_ / columns; token < count; token += ptx::warpgroup_size / columns) {
       y[token * call.y_stride] = *reinterpret_cast<const T*>(box + swizzled(token * row_bytes + column * sizeof(T)));
+    }
+  }
+
+  /// For an expert's last tokens, after which TMA would overwrite the next one's. The rows of y are whole pieces.
+  void copy_out_pieces(const u8* box, int first_column, int first_token, int count) const {
+    constexpr int pieces = row_bytes / sizeof(Words4);
+    const LinearArguments& call = arguments_.call;
+    const int byte = thread_ % pieces * sizeof(Words4);
+    if (thread_ == 0) ptx::commit_stores();  // `write` counts a group for each box.
+    if (first_column + byte / sizeof(T) >= call.y_stride) return;
+    T* y = static_cast<T*>(call.y) + first_token * call.y_stride + first_column + byte / sizeof(T);
+#pragma unroll 1
+    for (int token = thread_ / pieces; token < count; token += ptx::warpgroup_size / pieces) {
+      *reinterpret_cast<Words4*>(y + token * call.y_stride) =
+          *reinterpret_cast<const Words4*>(box + swizzled(token * row_bytes + byte));
     }
   }
 

@@ -22,6 +22,15 @@ requires is_same<T, Words4> || is_same<T, int> T read_index(const T* from, Site 
   return words;
 }
 
+template <class T>
+T read_from_l2(const T* from, Site site = {}) {
+  T words;
+  host::read_early(&words, from, sizeof(T), site);
+  return words;
+}
+
+inline int count_up(int* counter) { return (*counter)++; }  // Threads take turns only at collective instructions.
+
 inline void prefetch_line(const void* from, Site site = {}) {
   u8 unused;
   host::read_early(&unused, from, 1, site);
