@@ -68,8 +68,8 @@ struct Recipe {
   std::vector<Step> steps;
   std::string fingerprint;  ///< Changes when the code does, but not with the problem's variant.
 
-  /// Builds the indices that the steps will ask of the call's operands, and returns the bytes of workspace that they
-  /// need. Only operations with such indices have it.
+  /// Only operations whose steps read an index have it. Attention's builds that, and returns the bytes of workspace
+  /// that they need. That of experts returns the size of the segments that theirs must list.
   std::function<size_t(const Call&)> prepare;
 };
 

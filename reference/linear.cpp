@@ -150,14 +150,6 @@ class ReferenceSums {
   std::vector<double> norms_;
 };
 
-Estimate activated(Activation activation, const Estimate& input) {
-  const double value = activate(activation, input.value);
-  if (activation == Activation::none || activation == Activation::relu) return {value, input.slack};
-  constexpr double steepest_slope = 1.2;
-  const double fast_math_error = 4e-6 * std::abs(value) + 1e-6 * std::abs(input.value);
-  return {value, steepest_slope * input.slack + fast_math_error};
-}
-
 double norm_limit(const WeightInfo& info, bool has_three_products) {
   if (info.quant.activations == numbers::fp8) return fp8_norm_limit;
   if (info.dtype != DType::fp32 || has_three_products) return precision_of(info.dtype).norm_limit;
@@ -182,7 +174,22 @@ int64_t checked_rows(const WeightInfo& info, const ReferenceInputs& inputs, int6
 
 }  // namespace
 
+Estimate activated(Activation activation, const Estimate& input) {
+  const double value = activate(activation, input.value);
+  if (activation == Activation::none || activation == Activation::relu) return {value, input.slack};
+  constexpr double steepest_slope = 1.2;
+  const double fast_math_error = 4e-6 * std::abs(value) + 1e-6 * std::abs(input.value);
+  return {value, steepest_slope * input.slack + fast_math_error};
+}
+
 Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs) {
+  return linear_reference(weight, inputs, [&](const Estimate& sum, const Estimate* up) {
+    const Estimate value = activated(inputs.activation, sum);
+    return up == nullptr ? value : value * *up;
+  });
+}
+
+Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs, const Finish& finish) {
   const WeightInfo& info = weight.info;
   const int64_t columns = inputs.gated ? info.n / 2 : info.n;
   const int64_t rows = checked_rows(info, inputs, columns);
@@ -206,8 +213,7 @@ Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& in
       const std::vector<Estimate> up = inputs.gated ? project(columns + column) : std::vector<Estimate>{};
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t index = row * columns + column;
-        Estimate output = activated(inputs.activation, sums[row]);
-        if (inputs.gated) output = output * up[row];
+        Estimate output = finish(sums[row], inputs.gated ? &up[row] : nullptr);
         if (!inputs.residual.empty()) output.value += inputs.residual[index];
         reference.set(index, output.value, output.slack);
       }

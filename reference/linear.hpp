@@ -1,6 +1,8 @@
 // The float64 result that every linear kernel is checked against.
 #pragma once
 
+#include <functional>
+
 #include "formats/weight/linear_spec.hpp"
 #include "reference/verdict.hpp"
 
@@ -19,4 +21,13 @@ struct ReferenceInputs {
 
 /// Multiplies exactly decoded weights by x, which it first quantises if the weight's quant says so.
 Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs);
+
+/// Makes an output of a sum with its bias, and of the up projection's if the layer is gated.
+using Finish = std::function<Estimate(const Estimate& sum, const Estimate* up)>;
+
+/// The same, with `finish` in place of the activation and the gate.
+Reference linear_reference(const PackedWeight& weight, const ReferenceInputs& inputs, const Finish& finish);
+
+Estimate activated(Activation activation, const Estimate& input);
+
 }  // namespace nmgen

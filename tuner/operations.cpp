@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "generator/attention/problem.hpp"
+#include "generator/experts/problem.hpp"
 #include "generator/linear/problem.hpp"
 
 namespace nmgen {
@@ -14,7 +15,7 @@ std::unique_ptr<Problem> parse(std::string_view key) {
   return problem ? std::make_unique<Operation>(*std::move(problem)) : nullptr;
 }
 
-constexpr std::array operations = {parse<LinearProblem>, parse<AttentionProblem>};
+constexpr std::array operations = {parse<LinearProblem>, parse<AttentionProblem>, parse<GroupedProblem>};
 
 }  // namespace
 

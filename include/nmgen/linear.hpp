@@ -27,6 +27,7 @@ class PackedModel {
   std::vector<std::string> layer_names() const;
 
  private:
+  friend class Experts;
   friend class Linear;
   std::shared_ptr<const PackedReader> reader_;
 };

@@ -3,6 +3,7 @@
 #include "nmgen/attention.hpp"
 #include "nmgen/device.hpp"
 #include "nmgen/error.hpp"
+#include "nmgen/experts.hpp"
 #include "nmgen/graph.hpp"
 #include "nmgen/linear.hpp"
 #include "nmgen/norm.hpp"

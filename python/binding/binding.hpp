@@ -13,6 +13,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_weights(nb::module_& module);
 void bind_device_weights(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_norm(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_models(nb::module_& module);

@@ -24,6 +24,7 @@ void bind(nb::module_& module) {
   bind_weights(module);
   bind_device_weights(module);
   bind_kernels(module);
+  bind_experts(module);
   bind_norm(module);
   bind_attention(module);
   bind_models(module);

@@ -19,6 +19,7 @@
 #include "formats/weight/slicing.hpp"
 #include "generator/linear/problem.hpp"
 #include "generator/linear/staging.hpp"
+#include "layouts/expert_stack.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
 
@@ -130,13 +131,34 @@ std::vector<BytesOut> tensors_of(const PackedWeight& weight) {
   return tensors;
 }
 
-PackedWeight of_layout(const BytesIn& bytes, const WeightInfo& info, bool gated) {
+PackedWeight read_checked(const Layout& layout, const BytesIn& bytes, const WeightInfo& info) {
   constexpr std::string_view name = "the layer's buffer";
-  const auto layout = Layout::of({.weight = info, .gated = gated});
-  PackedWeight weight = layout->read(span_of(bytes, layout->bytes(), name), info);
+  PackedWeight weight = layout.read(span_of(bytes, layout.bytes(), name), info);
   check_weight(weight, name);
   return weight;
 }
+
+PackedWeight of_layout(const BytesIn& bytes, const WeightInfo& info, bool gated) {
+  return read_checked(*Layout::of({.weight = info, .gated = gated}), bytes, info);
+}
+
+/// That of each expert in a stack.
+class ExpertLayout {
+ public:
+  ExpertLayout(const WeightInfo& info, bool gated) : info_(info), stack_(info, gated) {}
+
+  int64_t bytes() const { return stack_.layout()->bytes(); }
+  int64_t stride() const { return stack_.stride(); }
+  WeightInfo stored() const { return stack_.layout()->spec().weight; }
+  PackedWeight read(const BytesIn& from) const { return read_checked(*stack_.layout(), from, info_); }
+  BytesOut write(const PackedWeight& weight) const {
+    return tensor_of(SharedBytes::own(stack_.layout()->write(weight)));
+  }
+
+ private:
+  WeightInfo info_;
+  ExpertStack stack_;
+};
 
 BytesOut layout_of(const PackedWeight& weight, bool gated) {
   return tensor_of(SharedBytes::own(Layout::of({.weight = weight.info, .gated = gated})->write(weight)));
@@ -232,6 +254,14 @@ void bind_weights(nb::module_& module) {
       .def("with_row_scales", with_row_scales)
       .def("sliced", sliced, WithoutGil())
       .def("unstacked", unstack_weight, WithoutGil());
+
+  nb::class_<ExpertLayout>(module, "ExpertLayout")
+      .def(nb::init<const WeightInfo&, bool>())
+      .def_prop_ro("bytes", &ExpertLayout::bytes)
+      .def_prop_ro("stride", &ExpertLayout::stride)
+      .def_prop_ro("stored", &ExpertLayout::stored)
+      .def("read", &ExpertLayout::read, WithoutGil())
+      .def("write", &ExpertLayout::write, WithoutGil());
 
   nb::class_<PruneLoss>(module, "PruneLoss")
       .def(nb::init<>())

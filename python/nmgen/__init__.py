@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ._attention.call import sparse_attention
 from ._attention.graph import Graph
 from ._core import Error, __version__
+from ._experts.layer import Experts
 from ._library import Plan
 from ._linear.fusion import call_together
 from ._linear.layer import SparseLinear
@@ -51,6 +52,7 @@ else:
 __all__ = [
     "ConvertedLayer",
     "Error",
+    "Experts",
     "Graph",
     "NmgenConfig",
     "Normed",

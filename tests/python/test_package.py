@@ -10,9 +10,10 @@ PACKAGE = Path(__file__).parents[2] / "python" / "nmgen"
 USES = {
     "_linear": set(),
     "_attention": set(),
+    "_experts": {"_linear"},
     "_norm": {"_linear"},
-    "_models": {"_linear"},
-    "integrations": {"_linear", "_models", "_norm"},
+    "_models": {"_linear", "_experts"},
+    "integrations": {"_linear", "_experts", "_models", "_norm"},
 }
 
 

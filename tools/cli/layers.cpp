@@ -170,6 +170,7 @@ class Layers : public Subject {
 std::unique_ptr<Subject> layers_subject(const ProblemOptions& options) { return std::make_unique<Layers>(options); }
 
 std::unique_ptr<Subject> subject_of(const ProblemOptions& options) {
+  if (options.experts.count > 0) return experts_subject(options, options.shaped_experts());
   return is_graph_file(options.model.path) ? graph_subject(options) : layers_subject(options);
 }
 

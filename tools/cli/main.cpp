@@ -131,6 +131,19 @@ void add_attention(CLI::App& command, ProblemOptions& options) {
   });
 }
 
+/// Lets each `--shape` be a layer of experts.
+void add_experts(CLI::App& command, ExpertsChoice& experts) {
+  const auto add_count = [&](const char* name, int& count, const char* help) {
+    return command.add_option(name, count, help)->type_name("N")->check(CLI::Range(1, 1 << 20).description(""));
+  };
+  CLI::Option* count = add_count("--experts", experts.count, "Each --shape is WIDTHxHIDDEN of a layer of N experts");
+  count->needs("--shape")->excludes("--gated")->excludes("--tp")->excludes("--exact-fp32")->excludes("--fast-fp32");
+  count->needs(add_count("--active", experts.active, "The experts that each token has")->needs(count));
+  add_count("--total-experts", experts.total, "The router's, with expert parallelism")->needs(count);
+  command.add_flag("--ungated", experts.ungated, "The experts have no gate")->needs(count);
+  command.add_flag("--skewed", experts.skewed, "A tenth of the experts get half of the tokens");
+}
+
 void add_database(CLI::App& command, std::filesystem::path& path) {
   add_path(command, "--db", "The tuning database, in place of $NMGEN_DB or the one in your cache folder", path);
 }
@@ -229,6 +242,7 @@ void declare_unpack(CLI::App& command, UnpackOptions& options) {
 void declare_tune(CLI::App& command, TuneOptions& options) {
   add_problems(command, options.problems, "Only the buckets of these batch sizes");
   add_attention(command, options.problems);
+  add_experts(command, options.problems.experts);
   add_trials(command, options.max_trials);
   command.add_option("--budget", options.budget_seconds, "Stop after this long, with the best so far")
       ->type_name("SECONDS")
@@ -240,6 +254,7 @@ void declare_tune(CLI::App& command, TuneOptions& options) {
 void declare_compile(CLI::App& command, CompileOptions& options) {
   add_problems(command, options.problems, "Only the buckets of these batch sizes");
   add_attention(command, options.problems);
+  add_experts(command, options.problems.experts);
   add_target(command, options.target);
   command.add_flag("--json", options.json, "Print JSON");
 }
@@ -254,6 +269,7 @@ void declare_emit(CLI::App& command, CompileOptions& options) {
 void declare_bench(CLI::App& command, BenchOptions& options) {
   add_problems(command, options.problems, "Batch sizes, in place of 1,16,256");
   add_attention(command, options.problems);
+  add_experts(command, options.problems.experts);
   CLI::Option* tune = command.add_flag("--tune", options.tune, "First tune what is to be timed, and store the winners");
   add_trials(command, options.max_trials)->needs(tune);
   command.add_flag("--warm", options.warm, "Leave the weights in L2 from one launch to the next");

@@ -1,4 +1,4 @@
-// What `tune`, `compile` and `bench` work on: a model's layers, or attention over a graph.
+// What `tune`, `compile` and `bench` work on: a model's layers, layers of experts, or attention over a graph.
 #pragma once
 
 #include <filesystem>
@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/weight/experts_spec.hpp"
 #include "generator/attention/problem.hpp"
 #include "generator/linear/problem.hpp"
 #include "models/layers/survey.hpp"
@@ -24,6 +25,15 @@ struct GraphChoice {
   std::vector<Pass> passes = {Pass::forward, Pass::backward};
 };
 
+/// With a `count`, each `--shape` is the width and hidden size of a layer of experts.
+struct ExpertsChoice {
+  int count = 0;
+  int active = 0;
+  int total = 0;  ///< Zero if they are all in the layer.
+  bool ungated = false;
+  bool skewed = false;  ///< Of the routes that are timed.
+};
+
 struct ProblemOptions {
   ModelChoice model{.fuse = std::nullopt};
   std::vector<Pattern> patterns;  ///< Every layer is taken under each. Empty for the layers' own.
@@ -31,6 +41,7 @@ struct ProblemOptions {
   Epilogue epilogue;              ///< Of the layers to which the model gives none.
   Fp32Products fp32 = Fp32Products::accurate;
   GraphChoice graph;
+  ExpertsChoice experts;
   std::filesystem::path database;
 
   LinearSpec spec(const LayerKind& kind) const {
@@ -42,6 +53,9 @@ struct ProblemOptions {
 
   /// The model's layers as they run, under each pattern, with those that have the same kernels joined, names and all.
   std::vector<LayerKind> distinct_layers() const;
+
+  /// Those that `experts` describes.
+  std::vector<ExpertsSpec> shaped_experts() const;
 };
 
 /// Problems that compile side by side.
@@ -73,6 +87,7 @@ class Subject {
 
 std::unique_ptr<Subject> layers_subject(const ProblemOptions& options);
 std::unique_ptr<Subject> graph_subject(const ProblemOptions& options);
+std::unique_ptr<Subject> experts_subject(const ProblemOptions& options, std::vector<ExpertsSpec> specs);
 
 /// The one that the model's path holds.
 std::unique_ptr<Subject> subject_of(const ProblemOptions& options);

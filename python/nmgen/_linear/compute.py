@@ -135,7 +135,7 @@ def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x
     _check_buffer(packed, kind)
     check_input(x, packed, kind, x_scales, kind.dtype)
     if bias is not None and (bias.dtype is not kind.dtype or bias.device != packed.device or bias.shape != (kind.n,)):
-        raise _mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {packed.device}")
+        raise mismatch("bias", bias, f"[{kind.n}] {kind.dtype} on {packed.device}")
 
 
 def check_input(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None, plain_dtype: torch.dtype) -> None:
@@ -143,17 +143,17 @@ def check_input(x: Tensor, packed: Tensor, kind: Kind, x_scales: Tensor | None, 
     shape = x.shape
     dtype = plain_dtype if x_scales is None else _code_dtype(kind)
     if x.dtype is not dtype or x.device != device or not shape or shape[-1] != kind.k:
-        raise _mismatch("input", x, f"[..., {kind.k}] {dtype} on {device}")
+        raise mismatch("input", x, f"[..., {kind.k}] {dtype} on {device}")
     if x_scales is not None:
         count = 1 if kind.is_static else x.numel() // kind.k
         if x_scales.dtype is not torch.float32 or x_scales.device != device or x_scales.numel() != count:
-            raise _mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
+            raise mismatch("tensor of scales", x_scales, f"{count} of torch.float32 on {device}")
 
 
 def check_gradient(dy: Tensor, packed: Tensor, kind: Kind) -> None:
     _check_buffer(packed, kind)
     if dy.dtype is not kind.dtype or dy.device != packed.device or dy.dim() == 0:
-        raise _mismatch("output's gradient", dy, f"{kind.dtype} on {packed.device}")
+        raise mismatch("output's gradient", dy, f"{kind.dtype} on {packed.device}")
 
 
 def _code_dtype(kind: Kind) -> torch.dtype:
@@ -166,10 +166,10 @@ def _code_dtype(kind: Kind) -> torch.dtype:
 
 def _check_buffer(packed: Tensor, kind: Kind) -> None:
     if packed.dtype is not torch.uint8 or packed.numel() != kind.layout_bytes or not packed.is_contiguous():
-        raise _mismatch("packed buffer", packed, f"{kind.layout_bytes} contiguous bytes")
+        raise mismatch("packed buffer", packed, f"{kind.layout_bytes} contiguous bytes")
 
 
-def _mismatch(name: str, found: Tensor, wanted: str) -> Error:
+def mismatch(name: str, found: Tensor, wanted: str) -> Error:
     return Error(f"the {name} is {list(found.shape)} {found.dtype} on {found.device}, but the layer takes {wanted}")
 
 

@@ -10,20 +10,19 @@ from .._library import Plan, dtype_name
 from . import compute, dense_layers, state_dicts
 from .gpu_weights import Weight, compress_on_device
 from .kind import Kind
-from .packed_module import PackedModule
+from .packed_module import PackedModule, SavedModule
 from .packing import best_permutation, compress
 from .product import expand_operator, product
 from .read_only import READ_ONLY, WeightView
 
 
-class SparseLinear(PackedModule, nn.Linear):
+class SparseLinear(SavedModule, nn.Linear):
     """An nn.Linear whose weight is sparse and fixed: y = activation(x Wᵀ + bias).
 
     Make one with `from_linear`. The constructor gives a layer of zeros, for `load_state_dict` to fill. Gradients reach
     the input and the bias.
     """
 
-    _was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
     _has_changed = False  # It was pruned or quantised in memory, so the model's own checkpoint is another model.
     _is_hf_initialized = True  # Or a transformers model that is built around this layer would try to randomise it.
 
@@ -220,12 +219,7 @@ class SparseLinear(PackedModule, nn.Linear):
             weight = self._packed_like_own(matrix.t() if self._was_transposed else matrix, name)
         else:
             weight = state_dicts.read_weight(entries, name, self.out_features, self.in_features)
-        if not assigns:
-            self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
-        elif bias is not None:  # The portable form is on the CPU, so the bias says better where the layer belongs.
-            self._store(weight, bias.device)
-        else:
-            self._store(weight, (values if self._packed.is_meta else self._packed).device)
+        self._store_loaded(weight, name, values, assigns, bias)
 
     def _packed_like_own(self, matrix: Tensor, name: str) -> PackedWeight:
         """With the layer's pattern, quant and permutation."""
@@ -243,38 +237,6 @@ class SparseLinear(PackedModule, nn.Linear):
         if name == "weight":
             raise Error(READ_ONLY)
         super().__setattr__(name, value)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(self._weight_entries(prefix + "weight", self._was_transposed))
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if prefix + "bias" in destination:  # Those of fused layers lie side by side.
-            destination[prefix + "bias"] = state_dicts.with_own_storage(destination[prefix + "bias"])
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        name = prefix + "weight"
-        keys = state_dicts.keys_of_weight(state_dict, name)
-        entries = {key: value for key, value in state_dict.items() if key == name or key.startswith(f"{name}.")}
-        if missing := [key for key in keys if key not in state_dict]:
-            missing_keys.extend(missing)
-            # Trainer and accelerate load one shard at a time, and a shard may end among a weight's entries.
-            entries = vars(self).pop("_early_entries", {}) | entries
-        if all(key in entries for key in state_dicts.keys_of_weight(entries, name)):
-            vars(self).pop("_early_entries", None)
-            assigns = local_metadata.get("assign_to_params_buffers", False)
-            self._load_weight(entries, name, assigns, state_dict.get(prefix + "bias"))
-        elif entries:
-            self._early_entries = entries
-        others = {key: value for key, value in state_dict.items() if key not in keys}
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 
 def sparse_layers(model: nn.Module) -> list[SparseLinear]:

@@ -1,7 +1,7 @@
 """What holds a sparse weight on a device, and multiplies by it."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -60,9 +60,14 @@ class PackedModule(nn.Module):
         weight = None if self._packed.is_meta else self._portable()
         return state_dicts.weight_entries(weight, self._kind.info, name, transposed)
 
+    def _read_weight(self, entries: Mapping[str, Tensor], name: str) -> PackedWeight:
+        return state_dicts.read_weight(entries, name, self._kind.n, self._kind.k)
+
     def _store(self, weight: Weight, device: torch.device) -> None:
         kind = self._kind.holding(weight.info)
-        layout = weight.layout(kind.gated)
+        self._store_layout(weight.layout(kind.gated), kind, device)
+
+    def _store_layout(self, layout: Tensor, kind: Kind, device: torch.device) -> None:
         if kind is self._kind and device == self._packed.device and not self._packed.is_inference():
             self._packed.copy_(layout)  # A CUDA graph may hold its address.
         else:
@@ -70,13 +75,13 @@ class PackedModule(nn.Module):
             self._kind = kind
         self._finish_writing()
 
-    def _store_zeros(self) -> None:
+    def _store_zeros(self, device: torch.device | None = None) -> None:
         """Even zeros need valid sparsity metadata."""
         kind = self._kind
         zeros = torch.zeros(kind.n, kind.k, dtype=kind.dtype, device="cpu")
         input_scale = 1.0 if kind.is_static else None
         weight, _, _ = compress(zeros, "the weight", pattern=kind.pattern, quant=kind.quant, input_scale=input_scale)
-        self._store(weight, self._packed.device)
+        self._store(weight, device or self._packed.device)
 
     def _declare_constant(self) -> None:
         """Lets kernels fetch the weight while their predecessor runs. That must never be one that writes it."""
@@ -101,7 +106,7 @@ class PackedModule(nn.Module):
         super().__setstate__(attributes)
         self._reserve(vars(self).pop("_kind"), self._packed.device)
         if not self._packed.is_meta:
-            self._store(state_dicts.read_weight(entries, "weight", self._kind.n, self._kind.k), self._packed.device)
+            self._store(self._read_weight(entries, "weight"), self._packed.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # A change of dtype passes over a buffer of bytes, so see what it would do to a float.
@@ -130,6 +135,62 @@ class PackedModule(nn.Module):
                 self._packed.copy_(before)
         self._finish_writing()
         return self
+
+
+class SavedModule(PackedModule):
+    """One whose state dict has the weight, in the portable form."""
+
+    _was_transposed = False  # A checkpoint of the dense model holds this weight as [k, n].
+
+    def _keys_of_weight(self, state: Mapping[str, Tensor], name: str) -> list[str]:
+        return state_dicts.keys_of_weight(state, name)
+
+    def _load_weight(self, entries: dict[str, Tensor], name: str, assigns: bool, bias: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _store_loaded(
+        self, weight: PackedWeight, name: str, values: Tensor, assigns: bool, bias: Tensor | None
+    ) -> None:
+        if not assigns:
+            self._store(weight.converted(self._kind.info.dtype, name), self._packed.device)
+        elif bias is not None:  # The portable form is on the CPU, so the bias says better where the layer belongs.
+            self._store(weight, bias.device)
+        else:
+            self._store(weight, (values if self._packed.is_meta else self._packed).device)
+
+    # What follows overrides nn.Module.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self._weight_entries(prefix + "weight", self._was_transposed))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if prefix + "bias" in destination:  # Those of fused layers lie side by side.
+            destination[prefix + "bias"] = state_dicts.with_own_storage(destination[prefix + "bias"])
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        name = prefix + "weight"
+        keys = self._keys_of_weight(state_dict, name)
+        entries = {key: value for key, value in state_dict.items() if key == name or key.startswith(f"{name}.")}
+        if missing := [key for key in keys if key not in state_dict]:
+            missing_keys.extend(missing)
+            # Trainer and accelerate load one shard at a time, and a shard may end among a weight's entries.
+            entries = vars(self).pop("_early_entries", {}) | entries
+        if all(key in entries for key in self._keys_of_weight(entries, name)):
+            vars(self).pop("_early_entries", None)
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            self._load_weight(entries, name, assigns, state_dict.get(prefix + "bias"))
+        elif entries:
+            self._early_entries = entries
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 
 def _synchronise_once(parent: nn.Module, name: str, model: nn.Module | None) -> None:

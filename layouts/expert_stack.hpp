@@ -1,0 +1,30 @@
+// One projection of all a layer's experts in device memory: each in a layout of its own, at a fixed stride. So they
+// may differ in all that a weight's rows share, such as a permutation or a static scale.
+//
+//   | atoms of expert 0 | its scales | padding | atoms of expert 1 | ...
+//
+// The stride is a whole number of strips, so that one tensor map reaches every expert's atoms.
+#pragma once
+
+#include "layouts/layout.hpp"
+
+namespace nmgen {
+
+class ExpertStack {
+ public:
+  /// Throws unless the weight is valid.
+  ExpertStack(const WeightInfo& weight, bool gated);
+
+  const std::shared_ptr<const Layout>& layout() const { return layout_; }
+  int64_t stride() const { return stride_; }
+
+  /// The strips in a stride, if the layout gives `tensor` access.
+  int64_t strips() const { return stride_ / strip_bytes_; }
+
+ private:
+  std::shared_ptr<const Layout> layout_;
+  int64_t strip_bytes_;
+  int64_t stride_;
+};
+
+}  // namespace nmgen
