@@ -89,6 +89,14 @@ ConfigTexts config_texts(const std::filesystem::path& path) {
   return texts;
 }
 
+bool config_may_tie_head(const std::filesystem::path& path) {
+  constexpr const char* key = "tie_word_embeddings";
+  const Json config = read_json_object(path);
+  const Json& ties = field(config.contains(key) ? config : field(config, "text_config"), key);
+  const std::string classes = field(config, "architectures").dump();
+  return ties != false && mentions_any(classes, {"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"});
+}
+
 AttentionSizes config_attention_sizes(const std::filesystem::path& path) {
   const Json whole = read_json_object(path);
   const Json& config = field(whole, "text_config").is_object() ? field(whole, "text_config") : whole;

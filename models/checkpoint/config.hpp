@@ -41,6 +41,9 @@ std::multimap<std::string, std::string> config_model_types(const std::filesystem
 /// With those of any `text_config`.
 ConfigTexts config_texts(const std::filesystem::path& path);
 
+/// Whether it is that of a model which generates text, and does not say that its head has a weight of its own.
+bool config_may_tie_head(const std::filesystem::path& path);
+
 /// Of the language model. Each is zero where the config does not say.
 struct AttentionSizes {
   int64_t hidden = 0;

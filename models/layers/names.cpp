@@ -103,7 +103,7 @@ bool begins_block(std::string_view layer) {
   return ends_with_any(layer, {"q_proj", "k_proj", "v_proj", "qkv_proj", "kv_proj", "q_b_proj", "kv_b_proj", "query",
                                "key", "value", "query_key_value", "c_attn", "wq", "wk", "wv"}) ||
          ends_with_any(layer, {"gate_proj", "up_proj", "gate_up_proj", "intermediate.dense", "dense_h_to_4h", "c_fc",
-                               "fc1", "linear_fc1", "w1", "w3", "lm_head"});
+                               "fc1", "linear_fc1", "w1", "w3"});
 }
 
 bool ends_block(std::string_view layer) {

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "models/layers/head.hpp"
 #include "models/layers/names.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"
@@ -16,8 +17,8 @@ bool names_layer(const std::string& glob, const std::string& layer) {
   return fnmatch(glob.c_str(), layer.c_str(), 0) == 0 || fnmatch(glob.c_str(), (layer + ".weight").c_str(), 0) == 0;
 }
 
-SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor) {
-  SourceLayer layer{layer_name_of(tensor.name), &tensor};
+SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor, const std::string& name) {
+  SourceLayer layer{name, &tensor};
   layer.bias = model.find(layer.name + ".bias");
   layer.info.n = tensor.shape[tensor.is_conv1d ? 1 : 0];
   layer.info.k = tensor.shape[tensor.is_conv1d ? 0 : 1];
@@ -51,6 +52,23 @@ WeightInfo chosen_info(const SourceLayer& layer, const ModelChoice& choice) {
   return info;
 }
 
+/// Puts it in the place of whatever the selection has under its name.
+void add_head(LayerSelection& selection, const SourceModel& model, const Reasons& reasons, const ModelChoice& choice) {
+  std::vector<std::string> matrices;
+  matrices.reserve(reasons.size());
+  for (const auto& [name, reason] : reasons) matrices.push_back(name);
+  const Head head = find_head(matrices, model.checkpoint().config_path());
+  SourceLayer layer = as_layer(model, *model.find(head.tensor), head.layer);
+  if (const std::string reason = obstacle(model, layer); !reason.empty()) {
+    fail("cannot quantise {}: {}", head.layer, reason);
+  }
+  layer.info = chosen_info(layer, choice.for_head());
+  layer.is_head = true;
+  std::erase_if(selection.layers, [&](const SourceLayer& other) { return other.name == head.layer; });
+  std::erase_if(selection.skipped, [&](const SkippedMatrix& other) { return other.name == head.layer; });
+  selection.layers.push_back(std::move(layer));
+}
+
 void detect_patterns(std::vector<SourceLayer>& layers, const Progress& progress) {
   StepCounter counter{progress, "Finding patterns", std::ssize(layers)};
   for (SourceLayer& layer : layers) {
@@ -69,6 +87,14 @@ WeightInfo ModelChoice::applied_to(const WeightInfo& own, std::string_view layer
   info.quant = with_context(layer, [&] { return Quant::parse(quant.value_or(own.quant.text(own.dtype)), info.dtype); });
   info.permuted = own.permuted;
   return info;
+}
+
+ModelChoice ModelChoice::for_head() const {
+  const Quant parsed = Quant::parse(head.value(), DType::bf16);  // Every quant suits this dtype.
+  if (parsed.is_none() || parsed.static_activations) {
+    fail("the head takes a quant that is not static, such as w4a16 or w8a16-int8, and not '{}'", *head);
+  }
+  return {.pattern = Pattern{}, .dtype = dtype, .quant = head};
 }
 
 void add_usual_reasons(Reasons& reasons, bool has_config) {
@@ -168,7 +194,7 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
   LayerSelection selection;
   for (auto& [name, reason] : reasons) {
     const ModelTensor& tensor = *model.find(name);
-    SourceLayer layer = as_layer(model, tensor);
+    SourceLayer layer = as_layer(model, tensor, layer_name_of(name));
     if (reason.empty()) reason = obstacle(model, layer);
     if (reason.empty()) {
       layer.info = chosen_info(layer, choice);
@@ -181,6 +207,7 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
   std::ranges::sort(selection.layers, natural_less, &SourceLayer::name);
   std::ranges::sort(selection.skipped, natural_less, &SkippedMatrix::name);
   if (!choice.pattern) detect_patterns(selection.layers, progress);
+  if (choice.head) add_head(selection, model, reasons, choice);
   for (const SourceLayer& layer : selection.layers) {
     if (!stays_as_it_is(layer.info)) model.require_no_other_parts(layer.name);
   }

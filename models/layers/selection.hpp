@@ -18,6 +18,7 @@ struct ModelChoice {
   std::vector<std::string> only;  ///< Globs on layer names. They replace the usual selection.
   std::vector<std::string> skip;
   std::optional<std::string> quant;  ///< As text, since what it means depends on each layer's dtype.
+  std::optional<std::string> head;   ///< A quant for the output head, which is then a dense layer, whatever the rest.
   std::optional<bool> fuse = false;  ///< As `fuse_layers` takes it.
   bool permuted = false;             ///< Every layer is, whatever the model says.
   int gpus = 0;       ///< Unless it is zero, the layers are taken as vLLM runs them on this many tensor-parallel GPUs.
@@ -25,6 +26,9 @@ struct ModelChoice {
 
   /// A layer's own weight, with what was chosen in its place. Throws, naming the layer, if its dtype has no such quant.
   WeightInfo applied_to(const WeightInfo& own, std::string_view layer) const;
+
+  /// What is chosen for the output head. Throws if `head` does not suit one.
+  ModelChoice for_head() const;
 };
 
 /// A matrix that is left as it is.
@@ -73,6 +77,10 @@ struct SourceLayer {
   const ModelTensor* bias = nullptr;  ///< Null where there is none.
   WeightInfo info;                    ///< As it would be packed, so the dtype may not be the tensor's.
   std::optional<NearFit> near_fit;
+  bool is_head = false;  ///< It is never pruned.
+
+  /// Whether it is a head that is made from the embedding, which stays as it is.
+  bool is_untied() const { return name != layer_name_of(weight->name); }
 
   /// Null unless its checkpoint has quantised it, and those codes are to be kept.
   const CodedMatrix* codes() const { return info.quant.is_none() ? nullptr : weight->codes.get(); }
@@ -85,7 +93,9 @@ struct SourceLayer {
   /// To the weight that `info` describes, whatever `options` say of its pattern, dtype and quant.
   Compressed compress(CompressOptions options = {}, const WriteSlab& write = {}) const;
 
-  LayerRecord record() const { return {weight->name, info, bias == nullptr ? "" : bias->name, weight->is_conv1d}; }
+  LayerRecord record() const {
+    return {is_untied() ? name + ".weight" : weight->name, info, bias == nullptr ? "" : bias->name, weight->is_conv1d};
+  }
 };
 
 struct LayerSelection {

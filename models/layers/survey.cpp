@@ -2,6 +2,7 @@
 
 #include "models/import/layer_quants.hpp"
 #include "models/layers/fusion.hpp"
+#include "models/layers/head.hpp"
 #include "models/layers/names.hpp"
 #include "models/layers/tensor_parallel.hpp"
 #include "support/errors.hpp"
@@ -14,6 +15,10 @@ std::string kind_key(const ModelLayer& layer) {
   const WeightInfo& info = layer.info;
   return fmt::format("{} {}x{} {} {} {} {} {}", without_numbers(layer.name), info.n, info.k, name_of(info.dtype),
                      info.pattern.text(), info.quant.text(info.dtype), info.permuted, layer.sources.size());
+}
+
+bool is_chosen_head(const ModelLayer& layer, const ModelChoice& choice) {
+  return choice.head && is_language_head(layer.name);
 }
 
 /// A part that several GPUs have is listed once. `config` is empty where the model has none.
@@ -41,7 +46,7 @@ std::vector<ModelLayer> as_they_run(const std::vector<ModelLayer>& layers, const
 
 std::vector<LayerKind> group_by_kind(std::vector<ModelLayer> layers, const ModelChoice& choice,
                                      const std::filesystem::path& config) {
-  for (ModelLayer& layer : layers) layer.info.permuted |= choice.permuted;
+  for (ModelLayer& layer : layers) layer.info.permuted |= choice.permuted && !is_chosen_head(layer, choice);
   std::vector<LayerKind> kinds;
   std::map<std::string, size_t> index_of;
   for (const ModelLayer& layer : as_they_run(layers, choice, config)) {
@@ -71,11 +76,16 @@ ModelSurvey survey_listed(const std::vector<ModelLayer>& layers, const ModelChoi
   ModelSurvey survey;
   std::vector<ModelLayer> chosen;
   for (const ModelLayer& layer : layers) {
-    if (const std::string& reason = reasons.at(layer.name + ".weight"); reason.empty()) {
+    if (is_chosen_head(layer, choice)) {
+      chosen.emplace_back(layer).info = choice.for_head().applied_to(layer.info, layer.name);
+    } else if (const std::string& reason = reasons.at(layer.name + ".weight"); reason.empty()) {
       chosen.emplace_back(layer).info = choice.applied_to(layer.info, layer.name);
     } else {
       survey.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, reason});
     }
+  }
+  if (choice.head && std::ranges::none_of(chosen, is_language_head, &ModelLayer::name)) {
+    fail("--head finds no output head in {}; name its shape with --shape and --pattern dense", choice.path.string());
   }
   survey.layers = group_by_kind(std::move(chosen), choice, config);
   return survey;
@@ -105,16 +115,35 @@ ModelSurvey survey_config(const ModelChoice& choice) {
   return survey_listed(layers, choice, choice.path, unreadable);
 }
 
+/// For a packed model whose head, or the embedding that it is tied to, is an ordinary tensor.
+ModelLayer unpacked_head(const PackedReader& reader) {
+  std::vector<std::string> matrices;
+  for (const PackedShard& shard : reader.shards()) {
+    for (const Tensor* tensor : shard.ordinary) {
+      if (tensor->shape.size() == 2 && tensor->dtype()) matrices.push_back(tensor->name);
+    }
+  }
+  const Head head = find_head(matrices, reader.checkpoint().config_path());
+  const Tensor& tensor = *reader.checkpoint().find(head.tensor);
+  // The model runs in the dtype of its packed layers.
+  const std::vector<std::string> names = reader.layer_names();
+  const DType dtype = names.empty() ? tensor.dtype().value() : reader.info(names.front()).dtype;
+  return {head.layer, {tensor.shape[0], tensor.shape[1], dtype}, tensor.size_in_bytes()};
+}
+
 ModelSurvey survey_packed(const PackedReader& reader, const ModelChoice& choice) {
   std::vector<ModelLayer> layers;
   for (const std::string& name : reader.layer_names()) {
     layers.push_back({name, reader.info(name), reader.info(name).packed_bytes()});
   }
+  if (choice.head && std::ranges::none_of(layers, is_language_head, &ModelLayer::name)) {
+    layers.push_back(unpacked_head(reader));
+  }
   ModelSurvey survey = survey_listed(layers, choice, reader.checkpoint().config_path());
   for (const PackedShard& shard : reader.shards()) {
     for (const Tensor* tensor : shard.ordinary) {
-      if (tensor->shape.size() != 2) continue;
       const std::string name = layer_name_of(tensor->name);
+      if (tensor->shape.size() != 2 || is_chosen_head({name}, choice)) continue;
       const std::string_view role = special_role(name);
       survey.skipped.push_back(
           {name, {tensor->shape[0], tensor->shape[1]}, std::string(role.empty() ? "not packed" : role)});

@@ -31,7 +31,7 @@ LayerSelection selected_layers(const SourceModel& model, const PackOptions& opti
          model.checkpoint().path().string());
   }
   for (const SourceLayer& layer : selection.layers) {
-    if (!options.permute || layer.codes() == nullptr) continue;
+    if (!options.permute || layer.is_head || layer.codes() == nullptr) continue;
     fail(
         "{} is quantised already, so its columns cannot be reordered; leave out --permute, or decode the model first "
         "with `nmgen unpack`",
@@ -76,8 +76,10 @@ void search_for_permutation(const std::vector<std::string>& sharers, Jobs& jobs)
 /// Applies the rules of pruning and any search, and leaves only the layers that will be packed, with their final infos.
 Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOptions& options,
                const Progress& progress) {
-  std::vector<std::string> names(selection.layers.size());
-  std::ranges::transform(selection.layers, names.begin(), &SourceLayer::name);
+  std::vector<std::string> names;
+  for (const SourceLayer& layer : selection.layers) {
+    if (!layer.is_head) names.push_back(layer.name);
+  }
   const std::map<std::string, Pattern> prunes = prune_patterns(options.prune, names);
   for (SourceLayer& layer : selection.layers) {
     if (prunes.contains(layer.name)) layer.info.pattern = options.model.pattern.value_or(prunes.at(layer.name));
@@ -87,7 +89,8 @@ Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOp
   Jobs jobs;
   std::vector<ModelLayer> pruned;
   for (SourceLayer& layer : selection.layers) {
-    LayerJob& job = jobs[layer.name] = {&layer, {.input_scale = options.input_scale}, {layer.name}};
+    LayerJob& job =
+        jobs[layer.name] = {&layer, {.input_scale = layer.is_head ? std::nullopt : options.input_scale}, {layer.name}};
     if (!prunes.contains(layer.name)) continue;
     job.options.prune = pruned.emplace_back(ModelLayer{layer.name, layer.info}).info.pattern = prunes.at(layer.name);
   }
@@ -128,7 +131,7 @@ OutputPiece plain_piece(const ModelTensor& tensor, std::optional<DType> dtype = 
 }
 
 /// A loader casts the other parameters to the config's dtype too. Masks may well become infinite.
-void require_fp16_range(const SourceModel& model, const std::map<const ModelTensor*, LayerJob*>& weights) {
+void require_fp16_range(const SourceModel& model, const std::multimap<const ModelTensor*, LayerJob*>& weights) {
   for (const auto& [name, tensor] : model.tensors()) {
     const bool is_cast = tensor.dtype().value_or(DType::fp16) != DType::fp16 && !weights.contains(&tensor);
     if (!is_cast || name.find("mask") != std::string::npos) continue;
@@ -196,11 +199,11 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   LayerSelection selection = selected_layers(model, options, progress);
   Jobs jobs = plan_jobs(source, selection, options, progress);
 
-  std::map<const ModelTensor*, LayerJob*> weights;
+  std::multimap<const ModelTensor*, LayerJob*> weights;  // A tied head shares its tensor with the embedding.
   std::set<const ModelTensor*> biases;
   for (const SourceLayer& layer : selection.layers) {
     model.require_no_other_parts(layer.name);
-    weights[layer.weight] = &jobs.at(layer.name);
+    weights.emplace(layer.weight, &jobs.at(layer.name));
     biases.insert(layer.bias);
   }
   const std::optional<DType> dtype = options.model.dtype;
@@ -211,12 +214,14 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
     PackedHeader header{.source_metadata = model.metadata_of(shard)};
     std::vector<OutputPiece> pieces;
     for (const ModelTensor* tensor : model.tensors_of(shard)) {
-      if (const auto found = weights.find(tensor); found != weights.end()) {
+      bool stays = true;
+      for (auto [found, end] = weights.equal_range(tensor); found != end; ++found) {
         header.layers.push_back(found->second->layer->record());
         pieces.push_back(packed_piece(*found->second));
-      } else {
-        pieces.push_back(plain_piece(*tensor, biases.contains(tensor) ? dtype : std::nullopt));
+        pieces.back().steps = found->second->layer->is_untied() ? 0 : 1;
+        stays &= found->second->layer->is_untied();
       }
+      if (stays) pieces.push_back(plain_piece(*tensor, biases.contains(tensor) ? dtype : std::nullopt));
     }
     output.write_shard(shard, to_metadata(header), pieces, counter);
   }

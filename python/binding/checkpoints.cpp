@@ -78,15 +78,23 @@ class SourceReader {
   std::map<std::string, SourceLayer> layers_;
 };
 
-/// The ordinary tensors are verified now, and each layer when it is read.
-void open_packed(PackedReader* place, const fs::path& path) {
-  PackedReader reader(path);
-  ModelTensors others;
+std::vector<const Tensor*> ordinary_tensors(const PackedReader& reader) {
   std::vector<const Tensor*> ordinary;
   for (const PackedShard& shard : reader.shards())
     ordinary.insert(ordinary.end(), shard.ordinary.begin(), shard.ordinary.end());
+  return ordinary;
+}
+
+/// Each layer is verified when it is read.
+void verify_ordinary(const PackedReader& reader) {
+  const std::vector<const Tensor*> ordinary = ordinary_tensors(reader);
   parallel_for(std::ssize(ordinary), [&](int64_t i) { reader.verify(*ordinary[i]); });
-  for (const Tensor* tensor : ordinary) others.emplace(tensor->name, ModelTensor{*tensor});
+}
+
+void open_packed(PackedReader* place, const fs::path& path) {
+  PackedReader reader(path);
+  ModelTensors others;
+  for (const Tensor* tensor : ordinary_tensors(reader)) others.emplace(tensor->name, ModelTensor{*tensor});
   with_context(path.string(), [&] { refuse_stray_parts(others); });
   new (place) PackedReader(std::move(reader));
 }
@@ -135,6 +143,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("transposed", &LayerRecord::transposed);
   nb::class_<PackedReader>(module, "PackedReader")
       .def("__init__", open_packed, WithoutGil())
+      .def("verify_ordinary", verify_ordinary, WithoutGil())
       .def("records", packed_records)
       .def("weight", mapped_weight, WithoutGil())
       .def("stored_tensors", ordinary_names);

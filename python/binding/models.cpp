@@ -1,4 +1,5 @@
 // Which layers of a model are converted.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -9,6 +10,7 @@
 
 #include "formats/weight/linear_spec.hpp"
 #include "models/layers/fusion.hpp"
+#include "models/layers/head.hpp"
 #include "models/layers/selection.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
@@ -60,6 +62,11 @@ auto fused(const Infos& infos, const ConfigTexts& config, std::optional<bool> fu
 void bind_models(nb::module_& module) {
   module.def("reasons_to_skip", reasons_to_skip);
   module.def("prune_patterns", patterns_by_layer);
+  module.def("check_head_quant", [](const std::string& quant) { ModelChoice{.head = quant}.for_head(); });
+  module.def("is_language_head", is_language_head);
+  module.def("head_tensor", [](const std::vector<std::string>& matrices, const std::filesystem::path& config) {
+    return find_head(matrices, config).tensor;
+  });
   module.def("permutation_sharers", [](const Infos& infos) { return permutation_sharers(layers_of(infos)); });
   module.def("fuse_layers", fused, nb::arg(), nb::arg(), nb::arg().none());
 }

@@ -2,9 +2,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include "generator/compiler/compiler.hpp"
 #include "python/binding/binding.hpp"
 #include "python/binding/gpu_calls.hpp"
 #include "runtime/norm/norm_op.hpp"
+#include "support/errors.hpp"
 
 namespace nmgen::python {
 namespace {
@@ -14,6 +16,14 @@ class NormKernel {
  public:
   NormKernel(int64_t features, std::string_view dtype, bool centres, const std::string& codes)
       : op_({features, parse_dtype(dtype), centres ? NormKind::layer : NormKind::rms, codes}) {}
+
+  /// Not if NMGEN_NO_COMPILE is set and the database lacks it.
+  bool is_available(int gpu) try {
+    if (!is_compiling_allowed()) op_.plan(OnGpu(gpu).device());
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
 
   void run(int gpu, uintptr_t stream, int64_t m, float epsilon, bool feeds_layer, uintptr_t x, uintptr_t residual,
            uintptr_t weight, uintptr_t bias, uintptr_t y, uintptr_t sum, uintptr_t codes, uintptr_t scales) {
@@ -42,6 +52,7 @@ void bind_norm(nb::module_& module) {
       .def(nb::init<int64_t, std::string_view, bool, const std::string&>())
       .def_static("takes", NormProblem::takes)
       .def_static("codes_for", NormProblem::codes_for)
+      .def("is_available", &NormKernel::is_available, WithoutGil())
       .def("run", &NormKernel::run, WithoutGil());
 }
 

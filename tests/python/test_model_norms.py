@@ -10,6 +10,7 @@ from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
 
 import nmgen
+from nmgen._norm.matching import add_norm_pass
 from support import K, assert_near, logits, pruned_linear, tiny_model
 
 
@@ -99,6 +100,7 @@ FORMULAS = {
 def layer():
     layer = nmgen.SparseLinear.from_linear(pruned_linear(dtype=torch.float16, bias=False))
     layer._declare_constant()
+    add_norm_pass()
     return layer
 
 
@@ -121,6 +123,7 @@ def test_training_and_hooks_that_keep_a_result_get_the_original():
 def test_a_pass_of_the_users_own_stays(layer):
     graphs = []
     config.post_grad_custom_post_pass = graphs.append
+    add_norm_pass()
     assert norms_in(lambda x: layer(rms(x + x).half()), torch.randn(2, K).half()) == []
     assert len(graphs) == 1
 
@@ -135,3 +138,13 @@ def test_inductor_runs_our_kernel_from_any_thread(name, quant):
     with torch.profiler.profile() as profile:
         logits(compiled)
     assert sum(event.name == "nmgen::norm" for event in profile.events()) >= 3
+
+
+@pytest.mark.gpu
+def test_a_norm_with_no_stored_kernel_stays_if_compiling_is_forbidden(monkeypatch):
+    linear = pruned_linear("cuda", torch.float16, k=K + 8, bias=False)  # No other test has this norm.
+    (layer := nmgen.SparseLinear.from_linear(linear))._declare_constant()
+    add_norm_pass()
+    layer(x := torch.randn(2, K + 8, device="cuda").half())
+    monkeypatch.setenv("NMGEN_NO_COMPILE", "1")
+    assert norms_in(lambda x: layer(rms(x + x).half()), x) == []

@@ -12,7 +12,7 @@ USES = {
     "_attention": set(),
     "_experts": {"_linear"},
     "_norm": {"_linear"},
-    "_models": {"_linear", "_experts"},
+    "_models": {"_linear", "_experts", "_norm"},
     "integrations": {"_linear", "_experts", "_models", "_norm"},
 }
 

@@ -46,7 +46,9 @@ def pruned(folders):
     [
         ("llama", {"prune": "2:4", "quant": "w4a16,group=32"}),
         ("llama", {"prune": {"*": "2:4", "*.mlp.*": "1:4"}, "skip": "*.0.*", "fuse": False}),
+        ("llama", {"head": "w4a16,group=32", "only": "lm_head"}),
         ("gpt2", {"prune": "2:4"}),
+        ("gpt2", {"prune": "2:4", "head": "w8a8-int8"}),  # It is tied.
         ("bert", {"quant": "w8a8-int8,static", "input_scale": 0.05, "only": "*.dense"}),
         ("t5", {"prune": "2:4", "pattern": "4:8"}),
         ("t5", {"quant": "w8a8-int8"}),  # It keeps `wo` in float32.

@@ -18,7 +18,7 @@ def test_the_command_accepts_the_layers_that_tune_names(tmp_path):
     compiled = []
     for _, *arguments in tune_arguments([layer._kind for layer in layers], batch=[1], trials=None):
         compiled.append(json.loads(run_command("compile", *arguments, "--gpu=H100", "--json"))["compiled"])
-    assert compiled == [10, 5]  # For each shape: the product, its gradient, two norms, and reading the weight.
+    assert compiled == [6, 3]  # For each shape: the product, its gradient, and reading the weight.
 
 
 def test_a_model_with_nothing_to_tune_is_an_error():
@@ -37,6 +37,7 @@ def test_a_model_with_nothing_to_tune_is_an_error():
         ("llama", {"*": "2:4", "*.k_proj": "1:4", "*.up_proj": "dense"}, {"exact_fp32": True}),
         ("llama", "2:4", {"permute": True, "skip": "*.o_proj"}),
         ("llama", "dense", {"quant": "w4a16,group=32", "fuse": False}),
+        ("gpt2", "2:4", {"permute": True, "head": "w8a16-int8"}),
         ("nomic_bert", "2:4", {"fuse": True}),
         *((name, "2:4", {}) for name in ("mixtral", "bert", "gpt2", "t5")),
     ],

@@ -53,6 +53,20 @@ TEST_CASE_METHOD(Commands, "compile stores a model's kernels once") {
   CHECK(json_of({"db", "list"})["winners"].empty());
 }
 
+TEST_CASE_METHOD(Commands, "compile stores norms only for the layers that can follow one") {
+  const std::string config = folder / "config.json";
+  put_file(config, R"({"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1,
+                       "num_attention_heads": 1, "dtype": "bfloat16"})");
+  const auto compiled = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {"compile", "--batch=1", "--gpu=H100"});
+    return json_of(words)["compiled"];
+  };
+  CHECK(compiled({"--shape=64x64"}) > 0);
+  CHECK(compiled({config, "--only=*.o_proj"}) == 0);
+  CHECK(compiled({config, "--only=*.q_proj", "--tp=1"}) == 1);  // RMSNorm.
+  CHECK(compiled({config, "--only=*.q_proj"}) == 1);            // LayerNorm too.
+}
+
 TEST_CASE_METHOD(Commands, "a list of patterns stands for the layers under each of them") {
   const auto compile = [&](const std::string& patterns) {
     return json_of({"compile", "--pattern", patterns, packed_model(), "--batch", "1", "--gpu", "H100"});

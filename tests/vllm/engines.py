@@ -21,10 +21,9 @@ LIMITS = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 
 def random_model(model_type="llama", dtype=torch.float16, **changes):
-    settings = SIZES | {"num_hidden_layers": 1, "head_dim": 64, "initializer_range": 0.05} | changes
+    settings = SIZES | {"vocab_size": 128, "num_hidden_layers": 1, "head_dim": 64, "initializer_range": 0.05} | changes
     config = transformers.AutoConfig.for_model(
         model_type,
-        vocab_size=128,
         max_position_embeddings=128,
         bos_token_id=1,
         eos_token_id=2,

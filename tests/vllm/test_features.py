@@ -81,14 +81,16 @@ def test_it_wakes_from_sleep(tmp_path):
 
 def test_tensor_parallel_cuts_may_fall_anywhere(two_ranks, tmp_path):
     """Both ranks have the one key head, down_proj is permuted, and the other layers are cut inside a block."""
-    model = random_model("qwen2", hidden_size=384, num_attention_heads=6, num_key_value_heads=1, intermediate_size=320)
+    sizes = {"hidden_size": 384, "intermediate_size": 320, "vocab_size": 150}
+    model = random_model("qwen2", num_attention_heads=6, num_key_value_heads=1, **sizes)
     rules = ["--prune=2:4", "--prune=*.[qkvo]_proj=dense", "--prune=*.gate_proj=dense", "--prune=*.up_proj=dense"]
-    folder = packed(model, tmp_path, *rules, "--permute", "--quant=w8a16-fp8,block")
+    folder = packed(model, tmp_path, *rules, "--permute", "--quant=w8a16-fp8,block", "--head=w8a16-fp8,block")
     with engine(folder, tensor_parallel_size=2) as llm:
         assert_answers(llm, reference_for(folder))
         shapes = [{name: [(kind.n, kind.k) for kind in own] for name, own in rank.items()} for rank in kinds_of(llm)]
         assert [rank["o_proj"] for rank in shapes] == [[(384, 192)], [(384, 256)]]
         assert [rank["down_proj"] for rank in shapes] == [[(192, 320)], [(256, 320)]]
+        assert [rank["lm_head"] for rank in shapes] == [[(96, 384)], [(150, 384)]]  # Words 96 to 150, of 192.
         assert_compiled_ahead(llm, folder, "--tp=2")
 
 

@@ -11,6 +11,8 @@
 #include "generator/linear/gradient.hpp"
 #include "generator/norm/problem.hpp"
 #include "models/checkpoint/packed_model.hpp"
+#include "models/layers/head.hpp"
+#include "models/layers/names.hpp"
 #include "support/errors.hpp"
 #include "tools/cli/bench_report.hpp"
 #include "tools/cli/database_commands.hpp"
@@ -87,6 +89,14 @@ Timing timing_of(const Measurement& measured, const std::string& gpu, const Prob
           .cusparselt = measured.cusparselt.value_or(0)};
 }
 
+/// Those that a compiled model may give to nmgen. A checkpoint does not say which it has, and vLLM gives only RMSNorm.
+std::vector<NormKind> norms_before(const LayerKind& layer, const ModelChoice& model) {
+  if (!model.shapes.empty()) return {};
+  if (!NormProblem::takes(layer.info.k) || std::ranges::all_of(layer.members, ends_block)) return {};
+  if (model.gpus == 0) return {NormKind::rms, NormKind::layer};
+  return std::ranges::all_of(layer.members, is_language_head) ? std::vector<NormKind>{} : std::vector{NormKind::rms};
+}
+
 class Layers : public Subject {
  public:
   explicit Layers(const ProblemOptions& options) : options_(options), layers_(options.distinct_layers()) {}
@@ -107,9 +117,9 @@ class Layers : public Subject {
         problems.push_back(std::make_shared<GradientProblem>(problem));
       }
       if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For `weight`.
-      for (const NormKind kind : {NormKind::rms, NormKind::layer}) {  // A compiled model may take over either.
+      for (const NormKind kind : norms_before(layer, options_.model)) {
         const NormOptions norm{layer.info.k, layer.info.dtype, kind, std::string(NormProblem::codes_for(layer.info))};
-        if (NormProblem::takes(norm.features)) problems.push_back(std::make_shared<NormProblem>(norm));
+        problems.push_back(std::make_shared<NormProblem>(norm));
       }
     }
     return groups;

@@ -64,6 +64,11 @@ void add_layer_options(CLI::App& command, ModelChoice& model) {
                Quant::parse(text, DType::bf16);  // Every quant suits this dtype, so only wrong text fails here.
                model.quant = text;
              });
+  add_parsed(command, "--head", "QUANT", "Also take the output head, with this quant and no pruning",
+             [&](const std::string& text) {
+               model.head = text;
+               model.for_head();  // Wrong text fails here.
+             });
   add_parsed(command, "--only", "GLOB", "Take just these layers, even an embedding or a head; may be repeated",
              [&](const std::string& glob) { model.only.push_back(glob); })
       ->take_all();
@@ -80,6 +85,7 @@ void add_model(CLI::App& command, ModelChoice& model) {
              [&](const std::string& text) { model.shapes.push_back(Shape::parse(text)); })
       ->take_all();
   add_layer_options(command, model);
+  command.get_option("--head")->excludes(command.get_option("--shape"));
   command
       .add_flag_function(
           "--fuse,!--no-fuse", [&](int64_t votes) { model.fuse = votes > 0; },
@@ -95,7 +101,7 @@ void allow_graph(CLI::App& command, const std::filesystem::path& path, bool& und
   CLI::Option& source = *command.get_option("MODEL");
   source.description(source.get_description() + "; or a graph, as Matrix Market or an edge list");
   command.add_flag("--undirected", undirected, "Give each edge of a graph both directions");
-  for_model.insert(for_model.end(), {"--pattern", "--quant", "--only", "--skip", "--fuse"});
+  for_model.insert(for_model.end(), {"--pattern", "--quant", "--head", "--only", "--skip", "--fuse"});
   for_graph.push_back("--undirected");
   command.parse_complete_callback([&command, &path, for_model, for_graph] {
     if (!path.empty() && !std::filesystem::exists(path)) return;  // Reading it says so.

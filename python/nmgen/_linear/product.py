@@ -1,6 +1,6 @@
 """A layer's product, by the route that autocast, autograd and tracing each need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from .._calls import autocast_dtype, is_forward_mode, is_traced
 from .._core import Error
 from . import compute
 from .kind import Kind, kind_named
+
+# Each is called as a product is traced, and so by the thread that will compile it. Inductor's settings are a thread's.
+BEFORE_COMPILING: set[Callable[[], None]] = set()
 
 
 def product(input: Tensor, scales: Tensor | None, packed: Tensor, biases: Sequence[Tensor], kind: Kind) -> Tensor:
@@ -117,10 +120,8 @@ def gradient_operator(y_gradient: Tensor, packed: Tensor, kind: str, first_row: 
 def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_scales: Tensor | None = None) -> Tensor:
     named = kind_named(kind)
     compute.check_operands(x, packed, bias, named, x_scales)
-    if named.constant:  # Inductor's settings may be a thread's own, and this is the thread that compiles the model.
-        from .._norm.matching import add_norm_pass
-
-        add_norm_pass()
+    for prepare in BEFORE_COMPILING:
+        prepare()
     return x.new_empty((*x.shape[:-1], named.outputs), dtype=named.dtype)
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +44,9 @@ class Checkpoint(ABC):
         names = [part.name for part in parts_of(record.info)] + list(state_dicts.texts_of(record.info))
         return [record.tensor, *(f"{record.tensor}.{name}" for name in names)]
 
+    def finish_verifying(self) -> None:  # noqa: B027  Only a packed model has checksums.
+        """For a caller that reads the ordinary tensors from the files itself."""
+
     @abstractmethod
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
         """In the record's dtype, unless the checkpoint has more bits for `wanted`."""
@@ -55,6 +59,11 @@ class PackedCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self._reader = PackedReader(path)
         super().__init__(self._reader.records())
+        # Hashing an embedding keeps one core busy, so the model loads meanwhile.
+        self._verifying = ThreadPoolExecutor(1).submit(self._reader.verify_ordinary)
+
+    def finish_verifying(self) -> None:
+        self._verifying.result()
 
     @property
     def files(self) -> set[Path]:
@@ -64,6 +73,7 @@ class PackedCheckpoint(Checkpoint):
         return self._reader.weight(record)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
+        self.finish_verifying()
         return _tensors_in(self._reader.stored_tensors())
 
 

@@ -13,6 +13,7 @@ from .._linear.fusion import FusedLinear, Fusion
 from .._linear.gpu_weights import Weight, stacked
 from .._linear.kind import Kind
 from .._linear.layer import SparseLinear
+from .._linear.product import BEFORE_COMPILING
 from .dispatch import hooks_lifted
 from .epilogues import stand_in_for
 from .parents import can_share, sharing_class
@@ -72,6 +73,9 @@ def convert(
         for parent, new_class in classes.items():
             parent.__class__ = new_class
     if has_constant_weights(model):
+        from .._norm.matching import add_norm_pass  # Importing Inductor takes seconds, but transformers has done so.
+
+        BEFORE_COMPILING.add(add_norm_pass)
         for replaced in sparse.values():
             replaced._holder._declare_constant()
     return {name: sparse[layer] for name, layer in layers.items() if layer in sparse}

@@ -64,6 +64,10 @@ class Report:
     def bytes_saved(self) -> int:
         return sum(layer.dense_bytes - layer.packed_bytes for layer in self.converted.values())
 
+    def _with(self, more: dict[str, ConvertedLayer]) -> "Report":
+        skipped = {name: reason for name, reason in self.skipped.items() if name not in more}
+        return Report(self.converted | more, skipped, self.pruning)
+
     def __repr__(self) -> str:
         dense_bytes = sum(layer.dense_bytes for layer in self.converted.values())
         heading = (

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._core import Error, WeightInfo, reasons_to_skip
+from .._core import Error, WeightInfo, check_head_quant, reasons_to_skip
 from .._linear import dense_layers
 from .._linear.layer import SparseLinear
 from .adapters import Adapters, layers_read_by_adapters
@@ -45,13 +45,28 @@ def select_layers(
     return selected, skipped
 
 
+def output_head(model: nn.Module, quant: str, needs_values: bool = True) -> tuple[str, nn.Module]:
+    """The layer that gives the logits, and its name. It fails unless that can take this quant."""
+    check_head_quant(quant)
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    name = next((name for name, module in model.named_modules() if module is head), None)
+    if head is None or name is None:
+        raise Error(
+            f"{type(model).__name__} has no get_output_embeddings() that gives a head; name the layer in `only`"
+        )
+    if reason := _obstacle(head, needs_values):
+        raise Error(f"cannot quantise {name}: {reason}")
+    return name, head
+
+
 def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:
     """Those that a sparse layer cannot replace, with the reasons. Any of them may be inside an adapter's wrapper."""
     reasons: dict[nn.Module, str] = {}
     for module in model.modules():
         parent = type(module).__name__
         for name, value in vars(module).items():
-            for layer in tree_leaves(value) if name != "_modules" else ():
+            is_empty = isinstance(value, dict | set) and not value  # As the many tables of hooks are.
+            for layer in () if is_empty or name == "_modules" else tree_leaves(value):
                 if isinstance(layer, nn.Module):
                     reasons[layer] = f"{parent} also keeps it in `{name}`, where it would stay dense"
         if isinstance(module, nn.MultiheadAttention):

@@ -13,7 +13,7 @@ from .adapters import Adapters, adapt_to_sparse_layers
 from .calibration import input_sizes, scores_by_norms, static_scale
 from .conversion import Replacement, convert
 from .report import ConvertedLayer, Pruning, Report, table
-from .selection import as_list, kept_in_float32, prune_rules, select_layers
+from .selection import as_list, kept_in_float32, output_head, prune_rules, select_layers
 
 
 def sparsify_(
@@ -22,6 +22,7 @@ def sparsify_(
     prune: str | Mapping[str, str] | None = None,
     quant: str = "none",
     *,
+    head: str | None = None,
     only: str | Sequence[str] = (),
     skip: str | Sequence[str] = (),
     calibration: Iterable[Any] | None = None,
@@ -41,6 +42,8 @@ def sparsify_(
             globs to patterns: the last glob that matches a layer decides, "*" serves the rest wherever it stands, and
             "dense" removes nothing.
         quant: Rounds the weights, dense ones too, to a preset with any options, such as "w4a16,group=64".
+        head: A quant for a transformers model's output head, which is not pruned, whatever the other arguments say. An
+            embedding that was tied to it stays as it is.
         only: Globs on whole names, such as "*.mlp.*", that replace the usual selection.
         skip: Globs of layers to leave as they are.
         calibration: Batches for the model, each a tensor, a tuple of arguments or a mapping of keyword arguments.
@@ -69,6 +72,10 @@ def sparsify_(
 
     adapters = Adapters(model)
     layers, skipped = select_layers(model, adapters, as_list(only), as_list(skip))
+    heads = dict([] if head is None else [output_head(model, head)])
+    for name in heads:
+        layers.pop(name, None)
+        skipped.pop(name, None)
     rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
     patterns = prune_patterns(rules, list(layers))
     sizes = {} if calibration is None else input_sizes(model, layers, calibration)
@@ -82,6 +89,10 @@ def sparsify_(
     losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
     def replacement_of(name: str) -> Replacement | None:
+        if name in heads:
+            matrix = matrix_of(heads[name])
+            weight, _, losses[name] = compress_on_device(matrix, f"{name}.weight", pattern="dense", quant=head)
+            return Replacement(heads[name], weight, matrix.device)
         matrix = matrix_of(layers[name])
         if reason := kept_in_float32(matrix.dtype, model_dtype, quant):
             skipped[name] = reason
@@ -104,7 +115,7 @@ def sparsify_(
             return None
         return Replacement(layers[name], weight, matrix.device)
 
-    converted = convert(model, layers, replacement_of, fuse, exact_fp32)
+    converted = convert(model, layers | heads, replacement_of, fuse, exact_fp32)
     if not converted:
         advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())

@@ -20,7 +20,7 @@ from .._linear.layer import sparse_layers
 from .adapters import Adapters
 from .conversion import by_parent, has_constant_weights, products
 from .report import table
-from .selection import as_list, prune_rules, select_layers
+from .selection import as_list, output_head, prune_rules, select_layers
 
 MESSAGES_IN_ERROR = 5
 
@@ -38,8 +38,8 @@ def tune(
             current GPU as it would run once converted.
         batch: The numbers of rows to tune for. By default, every batch bucket.
         trials: The most candidates to time for each layer and bucket.
-        conversion: For a dense model: the `pattern`, `prune`, `quant`, `only`, `skip`, `permute`, `exact_fp32` and
-            `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
+        conversion: For a dense model: the `pattern`, `prune`, `quant`, `head`, `only`, `skip`, `permute`,
+            `exact_fp32` and `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
     """
     if sparse_layers(model) or not any(parameter.is_meta for parameter in model.parameters()):
         if conversion:
@@ -117,6 +117,7 @@ def planned_kinds(
     pattern: str | Mapping[str, str] | None = None,
     prune: str | Mapping[str, str] | None = None,
     quant: str = "none",
+    head: str | None = None,
     only: str | Sequence[str] = (),
     skip: str | Sequence[str] = (),
     permute: bool = False,
@@ -125,18 +126,22 @@ def planned_kinds(
 ) -> list[Kind]:
     """Those of the products that a dense model would run, once converted. It reads no weight."""
     layers, skipped = select_layers(model, Adapters(model), as_list(only), as_list(skip), needs_values=False)
-    patterns = prune_patterns(prune_rules(pattern or prune or "2:4"), list(layers))
+    heads = dict([] if head is None else [output_head(model, head, needs_values=False)])
+    others = [name for name in layers if name not in heads]
+    patterns = prune_patterns(prune_rules(pattern or prune or "2:4"), others)
+    quants = {name: quant for name in others if name in patterns or quant != "none"} | dict.fromkeys(heads, str(head))
+    layers |= heads
 
     def info_of(names: list[str]) -> WeightInfo:
         """Of their rows together."""
         first = layers[names[0]]
         n, k = sum(shape_of(layers[name])[0] for name in names), shape_of(first)[1]
         dtype, is_pruned = dtype_name(first.weight.dtype), names[0] in patterns  # type: ignore[arg-type]
-        return WeightInfo(n, k, dtype, patterns.get(names[0], "dense"), quant, permute and is_pruned)
+        return WeightInfo(n, k, dtype, patterns.get(names[0], "dense"), quants[names[0]], permute and is_pruned)
 
     kinds = [
         Kind.of(info_of(product.names), product.activation, exact_fp32, product.gated, has_constant_weights(model))
-        for path, names in by_parent(name for name in layers if name in patterns or quant != "none").items()
+        for path, names in by_parent(quants).items()
         for product in products(model, path, {name: info_of([name]) for name in names}, fuse)
     ]
     if not kinds:

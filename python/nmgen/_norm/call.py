@@ -109,7 +109,7 @@ def _run(
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
     gpu = x.get_device()
     stream = torch._C._cuda_getCurrentRawStream(gpu)
-    _kernel(features, x.dtype, centres, codes).run(gpu, stream, x.numel() // features, eps, feeds_layer, *addresses)
+    kernel_for(features, x.dtype, centres, codes).run(gpu, stream, x.numel() // features, eps, feeds_layer, *addresses)
     return outputs
 
 
@@ -127,7 +127,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _kernel(features: int, dtype: torch.dtype, centres: bool, codes: str) -> NormKernel:
+def kernel_for(features: int, dtype: torch.dtype, centres: bool, codes: str) -> NormKernel:
     return NormKernel(features, dtype_name(dtype), centres, codes)
 
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .._core import NormKernel
 from .._linear.kind import Kind, kind_named
-from . import call  # noqa: F401  It defines the operator.
+from .call import kernel_for
 
 # The places of x's scales and of the kind, in each product's arguments. x is the first.
 SCALES, KIND = 4, 3
@@ -34,7 +34,7 @@ def replace_norm(found: FoundNorm, before: fx.Node) -> None:
     if not (kinds := kinds_reading(found.y)):
         return
     codes, *others = {NormKernel.codes_for(kind.info) for kind in kinds}
-    if others or not _suits_kernel(found, kinds[0].k):
+    if others or not _suits_kernel(found, kinds[0].k, codes):
         return
     with before.graph.inserting_before(before):
         operands = (found.x, found.residual, found.weight, found.bias, found.eps, found.centres, codes, True)
@@ -58,15 +58,16 @@ def _multiplies(node: fx.Node, x: fx.Node) -> bool:
     return is_product and node.args[0] is x and not any(node.args[SCALES:]) and not node.kwargs
 
 
-def _suits_kernel(found: FoundNorm, features: int) -> bool:
+def _suits_kernel(found: FoundNorm, features: int, codes: str) -> bool:
     x = found.x.meta["val"]
     shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
-    return NormKernel.takes(features) and all(
+    suits = NormKernel.takes(features) and all(
         (node.meta["val"].dtype, node.meta["val"].device) == (x.dtype, x.device)
         and statically_known_true(sym_eq(node.meta["val"].shape, shape))
         for node, shape in shapes
         if node is not None
     )
+    return suits and (not x.is_cuda or kernel_for(features, x.dtype, found.centres, codes).is_available(x.device.index))
 
 
 def _call(graph: fx.Graph, target: Any, *arguments: Any) -> Any:

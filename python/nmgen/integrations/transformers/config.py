@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._core import PACKED_QUANT_METHOD, Error, WeightInfo
+from ..._core import PACKED_QUANT_METHOD, Error, WeightInfo, check_head_quant
 from ..._models.checkpoints import Checkpoint
 from ..._models.selection import prune_rules
 from .versions import require_supported
@@ -23,6 +23,7 @@ class NmgenConfig(QuantizationConfigMixin):
     prune: str | Mapping[str, str] | None = None
     quant: str = "none"
     _: KW_ONLY
+    head: str | None = None
     pattern: str | None = None
     only: str | Sequence[str] = ()
     skip: str | Sequence[str] = ()
@@ -41,6 +42,8 @@ class NmgenConfig(QuantizationConfigMixin):
         patterns = [pattern for _, pattern in prune_rules(self.prune)]
         for pattern in filter(None, [*patterns, self.pattern]):
             WeightInfo(1, 1, "bf16", pattern, "none")
+        if self.head is not None:
+            check_head_quant(self.head)
         if WeightInfo(1, 1, "bf16", "dense", self.quant).is_static and self.input_scale is None:
             raise Error(
                 "a static quant needs the scale of its inputs; give an input_scale, or calibrate with sparsify_"

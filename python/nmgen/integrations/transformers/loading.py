@@ -30,6 +30,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     model_class: Any = None,
     untrained: str | Sequence[str] = (),
+    head: str | None = None,
     exact_fp32: bool = False,
     fuse: bool | None = None,
     trust_remote_code: bool = False,
@@ -48,6 +49,7 @@ def load(
         model_class: Such as `transformers.AutoModel`. By default, the architecture that the config names.
         untrained: Names of modules, such as a new head, that start at random. Any other that the folder lacks, or has
             in another shape, is an error.
+        head: A quant for an output head that is not packed, as in `sparsify_`.
         exact_fp32: float32 layers multiply in true float32, and never on the tensor cores.
         fuse: Whether layers that read the same input run as one kernel, as in `sparsify_`.
         trust_remote_code: Runs the code that the config's `auto_map` names.
@@ -59,7 +61,7 @@ def load(
         raise Error("give either device or device_map, not both")
     if refused := REFUSED_OPTIONS & options.keys():
         raise Error(f"nmgen.load takes no {min(refused)}; give that to from_pretrained")
-    own_config = NmgenConfig(exact_fp32=exact_fp32, fuse=fuse)
+    own_config = NmgenConfig(head=head, exact_fp32=exact_fp32, fuse=fuse)
     dtype = _named_dtype(options.pop("torch_dtype", dtype))
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     base, folder, may_lack = path, _folder_of(path, hub) / options.pop("subfolder", ""), as_list(untrained)

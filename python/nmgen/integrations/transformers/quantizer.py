@@ -1,5 +1,6 @@
 """The hooks of transformers' quantizer, in the order in which `from_pretrained` calls them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from ..._core import NO_DENSE_WEIGHTS, PACKED_QUANT_METHOD, Error
 from ..._models.checkpoints import converted_checkpoint
 from ..._models.report import Report
+from ..._models.sparsify import sparsify_
 from .config import NmgenConfig
 from .weights import DenseWeights, StoredWeights, Weights
+
+logger = logging.getLogger("transformers.nmgen")  # It follows transformers' verbosity.
 
 
 class NmgenQuantizer(HfQuantizer):
@@ -20,7 +24,7 @@ class NmgenQuantizer(HfQuantizer):
     def __init__(self, quantization_config: NmgenConfig, pre_quantized: bool = True) -> None:
         # Stored weights are converted too. transformers then casts each tensor, and shows us one at a time.
         super().__init__(quantization_config, pre_quantized=False)
-        self.report: Report | None = None  # Of a dense checkpoint's conversion.
+        self.report: Report | None = None  # Of what was converted as it loaded.
         self.to_save: tuple[Mapping[str, Tensor] | None, dict[str, str]] = None, {}
         self._expects_stored = pre_quantized
         self._weights: Weights | None = None  # Only while the model loads. An adapter comes through these hooks later.
@@ -73,7 +77,12 @@ class NmgenQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         assert self._weights is not None
         weights, self._weights, self.quantization_config._checkpoint = self._weights, None, None
-        self.report = weights.finish()
+        self.report, config = weights.finish(), self.quantization_config
+        if config.head:  # Only now has a tied one its weight.
+            head = sparsify_(model, skip="*", head=config.head, exact_fp32=config.exact_fp32)
+            self.report = (self.report or Report({}, {}))._with(head.converted)
+        if self.report:
+            logger.warning("%s", self.report)
         vars(model.config).pop("transformers_weights", None)
         model.is_quantized = False  # Or transformers would refuse `half()`, and training without an adapter.
         return model

@@ -1,7 +1,6 @@
 """The operations that give transformers a stand-in for each weight that will be sparse, as it loads them."""
 
 import copy
-import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,13 +26,11 @@ from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
 from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, unwrapped
 from ..._models.report import ConvertedLayer, Pruning, Report, table
-from ..._models.selection import as_list, kept_in_float32, prune_rules, select_layers
+from ..._models.selection import as_list, kept_in_float32, output_head, prune_rules, select_layers
 from .config import NmgenConfig
 from .stand_ins import StandIn, replace_stand_ins
 
 PASSED_OVER = "nmgen_part"  # What a packed layer's other tensors are renamed to, since the stand-in reads them.
-
-logger = logging.getLogger("transformers.nmgen")  # It follows transformers' verbosity.
 
 
 class Weights(ConversionOps):
@@ -142,6 +139,7 @@ class StoredWeights(Weights):
         if self._is_converted:
             self._model._weight_conversions = None  # Saving then takes the architecture's own.
         self._replace()
+        self._checkpoint.finish_verifying()
 
 
 class _Renaming(WeightRenaming):
@@ -179,6 +177,8 @@ class DenseWeights(Weights):
         for key, other in (ties | {source: target for target, source in ties.items()}).items():
             if layers.pop(name := key.removesuffix(".weight"), None):
                 self._skipped[name] = f"tied to {other}"
+        if config.head:
+            layers.pop(output_head(model, config.head, needs_values=False)[0], None)
         self._patterns = prune_patterns(prune_rules(config.prune), list(layers))
         for name in layers:
             layer = model.get_submodule(name)
@@ -224,12 +224,10 @@ class DenseWeights(Weights):
                 whole.add(removed)
             layer._has_changed = loss > 0 or (pruning is not None and pruning.error > 0)
             summaries[name] = ConvertedLayer._of(layer, loss, None, pruning)
-        if not summaries:
+        if not summaries and not self._config.head:
             advice = "every selected layer is dense; add prune='2:4'" if self.infos else "no layer is selected"
             raise Error(f"nothing to convert: {advice}\n{table(self._skipped.items())}".rstrip())
-        report = Report(summaries, self._skipped, Pruning.of(whole) if self._patterns else None)
-        logger.warning("%s", report)
-        return report
+        return Report(summaries, self._skipped, Pruning.of(whole) if self._patterns else None)
 
 
 class _InMemory(Checkpoint):

@@ -36,6 +36,11 @@ class NmgenLinearMethod(LinearMethodBase):
     def is_gated(self) -> bool:
         return any(product.kind and product.kind.gated for product in self.products)
 
+    @property
+    def own_tensors(self) -> set[str]:
+        """Those of the checkpoint that vLLM has no other use for."""
+        return {piece.tensor for piece in self.pieces}
+
     def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._device = torch.get_default_device()
         self._create_dense = partial(UnquantizedLinearMethod().create_weights, layer, *args, **kwargs)

@@ -12,15 +12,17 @@ from typing import Any
 import huggingface_hub
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_pp_group
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error
+from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error, check_head_quant, head_tensor, is_language_head
 from ..._library import Plan, dtype_name
 from ..._models.checkpoints import open_checkpoint
 from ..._read_ahead import read_ahead
 from .gating import activation_after, remove_activation
+from .head import HeadMethod, head_of
 from .linear import NmgenLinearMethod
 from .norms import add_norm_pass
 from .products import Product
@@ -47,12 +49,13 @@ class Loader(model_loader.DefaultModelLoader):
         if vllm_config.offload_config.uva.cpu_offload_gb or vllm_config.offload_config.prefetch.offload_group_size:
             raise Error("nmgen's layers cannot be offloaded to the CPU, so the model must fit on its GPUs")
         self._has_lora = vllm_config.lora_config is not None
+        self._head_quant = _head_quant_in(vllm_config.additional_config)
         # vLLM's key for a compiled graph knows nothing of the weights. Parts of the model copy this dict, not the list.
-        structures = vllm_config.additional_config.setdefault("nmgen", [])
+        structures = vllm_config.additional_config.setdefault("nmgen_layers", [])
         add_norm_pass(vllm_config)
         model = super().load_model(vllm_config, model_config, prefix)
         structures += [str([product.structure() for product in method.products]) for method in _methods(model)]
-        _prepare_kernels(model, vllm_config, model_config, self._folder)
+        _prepare_kernels(model, vllm_config, model_config, self._folder, self._head_quant)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -63,13 +66,16 @@ class Loader(model_loader.DefaultModelLoader):
         with self._open(model_config) as source:
             if any(".experts." in name for name in source.records):
                 logger.warning("nmgen has no kernels for experts, so they are decoded, and take their dense memory.")
+            head = None if model_config.runner_type == "draft" else self._head_method(model, source)
             with CopyRecorder() as recorder:
-                loaded = model.load_weights(source.tensors())
+                loaded = model.load_weights(head.tensors(source) if head else source.tensors())
             _check_layers(model, recorder)
             if model_config.runner_type != "draft":  # It may borrow its embedding and head.
                 _check_parameters(model, recorder, loaded or set())
             self.track_weights_loading(model, loaded)
             _fill(model, recorder, source, may_gate=not self._has_lora)
+            if head:
+                head.take(recorder, source)
             if required := getattr(model, "_loaded_params", None):
                 # vLLM demands these of every reload, but never sees a converted weight again.
                 required &= {name for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -85,8 +91,20 @@ class Loader(model_loader.DefaultModelLoader):
             methods = _methods(model)
             for method, products in zip(methods, _read_ahead(methods, source), strict=True):
                 method.overwrite(products)
-            written = {piece.tensor for method in methods for piece in method.pieces}
-            yield from ((name, tensor) for name, tensor in source.tensors() if name not in written)
+            yield from source.tensors(without={name for method in methods for name in method.own_tensors})
+
+    def _head_method(self, model: nn.Module, source: Source) -> HeadMethod | None:
+        is_packed = any(is_language_head(name.removesuffix(".weight")) for name in source.records)
+        if not (is_packed or self._head_quant) or not get_pp_group().is_last_rank:
+            return None
+        if (layer := head_of(model)) is None:
+            if self._head_quant:
+                raise Error(f"{type(model).__name__} has no output head that nmgen can quantise")
+            return None
+        tensor = head_tensor(source.matrices(), Path(self._folder, "config.json"))
+        if self._head_quant and tensor in source.records:
+            raise Error(f"{tensor} is packed already; leave the head out of --additional-config")
+        return HeadMethod(model, layer, tensor, self._head_quant)
 
     @contextmanager
     def _open(self, model_config: Any) -> Iterator[Source]:
@@ -100,6 +118,18 @@ class Loader(model_loader.DefaultModelLoader):
             yield Source(checkpoint, model_config.dtype)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # Kernels take the weights for constant.
+
+
+def _head_quant_in(additional_config: Any) -> str | None:
+    match additional_config.get("nmgen", {}):
+        case {"head": str(quant), **others} if not others:
+            check_head_quant(quant)
+            return quant
+        case given if given != {}:
+            raise Error(
+                f'"nmgen" in --additional-config takes only a quant, as in {{"head": "w4a16"}}, and not {given}'
+            )
+    return None
 
 
 def _layers(model: nn.Module) -> list[tuple[Any, Any]]:
@@ -159,7 +189,7 @@ def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[li
     return read_ahead(functools.partial(method.read, source) for method in methods)
 
 
-def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, folder: str) -> None:
+def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, folder: str, head: str | None) -> None:
     products = [product for method in _methods(model) for product in method.products]
     kinds = list(dict.fromkeys(product.kind for product in products if product.kind))
     logger.info("nmgen runs %d layers, as these kernels: %s", len(_methods(model)), [kind.key for kind in kinds])
@@ -176,9 +206,10 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, fold
         list(threads.map(lambda kind: kind.kernels.prepare(gpu, rows), kinds))
     if any(Plan(*kind.kernels.plan(gpu, 1)).source == "cost_model" for kind in kinds):
         logger.info(
-            "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s",
+            "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s%s",
             shlex.quote(folder),
             vllm_config.parallel_config.tensor_parallel_size,
             dtype_name(model_config.dtype),
             " --lora" * (vllm_config.lora_config is not None),
+            f" --head {head}" if head else "",
         )

@@ -5,7 +5,7 @@ it copies from stand-ins to layers on the meta device, and the views that meet i
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -48,14 +48,18 @@ class Source:
         self._origins: dict[torch.UntypedStorage, tuple[str, int]] = {}  # Each stand-in's name and k.
         self._numbered: set[str] | None = None  # While stand-ins give indices in place of values: those that did.
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def matrices(self) -> list[str]:
+        return [*self.records, *(name for name, tensor in self._ordinary.items() if tensor.dim() == 2)]
+
+    def tensors(self, without: Collection[str] = (), traced: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
+        """Those that are `traced` are stand-ins even if they are ordinary."""
         parents = {_parent_of(name) for name in self.records}
-        for name in sorted(self.records.keys() | self._ordinary.keys()):
+        for name in sorted((self.records.keys() | self._ordinary.keys()).difference(without)):
             if record := self.records.get(name):
                 read = partial(self._values_of, record)
                 meta = self._meta_for(name, (record.info.n, record.info.k), self._dtype)
                 yield name, WeightView(meta.t() if record.transposed else meta, torch.device("cpu"), read)
-            elif (tensor := self._ordinary[name]).dim() == 2 and _parent_of(name) in parents:
+            elif (tensor := self._ordinary[name]).dim() == 2 and (_parent_of(name) in parents or name in traced):
                 # It may be joined to a converted weight.
                 yield name, WeightView(self._meta_for(name, tensor.shape, tensor.dtype), tensor.device, tensor.detach)
             else:

@@ -1,0 +1,97 @@
+"""An output head that is quantised on request, from Python and by the command."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+import nmgen
+from nmgen._models.tuning import kinds_by_device, tune_arguments
+from support import assert_near, logits, run_command, sparse_names, tiny_model
+
+HEAD = "w8a16-int8"
+MODELS = [("llama", {}), ("llama", {"tie_word_embeddings": True}), ("gpt2", {}), ("t5", {})]
+
+
+def rounded(weight):
+    scales = weight.abs().amax(1, keepdim=True) / 127
+    return (weight / scales).nan_to_num().round() * scales
+
+
+@pytest.mark.parametrize(("name", "changes"), [*MODELS, ("bert", {})])
+def test_it_is_quantised_but_not_pruned_and_the_embedding_stays(device, name, changes, tmp_path):
+    model = tiny_model(name, **changes).to(device)
+    embedding, reference = model.get_input_embeddings().weight.clone(), copy.deepcopy(model)
+    nmgen.sparsify_(reference, prune="2:4")
+    own = reference.get_output_embeddings()
+    own.weight = torch.nn.Parameter(rounded(own.weight.detach()))
+
+    report = nmgen.sparsify_(model, prune="2:4", head=HEAD)
+    (head,) = (layer for layer in report.converted.values() if layer.quant != "none")
+    assert (head.n, head.pattern, head.quant, head.pruning) == (100, "dense", HEAD, None)
+    assert 0 < head.loss < 0.01
+    assert not report.converted.keys() & report.skipped.keys()
+    assert torch.equal(model.get_input_embeddings().weight, embedding)
+    assert_near(logits(model), logits(reference), 1e-3)
+
+    model.save_pretrained(tmp_path)
+    for loaded in (nmgen.load(tmp_path, device), type(model).from_pretrained(tmp_path, device_map=device)):
+        assert sparse_names(loaded) == sparse_names(model)
+        assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize(("name", "changes"), MODELS)
+def test_packing_it_and_loading_with_it_give_the_same_model(name, changes, tmp_path):
+    (model := tiny_model(name, **changes)).save_pretrained(dense := tmp_path / "dense", max_shard_size="100KB")
+    run_command("pack", dense, "-o", tmp_path / "without", "--prune=2:4")
+    assert "lm_head" in run_command("pack", dense, "-o", tmp_path / "with", "--prune=2:4", f"--head={HEAD}")
+    nmgen.sparsify_(model, prune="2:4", head=HEAD)
+    for loaded in (
+        type(model).from_pretrained(tmp_path / "with"),
+        nmgen.load(tmp_path / "with"),
+        nmgen.load(tmp_path / "without", head=HEAD),
+    ):
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert sparse_names(loaded) == sparse_names(model)
+
+    def heads_of(*arguments):
+        survey = json.loads(run_command("inspect", "--json", *arguments))
+        assert "lm_head" not in [matrix["name"] for matrix in survey["skipped"]]
+        return [(own["n"], own["pattern"], own["quant"]) for own in survey["layers"] if own["name"] == "lm_head"]
+
+    assert heads_of(tmp_path / "with") == [(100, "dense", HEAD)]
+    for source in (dense, dense / "config.json", tmp_path / "without"):
+        assert heads_of(source, f"--head={HEAD}", "--pattern=1:4", "--skip=lm_*") == [(100, "dense", HEAD)]
+
+
+def test_the_command_compiles_its_kernels(tmp_path):
+    (model := tiny_model("llama").half()).save_pretrained(tmp_path)
+    nmgen.sparsify_(model, head=HEAD)
+    common = ["--batch=1", "--gpu=H100", "--json", "--db", tmp_path / "ahead.db"]
+    assert json.loads(run_command("compile", tmp_path, f"--head={HEAD}", *common))["compiled"] > 0
+    ((_, *arguments),) = tune_arguments(kinds_by_device(model)[torch.device("cpu")], None, None)
+    assert json.loads(run_command("compile", *arguments, *common))["compiled"] == 0
+
+
+def test_what_cannot_be_done_is_named_and_changes_nothing(tmp_path):
+    model = tiny_model("llama")
+    for given, head, message in (
+        (model, "w8a8-int8,static", "not static"),
+        (model, "none", "not 'none'"),
+        (model, "w3", "w3"),
+        (model.model, HEAD, "LlamaModel has no"),
+    ):
+        with pytest.raises(nmgen.Error, match=message):
+            nmgen.sparsify_(given, prune="2:4", head=head)
+    assert not sparse_names(model)
+    nmgen.sparsify_(model, head=HEAD)
+    with pytest.raises(nmgen.Error, match="cannot quantise lm_head: sparse already"):
+        nmgen.sparsify_(model, head="w4a16")
+    with pytest.raises(nmgen.Error, match="not static"):
+        nmgen.NmgenConfig(head="w8a8-fp8,static")
+
+    transformers.LlamaModel(tiny_model("llama", tie_word_embeddings=True).config).save_pretrained(tmp_path / "base")
+    with pytest.raises(AssertionError, match="has no output head"):
+        run_command("pack", tmp_path / "base", "-o", tmp_path / "packed", f"--head={HEAD}")
