@@ -33,7 +33,13 @@ Reference projection_reference(const Projection& projection, const PackedLayer& 
     return up == nullptr ? value : value * activated_up(projection.activation, *up);
   };
   const std::vector<float> bias = to_floats(layer.bias.bytes, layer.weight.info.dtype);
-  return linear_reference(layer.weight, {.x = x, .bias = bias, .gated = projection.gated}, finish);
+  const size_t batch = layer.weight.info.quant.outliers > 0 ? layer.weight.info.k : x.size();
+  Reference all;
+  for (size_t first = 0; first < x.size(); first += batch) {
+    all.append(linear_reference(layer.weight, {.x = x.subspan(first, batch), .bias = bias, .gated = projection.gated},
+                                finish));
+  }
+  return all;
 }
 
 std::vector<double> experts_reference(const ExpertsSpec& spec, const std::array<std::vector<PackedLayer>, 2>& layers,

@@ -6,7 +6,7 @@
 
 namespace nmgen {
 
-/// One expert's projection of each row of x, with its activation.
+/// One expert's projection of each row of x, with its activation. Each row has outliers of its own.
 Reference projection_reference(const Projection& projection, const PackedLayer& layer, std::span<const float> x);
 
 /// The whole layer's y. As in the kernels, each projection's output is rounded to the layer's dtype. `ids` count from

@@ -141,6 +141,12 @@ Verdict ExpectedTensor::compare(std::string_view name, std::span<const std::byte
   return verdict;
 }
 
+void Reference::append(Reference more) {
+  more.values.insert(more.values.begin(), values.begin(), values.end());
+  more.bounds.insert(more.bounds.begin(), bounds.begin(), bounds.end());
+  *this = std::move(more);
+}
+
 Verdict compare(const Reference& reference, std::span<const int> row_order, std::span<const std::byte> y,
                 int64_t row_stride) {
   const int64_t rows = std::ssize(row_order), columns = reference.row_length;

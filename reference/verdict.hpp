@@ -62,6 +62,9 @@ struct ExpectedTensor {
 struct Reference : ExpectedTensor {
   double norm_limit = 0;           ///< The relative error allowed in the Frobenius norm.
   bool has_rounded_terms = false;  ///< An output's error then follows the size of its terms, and not its own.
+
+  /// Adds the rows of another of the same kind of layer.
+  void append(Reference more);
 };
 
 /// Checks `y`, whose rows lie `row_stride` elements apart, and whose row i should be the reference's `row_order[i]`.

@@ -19,9 +19,8 @@ void ExpertsSpec::require_valid() const {
   counts.require_valid();
   for (const Projection& projection : projections()) {
     LinearSpec{.weight = projection.weight, .gated = projection.gated}.require_valid();
-    if (projection.weight.quant.outliers > 0) {
-      fail("experts cannot have outliers, as each sees too few tokens to find them in; leave that out of {}",
-           projection.weight.quant.text(projection.weight.dtype));
+    if (projection.weight.quant.outliers > 0 && projection.weight.k > 1 << outlier_column_bits) {
+      fail("an expert with outliers has at most {} columns, and not {}", 1 << outlier_column_bits, projection.weight.k);
     }
   }
   if (gate_up.dtype != down.dtype) {

@@ -6,6 +6,9 @@
 
 namespace nmgen {
 
+/// A kernel ranks a row's outliers by one word, which has these beside a magnitude.
+constexpr int outlier_column_bits = 17;
+
 struct ExpertCounts {
   static constexpr int most_experts = 2048;
 

@@ -17,13 +17,16 @@ int64_t constant_of(const Design& design, std::string_view name) {
   return found == design.constants.end() ? 0 : found->second;
 }
 
-bool suits(const GroupedProblem& problem, Access access, int tokens) {
+bool runs_on_tma(const LinearFamily& linear) { return linear.arguments == "WarpgroupArguments"; }
+
+bool suits(const GroupedProblem& problem, const LinearFamily& linear, int tokens) {
   if (std::ranges::count(segment_sizes, tokens) == 0) return false;
-  if (!problem.is_sorted()) return tokens == 1;
+  if (!problem.is_sorted()) return tokens == 1 && !runs_on_tma(linear);
+  const int64_t mean = ceil_div(int64_t{problem.batch} * problem.counts.active, problem.counts.total);
   // A smaller tile saves the tensor cores nothing, and real routers give some experts far more than the mean.
-  if (access == Access::tensor && tokens < std::min(problem.batch, 8)) return false;
-  return tokens <=
-         std::max<int64_t>(16, 4 * ceil_div(int64_t{problem.batch} * problem.counts.active, problem.counts.total));
+  if (linear.access == Access::tensor && tokens < std::min(problem.batch, 8)) return false;
+  if (runs_on_tma(linear) && tokens < std::min<int64_t>(mean / 3, 128)) return false;
+  return tokens <= std::max<int64_t>(16, 4 * mean);
 }
 
 /// Each expert's last segment may be short, and none is empty.
@@ -71,15 +74,20 @@ GroupedFamily::GroupedFamily(const LinearFamily& linear, const GroupedProblem& p
   const bool shares_weights = problem.is_sorted() && segments > 1.2 * problem.expected_segments(problem.batch);
   panel_ = shares_weights ? std::clamp(panel_tokens / tokens_, 1, widest_panel) : 1;
   tall_.batch = tokens_;
-  tall_.weight.n *= static_cast<int64_t>(std::ceil(segments));
+  // A kernel that is not persistent may leave room for just one wave, which must then hold more than the average.
+  const double most = static_cast<double>(problem.counts.experts * ceil_div(problem.batch, tokens_));
+  const double planned =
+      std::ceil(problem.is_sorted() && !runs_on_tma(linear) ? std::min(1.15 * segments, most) : segments);
+  tall_.weight.n *= static_cast<int64_t>(planned);
+  share_of_tall_ = segments / planned;
 }
 
 std::vector<Axis> GroupedFamily::axes(const GroupedProblem& problem, const Target& target) const {
-  if (!suits(problem, linear_->access, tokens_) || (uses_tma() && !problem.is_sorted())) return {};
+  if (!suits(problem, *linear_, tokens_)) return {};
   std::vector<Axis> all = linear_->axes(tall_, target);
   if (all.empty()) return {};
   std::erase_if(all, [](const Axis& axis) { return axis.name == "token_peers"; });
-  if (uses_tma()) all.push_back({"token_peers", {1}, 1});
+  if (runs_on_tma(*linear_)) all.push_back({"token_peers", {1}, 1});
   const auto own = std::ranges::find(all, "token_tile", &Axis::name);
   if (own == all.end()) {
     all.push_back({"token_tile", {tokens_}});
@@ -94,12 +102,21 @@ std::optional<Design> GroupedFamily::design(const Target& target, const Tiling& 
   if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
   if (constant_of(*design, "token_tile") != tokens_ || constant_of(*design, "skips") != 0) return std::nullopt;
 
-  // Each segment rounds its own rows up to tiles, which the tall weight does just once.
+  Cost& cost = design->cost;
   const int64_t n = problem_->projection.weight.n;
   const int64_t rows = constant_of(*design, "row_tile") * std::max<int64_t>(constant_of(*design, "row_peers"), 1);
-  const double padding = static_cast<double>(round_up(n, rows)) / static_cast<double>(n);
-  Cost& cost = design->cost;
-  for (double* term : {&cost.l2_bytes, &cost.cycles, &cost.round_trips, &cost.idle_cycles}) *term *= padding;
+  if (problem_->is_sorted() && !runs_on_tma(*linear_)) {
+    // The routes decide how full the last wave is, and a few blocks alone mostly wait. Each first waits for its
+    // segment.
+    constexpr double round_trip_cycles = 1100;
+    const int64_t blocks = ceil_div(tall_.weight.n, rows) * design->cluster;
+    const auto waves = static_cast<double>(ceil_div(blocks, int64_t{design->resident} * target.multiprocessors));
+    cost.idle_cycles += cost.round_trips / waves * round_trip_cycles / 2;
+    cost.round_trips += waves;
+  }
+  // Each segment rounds its own rows up to tiles, which the tall weight does just once.
+  const double factor = share_of_tall_ * static_cast<double>(round_up(n, rows)) / static_cast<double>(n);
+  for (double* term : {&cost.l2_bytes, &cost.cycles, &cost.round_trips, &cost.idle_cycles}) *term *= factor;
   return design;
 }
 
@@ -112,7 +129,7 @@ Instantiation GroupedFamily::code(const Design& design, std::string_view activat
   code.name += "_experts";
   problem_->add_constants(code);
   code.constants.emplace_back("panel", panel_);
-  if (uses_tma()) {
+  if (runs_on_tma(*linear_)) {
     code.constants.emplace_back("expert_strips", problem_->stack.strips());
     code.includes.emplace_back("experts/warpgroup.cuh");
     code.arguments = "GroupedWarpgroupArguments";
@@ -124,7 +141,7 @@ Instantiation GroupedFamily::code(const Design& design, std::string_view activat
 }
 
 GroupedProductLaunch GroupedFamily::launch(const Design& design, const Tiling& tiling, const Target& target) const {
-  if (uses_tma()) {
+  if (runs_on_tma(*linear_)) {
     const WarpgroupShape shape(LinearProblem(problem_->stack.layout(), tokens_), tiling);
     return grouped_warpgroup_launch(*problem_, shape, shape.wave(target));
   }
@@ -138,7 +155,7 @@ std::vector<GroupedFamily> grouped_families(const GroupedProblem& problem) {
   std::vector<GroupedFamily> families;
   for (const LinearFamily& linear : linear_families()) {
     for (const int tokens : segment_sizes) {
-      if (suits(problem, linear.access, tokens)) families.emplace_back(linear, problem, tokens);
+      if (suits(problem, linear, tokens)) families.emplace_back(linear, problem, tokens);
     }
   }
   return families;

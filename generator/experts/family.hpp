@@ -26,7 +26,6 @@ class GroupedFamily {
   GroupedProductLaunch launch(const Design& design, const Tiling& tiling, const Target& target) const;
 
  private:
-  bool uses_tma() const { return linear_->arguments == "WarpgroupArguments"; }
   int64_t row_tiles(const Design& design) const;
 
   const LinearFamily* linear_;
@@ -36,6 +35,7 @@ class GroupedFamily {
 
   /// What the linear family is asked about: one tile of tokens, by a weight as tall as all the segments' together.
   LinearProblem tall_;
+  double share_of_tall_;  ///< That the segments fill, on average.
 };
 
 /// Each linear family, with each size of segment that suits the problem.

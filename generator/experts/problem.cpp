@@ -80,7 +80,8 @@ double GroupedProblem::expected_bytes() const {
 }
 
 void GroupedProblem::add_constants(Instantiation& code) const {
-  code.constants.insert(code.constants.end(), {{"experts", counts.experts}, {"is_sorted", is_sorted()}});
+  code.constants.insert(code.constants.end(),
+                        {{"experts", counts.experts}, {"active", counts.active}, {"is_sorted", is_sorted()}});
   code.members.push_back(fmt::format("static constexpr i64 expert_bytes = {};", stack.stride()));
 }
 

@@ -1,5 +1,6 @@
 #include "generator/experts/rows.hpp"
 
+#include "compress/activations.hpp"
 #include "generator/linear/staging.hpp"
 
 namespace nmgen {
@@ -24,6 +25,10 @@ struct StagedRows {
     stride = round_up(space.padded_k(), row_piece_columns);
     if (may_stage(problem)) x = parts.take(rows * stride * spec.operand_bytes());
     if (spec.weight.quant.quantises_x()) scales = parts.take<float>(rows);
+    if (spec.weight.quant.outliers > 0) {
+      outlier_masks = parts.take<kernels::u32>(pairs * ceil_div(spec.weight.k, 32));
+      addend = parts.take<float>(pairs * round_up(spec.weight.n, 2));
+    }
     if (space.x_form() == XForm::spread) {
       spread_stride = space.arranged_stride(rows);
       spread = parts.take<kernels::u16>(rows * spread_stride);
@@ -34,6 +39,8 @@ struct StagedRows {
   void* x = nullptr;
   int64_t stride;
   float* scales = nullptr;
+  kernels::u32* outlier_masks = nullptr;
+  float* addend = nullptr;
   void* spread = nullptr;
   int64_t spread_stride = 0;
   size_t bytes;
@@ -55,18 +62,33 @@ Instantiation copy_x_code(const Layout& layout) {
   return code;
 }
 
-Kernel row_kernel(const GroupedProblem& problem) {
-  const Layout& layout = problem.layout();
-  const Quant& quant = layout.spec().weight.quant;
-  Instantiation code = quant.quantises_x() ? quantise_x_code(layout) : copy_x_code(layout);
+constexpr int row_shared_bytes = (kernels::warp_size + Quant::max_outliers) * sizeof(int);
+
+Instantiation row_outliers_code(const Layout& layout) {
+  const WeightInfo& weight = layout.spec().weight;
+  Instantiation code{.name = fmt::format("nmgen_row_outliers_{}x{}", weight.n, weight.k),
+                     .function = "row_outliers",
+                     .arguments = "StagingArguments",
+                     .includes = {"experts/outliers.cuh"},
+                     .threads = 256,
+                     .constants = {{"n", weight.n},
+                                   {"k", weight.k},
+                                   {"outliers", weight.quant.outliers},
+                                   {"column_bits", outlier_column_bits},
+                                   {"shared_bytes", row_shared_bytes}},
+                     .members = {fmt::format("using Value = {};", name_of(weight.dtype)),
+                                 fmt::format("static constexpr float threshold = {};", outlier_threshold)}};
+  add_decoder(*layout.decoder(Access::scalar), code);
+  return code;
+}
+
+Kernel row_kernel(const GroupedProblem& problem, Instantiation code, bool reads_weights) {
   code.name += "_experts";
   problem.add_constants(code);
   code.constants.insert(code.constants.end(),
-                        {{"active", problem.counts.active},
-                         {"is_down", problem.projection.is_down},
-                         {"reads_weights", layout.permutes_columns() || quant.static_activations}});
+                        {{"is_down", problem.projection.is_down}, {"reads_weights", reads_weights}});
   wrap_in(code, "experts/rows.cuh", "for_row", "RowArguments");
-  return code.kernel(kernels::warp_size * sizeof(float));
+  return code.kernel(row_shared_bytes);
 }
 
 }  // namespace
@@ -96,13 +118,21 @@ std::vector<Step> RowStaging::steps() const {
                                         .x = call.arguments.x,
                                         .x_stride = call.arguments.x_stride,
                                         .staged_x = staged.x,
-                                        .x_scales = staged.scales};
+                                        .x_scales = staged.scales,
+                                        .outlier_mask = staged.outlier_masks,
+                                        .addend = staged.addend};
     launcher.launch(call.routes.pairs, kernels::RowArguments{own, call.routes, call.row_pairs});
   };
-  if (may_stage(problem_)) steps.push_back({row_kernel(problem_), stage});
+  const Layout& layout = problem_.layout();
+  const Quant& quant = layout.spec().weight.quant;
+  if (quant.outliers > 0) steps.push_back({row_kernel(problem_, row_outliers_code(layout), true), stage});
+  if (may_stage(problem_)) {
+    const Instantiation code = quant.quantises_x() ? quantise_x_code(layout) : copy_x_code(layout);
+    steps.push_back({row_kernel(problem_, code, layout.permutes_columns() || quant.static_activations), stage});
+  }
   if (!spreads()) return steps;
 
-  const StagingKernel spreading = spread_x_kernel(problem_.layout());
+  const StagingKernel spreading = spread_x_kernel(layout);
   const auto spread = [*this, blocks = spreading.blocks](const Call& any_call, const Launcher& launcher) {
     const auto& call = static_cast<const GroupedLaunch&>(any_call);
     const StagedRows staged(problem_, call.routes.pairs, call.workspace.data());
@@ -127,8 +157,9 @@ kernels::GroupedArguments RowStaging::product_arguments(const GroupedLaunch& cal
     own.x_stride = spreads() ? staged.spread_stride : staged.stride;
     own.x_scales = staged.scales;
     own.x_scale_stride = 1;
+    own.addend = staged.addend;
   }
-  return {own, call.routes, call.list, reads_tokens ? problem_.counts.active : 1};
+  return {own, call.routes, call.list, reads_tokens};
 }
 
 }  // namespace nmgen

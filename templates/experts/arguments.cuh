@@ -51,7 +51,7 @@ struct GroupedArguments {
   LinearArguments call;
   Routes routes;
   SegmentList list;
-  int pairs_per_x_row;  ///< More than one where pairs that are not sorted read their token's own row.
+  bool reads_tokens;  ///< x has a row for each token, and not for each pair. Only if they are not sorted.
 };
 
 struct GroupedWarpgroupArguments : WarpgroupArguments {

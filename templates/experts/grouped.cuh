@@ -5,6 +5,7 @@
 #pragma once
 
 #include "experts/routes.cuh"
+#include "layouts/scales.cuh"
 #include "linear/rasterisation.cuh"
 
 namespace kernels {
@@ -29,6 +30,23 @@ LinearArguments call_of_expert(LinearArguments call, int expert) {
   return call;
 }
 
+/// The first `Threads` of a block call it for a tile. Mainloops load each scale that is not in an atom just before they
+/// need it, which leaves time for L2 but not for device memory.
+template <class Config, int Threads>
+void prefetch_group_scales(const u8* weights, int first_row) {
+  using Scaling = typename Config::Weights::Scaling;
+  if constexpr (Scaling::has_group_scales) {
+    constexpr ScaleLayout layout = Scaling::layout();
+    constexpr int sector_rows = 32 / layout.group_scale_bytes;
+    constexpr int sectors = ceil_div(Config::row_tile, sector_rows);
+#pragma unroll 1
+    for (int i = ptx::thread_index(); i < layout.groups() * sectors; i += Threads) {
+      const i64 place = layout.place(i / sectors, smaller(first_row + i % sectors * sector_rows, layout.rows - 1));
+      ptx::prefetch_to_l2(weights + layout.group_scales_offset() + place * layout.group_scale_bytes);
+    }
+  }
+}
+
 /// It has no tokens if there is none. Without sorting, each pair is one.
 template <class Config>
 Segment segment_at(const GroupedArguments& arguments, int index) {
@@ -49,12 +67,15 @@ void grouped(const GroupedArguments& arguments) {
   if (segment.tokens == 0) return ptx::wait_for_previous_kernel();
 
   LinearArguments call = call_of_expert<Config>(arguments.call, segment.expert);
-  const int x_row = Config::is_sorted ? segment.first : segment.first / arguments.pairs_per_x_row;
+  const int x_row = !Config::is_sorted && arguments.reads_tokens ? segment.first / Config::active : segment.first;
   call.m = smaller<int>(segment.tokens, Config::token_tile);  // The compiler then knows that there is one tile.
   call.x = static_cast<const typename Config::Weights::Operand*>(call.x) + x_row * call.x_stride;
   call.y = static_cast<typename Config::Value*>(call.y) + segment.first * call.y_stride;
   if (call.x_scales != nullptr) call.x_scales += x_row;
+  if constexpr (Config::has_outliers) call.addend += i64{segment.first} * (2 * ceil_div(Config::n, 2));
   call.constant_weights = true;
+  prefetch_group_scales<Config, Config::threads>(call.weights,
+                                                 ProductBlock<Config>::index() / Config::cluster * Config::row_tile);
   Config::run(call);
 }
 

@@ -39,7 +39,8 @@ void copy_x(const StagingArguments& arguments) {
   }
 }
 
-/// Gives `Config::run` this row's source and expert. The rows of gate_up come from tokens, and those of down from its.
+/// Gives `Config::run` this row's source and expert. The rows of gate_up come from tokens, and those of down
+/// from gate_up's.
 template <class Config>
 void for_row(const RowArguments& arguments) {
   // By down's turn the routes are constant, so its product may start to load weights.
@@ -52,6 +53,7 @@ void for_row(const RowArguments& arguments) {
   own.x = static_cast<const typename Config::Value*>(own.x) +
           (Config::is_down ? row : pair / Config::active) * own.x_stride;
   own.x_stride = 0;
+  if (own.outlier_mask != nullptr) own.outlier_mask += i64{row} * ceil_div(Config::k, 32);
   if constexpr (Config::reads_weights) {
     own.weights += smaller(expert_of<Config>(arguments.routes, pair), Config::experts - 1) * Config::expert_bytes;
   }

@@ -34,6 +34,8 @@ struct ProductTiles<Config> {
       if (Scheduler::is_persistent) next = segment_of(index);  // It arrives during this tile.
       LinearArguments call = call_of_expert<Config>(arguments.call, segment.expert);
       call.m = segment.first + segment.tokens;
+      if (ptx::thread_index() < Scheduler::turn_threads)
+        prefetch_group_scales<Config, Scheduler::turn_threads>(call.weights, row);
       visit(call, row, segment.first, segment.expert * Config::expert_strips);
       if (!Scheduler::is_persistent) break;
     }

@@ -31,17 +31,17 @@ WeightInfo any_expert(Random& random) {
     const int multiple = 64 * (1 + random.below(5));
     return one_of({2 + 2 * random.below(10), multiple, multiple, multiple + 8, multiple - 2, 768}, random);
   };
-  const auto quant =
-      one_of({"none", "none", "none", "none", "w4a16", "w4a16,group=32,zero-points", "w4a16,group-ids",
-              "w8a16-fp8,tensor", "w8a8-fp8,block", "w8a8-int8,static", "w8a8-int8", "w4a8-fp8", "w4a8-int8"},
-             random);
+  const auto quant = one_of({"none", "none", "none", "none", "w4a16", "w4a16,group=32,zero-points", "w4a16,group-ids",
+                             "w8a16-fp8,tensor", "w8a8-fp8,block", "w8a8-int8,static", "w8a8-int8", "w4a8-fp8",
+                             "w8a8-int8,outliers=3", "w4a8-fp8,outliers", "w4a8-int8"},
+                            random);
   const bool is_plain = quant == std::string_view("none");
   const DType dtype = one_of({DType::bf16, DType::bf16, DType::fp16, is_plain ? DType::fp32 : DType::fp16}, random);
   const auto pattern = one_of({"2:4", "2:4", "2:4", "dense", "dense", "6:8", "2:8", "5:11", "40:64", "2:4/1x4",
                                "3:32/64x1", "2:4/64x64", "1:8/64x16"},
                               random);
   WeightInfo info{size(), size(), dtype, Pattern::parse(pattern), Quant::parse(quant, dtype)};
-  info.permuted = !info.quant.group_ids && random.below(6) == 0;
+  info.permuted = !info.quant.group_ids && info.quant.outliers == 0 && random.below(6) == 0;
   return info;
 }
 
@@ -120,6 +120,13 @@ TEST_CASE("every family runs experts on an emulated Hopper") {
   check_grouped(device, draw_all_families(device.target(), 2));
 }
 
+TEST_CASE("each row of an expert has its own outliers") {
+  emulator::EmulatedDevice device(Target::named("H100"));
+  const WeightInfo info{70, 300, DType::fp16, two_of_four, Quant::parse("w8a8-int8,outliers=4", DType::fp16)};
+  const GroupedProblem problem({info, false, true}, {3, 2}, 8);
+  check_grouped(device, std::array{GroupedCase{problem, device.target(), problem.candidates(device.target())[0]}});
+}
+
 TEST_CASE("every family runs experts on the GPU", "[gpu]") {
   if (!has_gpu()) return skip("no GPU");
   const Context context;
@@ -137,6 +144,8 @@ TEST_CASE("every family's kernel for experts compiles with NVRTC") {
     }
   });
   CHECK(std::ranges::count(cubin_bytes, 0) == 0);
+  const Kernel sorting = SortProblem(128).recipe({}, cases[0].target).steps[0].kernel;
+  CHECK_THAT(Nvrtc::newest().compile(sorting, cases[0].target).flaw, no_fault());
 }
 
 }  // namespace nmgen

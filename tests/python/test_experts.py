@@ -82,6 +82,18 @@ def test_experts_multiply_the_weights_that_they_hold(device, prune, quant):
     assert_near(layer(x, ids, weights), exact(held, x, ids, weights), 0.03 if "a8" in quant else None)
 
 
+def test_outliers_keep_their_row_accurate_whatever_its_batch(device):
+    tensors = dense_experts(device, torch.float16)
+    layer = nmgen.Experts.from_dense(*tensors, quant="w8a8-int8,outliers=1", limit=1.0)
+    x, ids, weights = routed(6, device, torch.float16)
+    x.diagonal().fill_(300)
+    held = [layer.gate_up.dense(), layer.down.dense(), *tensors[2:]]
+    expected = exact(
+        held, x, ids, weights, lambda z: functional.silu(z[:, :WIDTH].clamp(max=1)) * z[:, WIDTH:].clamp(-1, 1)
+    )
+    assert_near(layer(x, ids, weights), expected, 0.03)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_gradients_reach_the_input_the_routing_weights_and_the_biases(device, compiled):
     tensors = dense_experts(device)
@@ -165,7 +177,6 @@ def test_what_does_not_fit_is_refused():
         (lambda: nmgen.Experts.from_dense(gate_up, down.mT), "down must be 64x48"),
         (lambda: nmgen.Experts.from_dense(gate_up, down[1:]), r"each is \[experts, n, k\]"),
         (lambda: nmgen.Experts.from_dense(gate_up, torch.cat([down[:3], down[3:] + 1])), r"down\[3\]"),
-        (lambda: nmgen.Experts(2, 8, 8, dtype=torch.float16, quant="w8a8-int8,outliers"), "cannot have outliers"),
         (lambda: nmgen.Experts(2, 8, 8, activation="gelu", alpha=2), "alpha is for silu"),
         (lambda: nmgen.Experts(3, HIDDEN, WIDTH).load_state_dict(layer.state_dict()), "the layer has 3 experts"),
     ]:

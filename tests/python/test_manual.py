@@ -98,7 +98,7 @@ def test_python_runs(code, device, among_files, monkeypatch):
 def test_cpp_compiles(code):
     source = f"""
         #include <nmgen/nmgen.hpp>
-        void *weights, *gains, *hidden, *x, *y, *workspace, *stream, *q, *k, *v, *out;
+        void *weights, *gains, *hidden, *x, *y, *workspace, *stream, *q, *k, *v, *out, *ids, *routing_weights;
         int64_t m, rows, columns, edges;
         int32_t *row_offsets, *column_ids;
         void example() {{ {code} }}"""

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "compress/activations.hpp"
 #include "reference/random_weight.hpp"
 
 namespace nmgen {
@@ -10,6 +11,17 @@ namespace {
 /// Fills `count` places with what the first `done` of them hold, over and over.
 void repeat(Device& device, std::byte* memory, int64_t done, int64_t count, int64_t stride) {
   for (; done < count; done *= 2) device.copy(memory + done * stride, memory, std::min(done, count - done) * stride);
+}
+
+/// Where the quant keeps outliers, rows have from none to more than it keeps.
+std::vector<std::byte> rows_for_experts(const WeightInfo& info) {
+  std::vector<float> x = random_rounded(GroupedOperands::distinct_rows * info.k, info.dtype, 2);
+  Random random(3);
+  for (int row = 0; row < GroupedOperands::distinct_rows; ++row) {
+    for (int i = 0; i < row % 4 * info.quant.outliers / 2; ++i)
+      x[row * info.k + random.below(static_cast<int>(info.k))] = 2 * outlier_threshold * random.normal();
+  }
+  return from_floats(x, info.dtype);
 }
 
 }  // namespace
@@ -25,17 +37,14 @@ GroupedOperands::GroupedOperands(Dispatcher& its_dispatcher, const Projection& i
   copies = copies_for(copy_bytes, 2 * rotation_bytes);  // Random routes come back to an expert sooner than a rotation.
   weights = device.allocate(copies * copy_bytes);
   bias = device.allocate(counts.experts * bias_bytes);
-  x_rows = random_values(distinct_rows * info.k, info.dtype, 2);
+  x_rows = rows_for_experts(info);
 
   for (int expert = 0; expert < std::min(counts.experts, distinct_experts); ++expert) {
     const PackedLayer layer{random_weight(info, expert),
                             SharedBytes::own(random_values(info.n, info.dtype, 3 + expert))};
     device.upload(weights.get() + expert * stack.stride(), stack.layout()->write(layer.weight));
     device.upload(bias.get() + expert * bias_bytes, layer.bias.bytes);
-    Reference own = projection_reference(projection, layer, to_floats(x_rows, info.dtype));
-    own.values.insert(own.values.begin(), reference.values.begin(), reference.values.end());
-    own.bounds.insert(own.bounds.begin(), reference.bounds.begin(), reference.bounds.end());
-    reference = std::move(own);
+    reference.append(projection_reference(projection, layer, to_floats(x_rows, info.dtype)));
   }
   repeat(device, weights.get(), distinct_experts, counts.experts, stack.stride());
   repeat(device, bias.get(), distinct_experts, counts.experts, bias_bytes);

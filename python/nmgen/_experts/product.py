@@ -166,7 +166,8 @@ def products_operator(rows: Tensor, ids: Tensor, packed: Tensor, kind: str, tran
             own = own.unflatten(1, (2, -1)).mT.flatten(1) if interleaves else own
             result[places] = compute.input_gradient(own, weight, plain, 0, 1)
         else:
-            own = compute.linear(own, weight, None, plain)
+            batches = own.split(1) if plain.has_outliers else [own]  # Each row has outliers of its own.
+            own = torch.cat([compute.linear(batch, weight, None, plain) for batch in batches])
             result[places] = own.unflatten(1, (-1, 2)).mT.flatten(1) if interleaves else own
     return result
 
