@@ -1,5 +1,7 @@
 #include "generator/experts/rows.hpp"
 
+#include <fmt/core.h>
+
 #include "compress/activations.hpp"
 #include "generator/linear/staging.hpp"
 

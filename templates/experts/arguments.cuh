@@ -57,6 +57,7 @@ struct GroupedArguments {
 struct GroupedWarpgroupArguments : WarpgroupArguments {
   SegmentList list;
 };
+static_assert(sizeof(GroupedWarpgroupArguments) > sizeof(WarpgroupArguments), "neither compiler reuses the padding");
 
 struct CombineArguments {
   Routes routes;

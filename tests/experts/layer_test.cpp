@@ -5,7 +5,7 @@
 #include "tests/support/catch.hpp"
 #include "tests/support/temporary_folder.hpp"
 #include "tests/support/values.hpp"
-#include "tuner/experts/workload.hpp"
+#include "tuner/experts/benchmark.hpp"
 
 namespace nmgen {
 namespace {
@@ -123,7 +123,7 @@ class LoadedMixture {
 };
 
 /// Dispatchers last as long as the process, and so must their devices.
-Device& emulated_hopper() {
+emulator::EmulatedDevice& emulated_hopper() {
   static auto& device = *new emulator::EmulatedDevice(Target::named("H100"));
   return device;
 }
@@ -234,7 +234,8 @@ TEST_CASE("experts that do not fit together are refused") {
                     contains("needs a workspace of"));
 }
 
-TEST_CASE("a projection is tuned, verified and stored") {
+TEST_CASE("a projection is tuned, verified and stored, and a benchmark times the winner in its layer") {
+  emulated_hopper().scripted_time = [](const Kernel& /*kernel*/) { return 1000.0; };
   const TemporaryFolder folder;
   Dispatcher dispatcher(emulated_hopper(), folder / "tuning.db");
   Database database(folder / "tuning.db", Database::Access::write);
@@ -243,6 +244,12 @@ TEST_CASE("a projection is tuned, verified and stored") {
   const PlanInfo chosen = dispatcher.resolve(*job.problem).info;
   CHECK(chosen.source == PlanSource::user_database);
   CHECK(chosen.tiling == winners[0].value().tiling);
+
+  const ExpertsSpec spec{{128, 32, DType::bf16, two_of_four}, {32, 64, DType::bf16, two_of_four}, {3, 2}};
+  const ExpertsMeasurement measured =
+      ExpertsBenchmark(dispatcher, spec, folder / "tuning.db", 0).measure(8, Routing::uniform);
+  CHECK(measured.projections[1].plan.source == PlanSource::user_database);
+  CHECK(measured.back_to_back == 5000);  // Sorting, gathering, the two products and the sum.
 }
 
 }  // namespace nmgen

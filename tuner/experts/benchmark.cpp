@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "tuner/bench/benchmark.hpp"
-
 namespace nmgen {
 
 ExpertsBenchmark::ExpertsBenchmark(Dispatcher& dispatcher, const ExpertsSpec& spec,
@@ -12,7 +10,8 @@ ExpertsBenchmark::ExpertsBenchmark(Dispatcher& dispatcher, const ExpertsSpec& sp
       op_(spec, database),
       operands_{{{dispatcher, spec.projections()[0], spec.counts, rotation_bytes},
                  {dispatcher, spec.projections()[1], spec.counts, rotation_bytes}}},
-      spacer_(device_) {}
+      spacer_(device_),
+      floor_(device_) {}
 
 ExpertsMeasurement ExpertsBenchmark::measure(int64_t m, Routing routing) {
   const auto time = [&](const Contestant& contestant, const Spacer* spacer) {
@@ -36,7 +35,7 @@ ExpertsMeasurement ExpertsBenchmark::measure(int64_t m, Routing routing) {
                              time(workloads[i].contestant(resolved.plan), &spacer_)};
     weight_bytes += used_experts * static_cast<double>(operands_[i].projection.weight.packed_bytes());
   }
-  result.floor = FloorMeter(device_).microseconds(static_cast<int64_t>(weight_bytes) + 1, operands_[0].rotation_bytes);
+  result.floor = floor_.microseconds(static_cast<int64_t>(weight_bytes) + 1, operands_[0].rotation_bytes);
 
   const size_t workspace_bytes = op_.workspace_bytes(m);
   const auto workspace = device_.allocate(workspace_bytes);

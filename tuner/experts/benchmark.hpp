@@ -1,6 +1,7 @@
 // Times a whole layer of experts as the runtime would run it, and each of its projections alone.
 #pragma once
 
+#include "tuner/bench/benchmark.hpp"
 #include "tuner/experts/workload.hpp"
 
 namespace nmgen {
@@ -33,6 +34,7 @@ class ExpertsBenchmark {
   ExpertsOp op_;
   std::array<GroupedOperands, 2> operands_;
   Spacer spacer_;
+  FloorMeter floor_;
 };
 
 }  // namespace nmgen
