@@ -1,6 +1,6 @@
 """Times what a transformers user does with Llama-3-8B, beside the dense model, on random weights in bf16.
 
-    python benchmarks/transformers_speed.py [generate] [load] [sparsify] [lora] [--profile]
+    python benchmarks/transformers_speed.py [generate] [load] [sparsify] [lora] [--profile] [--head QUANT]
 
     generate  a token of `generate` with a static cache, at batch 1 and 2:4 w4a16
     load      `from_pretrained` to the GPU, of folders in the page cache, which take 31 GB
@@ -80,6 +80,8 @@ class Generation:
     def __init__(self, options: Options, quant: str | None) -> None:
         transformers.logging.set_verbosity_error()
         self._options, self._model = options, new_model(options, quant)
+        if quant and options.head:
+            nmgen.sparsify_(self._model, skip="*", head=options.head)
         self._model.set_attn_implementation(options.attention)
         self._prompt = torch.arange(3, 3 + PROMPT, device=options.device)[None]
         found = self._generate(options.tokens, output_logits=True, return_dict_in_generate=True)
@@ -143,8 +145,9 @@ class Generations:
         for future in self._warm_ups:
             future.result()
         dense, ours = (side.submit(Generation.times).result() for side in self._sides.values())
-        show("generate, 2:4 w4a16, a further token", dense[0], ours[0], "ms")
-        show(f"generate, 2:4 w4a16, a token of a whole call for {self._options.tokens}", dense[1], ours[1], "ms")
+        work = "generate, 2:4 w4a16" + (f", head {self._options.head}" if self._options.head else "")
+        show(f"{work}, a further token", dense[0], ours[0], "ms")
+        show(f"{work}, a token of a whole call for {self._options.tokens}", dense[1], ours[1], "ms")
         print(f"  dense: {dense[2]}\n  nmgen: {ours[2]}", flush=True)
         for quant, side in self._sides.items():
             if self._options.profile:
@@ -204,6 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--profile", action="store_true", help="print a profile of each side's steps of generate")
+    parser.add_argument("--head", metavar="QUANT", help="quantise the output head too, on our side of generate")
     parser.add_argument("--tokens", type=int, default=256, help="how many to generate")
     parser.add_argument("--attention", default="sdpa", help="the attn_implementation of both sides of generate")
     parser.add_argument("--lora-batch", type=int, nargs=2, default=[4, 1024], metavar=("SEQUENCES", "TOKENS"))

@@ -1,5 +1,7 @@
-"""The norms of a converted model of transformers, once it is compiled."""
+"""The norms of a converted model of transformers, compiled or not."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,6 +68,44 @@ def test_a_norm_between_a_residual_and_our_layers_becomes_ours(name, dtype, quan
 def test_gemma_keeps_its_own_norm():
     sizes = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1, "head_dim": 8, "vocab_size": 16}
     assert model_norms(converted(transformers.GemmaForCausalLM(transformers.GemmaConfig(**sizes)).eval())) == []
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The shapes that our norm is given outside a compiler."""
+    found, run = [], nmgen._norm.call._run
+    monkeypatch.setattr(nmgen._norm.call, "_run", lambda x, *others: found.append(x.shape) or run(x, *others))
+    return found
+
+
+@pytest.mark.parametrize(("model_type", "count"), [("llama", 3), ("qwen3", 3), ("gemma", 0), ("olmo2", 0)])
+def test_llamas_norm_and_its_copies_are_ours_with_no_compiler(device, runs, model_type, count):
+    """Qwen's norms of heads are no layer's input."""
+    heads = {"head_dim": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0}
+    sizes = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1, "vocab_size": 16}
+    settings = transformers.AutoConfig.for_model(model_type, **sizes, **heads)
+    original = transformers.AutoModelForCausalLM.from_config(settings).to(device).eval()
+    model = converted(copy.deepcopy(original))
+    assert type(model.model.norm).__name__ == type(original.model.norm).__name__
+    assert isinstance(model.model.norm, type(original.model.norm))
+    expected = model(torch.arange(3, 11, device=device)[None]).logits  # It records gradients.
+    assert not runs
+    for same in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_near(logits(same), expected, 4e-3)
+    assert runs == [(1, 8, K)] * 3 * count
+
+
+def test_it_is_the_original_in_training_under_autocast_and_once_changed(runs, monkeypatch):
+    model = converted(tiny_model("llama", num_hidden_layers=1), torch.bfloat16)
+    norm, x = model.model.norm, torch.randn(2, K).bfloat16()
+    logits(model.train())
+    with torch.autocast("cpu"):
+        logits(model.eval())
+    with torch.no_grad():
+        assert norm(x.float()).dtype is torch.float32
+        monkeypatch.setattr(type(norm).__base__, "forward", lambda _, x: -x)
+        assert torch.equal(norm(x), -x)
+    assert not runs
 
 
 def rms(x, exponent=2, dim=-1):
@@ -148,3 +188,13 @@ def test_a_norm_with_no_stored_kernel_stays_if_compiling_is_forbidden(monkeypatc
     layer(x := torch.randn(2, K + 8, device="cuda").half())
     monkeypatch.setenv("NMGEN_NO_COMPILE", "1")
     assert norms_in(lambda x: layer(rms(x + x).half()), x) == []
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_warmed_up_compiles_no_norm(runs, monkeypatch):
+    model = converted(tiny_model("llama", hidden_size=K + 16).cuda())  # No other test has this norm.
+    nmgen.warm_up(model, 8)
+    runs.clear()
+    monkeypatch.setenv("NMGEN_NO_COMPILE", "1")
+    assert logits(model).isfinite().all()
+    assert len(runs) == 5

@@ -89,12 +89,18 @@ Timing timing_of(const Measurement& measured, const std::string& gpu, const Prob
           .cusparselt = measured.cusparselt.value_or(0)};
 }
 
-/// Those that a compiled model may give to nmgen. A checkpoint does not say which it has, and vLLM gives only RMSNorm.
-std::vector<NormKind> norms_before(const LayerKind& layer, const ModelChoice& model) {
-  if (!model.shapes.empty()) return {};
-  if (!NormProblem::takes(layer.info.k) || std::ranges::all_of(layer.members, ends_block)) return {};
-  if (model.gpus == 0) return {NormKind::rms, NormKind::layer};
-  return std::ranges::all_of(layer.members, is_language_head) ? std::vector<NormKind>{} : std::vector{NormKind::rms};
+/// Those that a model may give to nmgen. vLLM gives only RMSNorm, but a checkpoint does not say which kind it has.
+std::vector<NormOptions> norms_before(const LayerKind& layer, const ModelChoice& model) {
+  const auto are_all = [&](auto is) { return std::ranges::all_of(layer.members, is); };
+  if (!model.shapes.empty() || !NormProblem::takes(layer.info.k) || are_all(ends_block)) return {};
+  const auto norm = [&](NormKind kind, std::string_view codes) {
+    return NormOptions{layer.info.k, layer.info.dtype, kind, std::string(codes)};
+  };
+  const std::string_view codes = NormProblem::codes_for(layer.info);
+  // Only a compiled model's norms make codes.
+  if (model.gpus == 0) return {norm(NormKind::rms, "none"), norm(NormKind::rms, codes), norm(NormKind::layer, codes)};
+  if (are_all(is_language_head)) return {};
+  return {norm(NormKind::rms, codes)};
 }
 
 class Layers : public Subject {
@@ -117,8 +123,7 @@ class Layers : public Subject {
         problems.push_back(std::make_shared<GradientProblem>(problem));
       }
       if (!options_.epilogue.gated) problems.push_back(std::make_shared<ExpandProblem>(layer.info));  // For `weight`.
-      for (const NormKind kind : norms_before(layer, options_.model)) {
-        const NormOptions norm{layer.info.k, layer.info.dtype, kind, std::string(NormProblem::codes_for(layer.info))};
+      for (const NormOptions& norm : norms_before(layer, options_.model)) {
         problems.push_back(std::make_shared<NormProblem>(norm));
       }
     }

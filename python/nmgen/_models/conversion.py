@@ -16,6 +16,7 @@ from .._linear.layer import SparseLinear
 from .._linear.product import BEFORE_COMPILING
 from .dispatch import hooks_lifted
 from .epilogues import stand_in_for
+from .norms import convert_norms
 from .parents import can_share, sharing_class
 
 
@@ -76,6 +77,7 @@ def convert(
         from .._norm.matching import add_norm_pass  # Importing Inductor takes seconds, but transformers has done so.
 
         BEFORE_COMPILING.add(add_norm_pass)
+        convert_norms(model, {replaced.in_features for replaced in sparse.values()})
         for replaced in sparse.values():
             replaced._holder._declare_constant()
     return {name: sparse[layer] for name, layer in layers.items() if layer in sparse}

@@ -19,6 +19,7 @@ from .._linear.kind import Kind
 from .._linear.layer import sparse_layers
 from .adapters import Adapters
 from .conversion import by_parent, has_constant_weights, products
+from .norms import warm_up_norms
 from .report import table
 from .selection import as_list, output_head, prune_rules, select_layers
 
@@ -61,7 +62,7 @@ def tune(
 
 
 def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = False) -> None:
-    """Compiles and loads every kernel that the model's sparse layers can need. Layers on a CPU need none.
+    """Compiles and loads every kernel that the model's sparse layers and norms can need. A CPU needs none.
 
     Args:
         model: A SparseLinear, or a module that holds some.
@@ -78,6 +79,7 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
                 kind.bare.kernels.prepare(gpu, rows)
                 kind.bare.kernels.prepare_gradient(gpu, rows, kind.gated)
                 kind.kernels.prepare_expand(gpu)
+    warm_up_norms(model)
 
 
 def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, trials: int | None) -> list[list[str]]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .._calls import is_forward_mode, is_traced
 from .._core import Error, NormKernel
-from .._library import NUMBER_FORMATS, SAFETENSORS_DTYPES, dtype_name
+from .._library import DTYPES, NUMBER_FORMATS, SAFETENSORS_DTYPES, dtype_name
 
 CODES = {name: SAFETENSORS_DTYPES[NUMBER_FORMATS[name].tensor_type] for name in ("int8", "fp8")}
 PIECE = 8  # The kernel loads this many values at once.
@@ -50,6 +50,23 @@ def norm(
     else:
         y, scales, total = (norm_operator if is_traced(x) else _run)(*arguments, False)
     return Normed(y, scales if codes else None, x if residual is None else total)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """For a caller that has checked the operands, and wants neither gradients nor tracing."""
+    return _run(x, None, weight, None, eps, False, "none", False)[0]
+
+
+@functools.cache
+def has_kernel(
+    features: int, dtype: torch.dtype, device: torch.device, centres: bool = False, codes: str = "none"
+) -> bool:
+    """Whether a norm can be taken over unasked. Under NMGEN_NO_COMPILE, its kernel must be in the database."""
+    if not NormKernel.takes(features) or dtype not in DTYPES.values():
+        return False
+    if device.type != "cuda":
+        return device.type == "cpu"
+    return _kernel(features, dtype, centres, codes).is_available(device.index)
 
 
 def _check(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
@@ -109,7 +126,7 @@ def _run(
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
     gpu = x.get_device()
     stream = torch._C._cuda_getCurrentRawStream(gpu)
-    kernel_for(features, x.dtype, centres, codes).run(gpu, stream, x.numel() // features, eps, feeds_layer, *addresses)
+    _kernel(features, x.dtype, centres, codes).run(gpu, stream, x.numel() // features, eps, feeds_layer, *addresses)
     return outputs
 
 
@@ -127,7 +144,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def kernel_for(features: int, dtype: torch.dtype, centres: bool, codes: str) -> NormKernel:
+def _kernel(features: int, dtype: torch.dtype, centres: bool, codes: str) -> NormKernel:
     return NormKernel(features, dtype_name(dtype), centres, codes)
 
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .._core import NormKernel
 from .._linear.kind import Kind, kind_named
-from .call import kernel_for
+from .call import has_kernel
 
 # The places of x's scales and of the kind, in each product's arguments. x is the first.
 SCALES, KIND = 4, 3
@@ -61,13 +61,13 @@ def _multiplies(node: fx.Node, x: fx.Node) -> bool:
 def _suits_kernel(found: FoundNorm, features: int, codes: str) -> bool:
     x = found.x.meta["val"]
     shapes = ((found.y, x.shape), (found.residual, x.shape), (found.weight, (features,)), (found.bias, (features,)))
-    suits = NormKernel.takes(features) and all(
+    is_alike = all(
         (node.meta["val"].dtype, node.meta["val"].device) == (x.dtype, x.device)
         and statically_known_true(sym_eq(node.meta["val"].shape, shape))
         for node, shape in shapes
         if node is not None
     )
-    return suits and (not x.is_cuda or kernel_for(features, x.dtype, found.centres, codes).is_available(x.device.index))
+    return is_alike and has_kernel(features, x.dtype, x.device, found.centres, codes)
 
 
 def _call(graph: fx.Graph, target: Any, *arguments: Any) -> Any:
