@@ -10,6 +10,7 @@ import transformers
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
 import nmgen
 from nmgen._norm.matching import add_norm_pass
@@ -28,6 +29,7 @@ def norms_in(function, *operands, limit=0.02):
     found = []
 
     def after_the_pass(module, _):
+        remove_noop_ops(module.graph)
         if own_pass := config.post_grad_custom_post_pass:
             own_pass(module.graph)
         found.extend(node.args[5:7] for node in module.graph.nodes if node.target is torch.ops.nmgen.norm.default)
@@ -61,8 +63,13 @@ def model_norms(model):
     ],
 )
 def test_a_norm_between_a_residual_and_our_layers_becomes_ours(name, dtype, quant, norm):
-    # The first follows no residual, and the last feeds a dense head.
-    assert model_norms(converted(tiny_model(name), dtype, quant=quant)) == [norm] * 3
+    # Llama's first follows no sum, and the last of each feeds a dense head.
+    assert model_norms(converted(tiny_model(name), dtype, quant=quant)) == [norm] * (3 if name == "llama" else 4)
+
+
+def test_the_last_norm_is_ours_before_a_quantised_head():
+    model = converted(tiny_model("llama", num_hidden_layers=1), head="w8a8-int8")
+    assert model_norms(model) == [(False, "none"), (False, "int8")]
 
 
 def test_gemma_keeps_its_own_norm():
