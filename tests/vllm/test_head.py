@@ -33,10 +33,10 @@ def test_it_serves_and_reloads_with_a_padded_vocabulary(model_type, tied, is_pac
 
 def test_a_lora_adapter_serves_beside_it(tmp_path):
     folder = packed(random_model(), tmp_path, "--prune=2:4")
-    lora = peft.LoraConfig(r=8, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    lora = peft.LoraConfig(r=8, target_modules=["o_proj", "lm_head"], init_lora_weights=False)
     adapted = peft.get_peft_model(nmgen.load(folder, head=HEAD), lora).eval()
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    with engine(folder, enable_lora=True, max_lora_rank=8, **ON_REQUEST) as llm:
+    with engine(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj", "lm_head"], **ON_REQUEST) as llm:
         assert_answers(llm, adapted, slack=2, lora_request=LoRARequest("own", 1, str(tmp_path / "adapter")))
         assert error_of(llm, adapted) > 0.2
 
