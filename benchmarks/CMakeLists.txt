@@ -1,4 +1,4 @@
-foreach(benchmark IN ITEMS call_latency gradient_tilings)
+foreach(benchmark IN ITEMS call_latency gradient_tilings untuned_choices)
   add_executable(${benchmark} ${benchmark}.cpp)
   target_link_libraries(${benchmark} PRIVATE nmgen_tuner)
   target_precompile_headers(${benchmark} REUSE_FROM nmgen_headers)
