@@ -14,7 +14,7 @@ enum class Outcome {
   timed,     ///< It ran, but a faster candidate was verified first.
   verified,  ///< It ran, and matched the reference.
   wrong,     ///< It ran, and did not.
-  rejected,  ///< It did not compile, compiled badly, or could not be launched.
+  rejected,  ///< It did not compile, or could not be launched.
   crashed,   ///< It faulted or hung.
 };
 

@@ -60,7 +60,6 @@ class Launcher {
 struct Step {
   Kernel kernel;
   std::function<void(const Call&, const Launcher&)> issue;  ///< A step that a call does not need launches nothing.
-  bool is_minor = false;  ///< It takes little of the time, so a flaw in its code rejects no candidate.
 };
 
 /// A plan before it is compiled.

@@ -170,7 +170,7 @@ void Search::time_once(const Workload& workload, Entry& entry, double fastest_so
   entry.trial.outcome = Outcome::rejected;
   for (const Step& step : entry.recipe.steps) {
     const Compiled& compiled = binaries_.await(step.kernel);
-    if (!step.is_minor || compiled.binary.empty()) entry.trial.detail += compiled.flaw;
+    if (compiled.binary.empty()) entry.trial.detail += compiled.flaw;
   }
   if (!entry.trial.detail.empty()) return;
 

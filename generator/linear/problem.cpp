@@ -134,7 +134,7 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
       if (!is_tail) return launch(rows_of(all, 0, cut, spec), launcher);
       if (cut < all.m) launch(rows_of(all, cut, all.m, spec), launcher);
     };
-    recipe.steps.push_back({code.kernel(part.shared_bytes, part.cluster), issue, is_tail});
+    recipe.steps.push_back({code.kernel(part.shared_bytes, part.cluster), issue});
   };
   add_product(design, false);
   if (design.tail) add_product(family.design(*this, target, design.tail->tiling).value(), true);

@@ -44,6 +44,8 @@ class WarpgroupMainloop {
 #pragma unroll
       for (int i = 0; i < period; ++i) multiply_atom(accum, i, first + i > 0, true);
     }
+    // The assembler would serialise every product for a period that is cut short while one is in flight.
+    if constexpr (atoms % period != 0) ptx::wait_for_products<0>();
 #pragma unroll
     for (int i = looped; i < atoms; ++i) multiply_atom(accum, i, i > 0, i + lead < atoms);
     ptx::wait_for_products<0>();

@@ -71,7 +71,10 @@ class PromotingMainloop {
     ptx::pin(tile.part);
 #pragma unroll 1
     for (int first = 0; first + period <= k_blocks; first += period) multiply<period>(tile, first);
-    if constexpr (k_blocks % period > 0) multiply<k_blocks % period>(tile, k_blocks / period * period);
+    if constexpr (k_blocks % period > 0) {
+      ptx::wait_for_products<0>();  // As in warpgroup/mainloop.cuh.
+      multiply<k_blocks % period>(tile, k_blocks / period * period);
+    }
     ptx::wait_for_products<0>();
     release<(k_blocks - 1) % run_blocks + 1>();
     promote(tile, slabs - 1);
