@@ -1,6 +1,7 @@
 """Times Llama-3-8B's four linear layers beside Humming, cuBLAS and the memory floor, as they run in a model.
 
-Each call follows a tiny PyTorch kernel, whose own time is taken off. Humming is the package `humming-kernels`.
+Each call follows a tiny PyTorch kernel, whose own time is taken off. A peer gets the weight as it was before pruning.
+Humming is the package `humming-kernels`.
 
     python benchmarks/linear_peers.py [CASE...] [--tune TRIALS] [--each]
 """
@@ -24,7 +25,7 @@ SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 BATCHES = (1, 16, 64, 256, 1024, 4096)
 ROTATION_BYTES = 200e6  # So that no weight is still in L2 when its turn comes again.
 LAPS, LAP_MICROSECONDS = 15, 1000
-LAUNCH_MICROSECONDS, BYTES_PER_MICROSECOND = 1.5, 3.15e6
+LAUNCH_MICROSECONDS, SHARE_OF_PEAK = 1.5, 0.94  # The floor's. That share is 3.15 TB/s on an H100.
 ERROR_LIMIT = 0.2  # Rounding to 4 bits loses 0.12. Unrelated results give 1.4.
 
 Call = Callable[..., Tensor]
@@ -45,8 +46,9 @@ def copies_for(weight: Tensor, bits: float) -> range:
 
 
 def in_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    scales = matrix.float().abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-    return (matrix / scales).to(torch.float8_e4m3fn), scales
+    """Every row has the same scale, so that a kernel which takes only one can run too."""
+    scale = matrix.float().abs().max() / torch.finfo(torch.float8_e4m3fn).max
+    return (matrix.float() / scale).to(torch.float8_e4m3fn), scale.repeat(len(matrix), 1)
 
 
 def humming(activations: str, weight: Tensor) -> list[Copies]:
@@ -65,10 +67,11 @@ def cublas(weight: Tensor) -> list[Copies]:
 
 
 def cublas_fp8(weight: Tensor) -> list[Copies]:
-    def product(codes: Tensor, scales: Tensor, x: Tensor, x_scales: Tensor) -> Tensor:
-        return torch._scaled_mm(x, codes.t(), x_scales, scales.t(), out_dtype=weight.dtype)
+    def product(rows: slice | tuple[int, int], codes: Tensor, scales: Tensor, x: Tensor, x_scales: Tensor) -> Tensor:
+        return torch._scaled_mm(x, codes.t(), x_scales[rows], scales[rows].t(), out_dtype=weight.dtype)
 
-    return [[partial(product, *in_fp8(weight)) for _ in copies_for(weight, 8)]]
+    weights = [in_fp8(weight) for _ in copies_for(weight, 8)]
+    return [[partial(product, rows, *own) for own in weights] for rows in (slice(None), (0, 0))]
 
 
 CASES = {
@@ -111,24 +114,29 @@ def call_microseconds(sides: Sequence[Copies], *inputs: Tensor) -> list[float]:
     return [time - spacer for time in spaced]
 
 
+def floor_microseconds(weight_bytes: float) -> float:
+    gpu = torch.cuda.get_device_properties()
+    peak = 2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8  # The rate is in kHz.
+    return LAUNCH_MICROSECONDS + weight_bytes / (SHARE_OF_PEAK * peak)
+
+
 def measure(case: Case, n: int, k: int, batches: Sequence[int]) -> list[tuple[float, float, float]]:
     """nmgen's time, the peer's and the floor, at each batch."""
     model = nn.Sequential(nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16))
-    nn.init.normal_(model[0].weight, std=k**-0.5)
+    weight = nn.init.normal_(model[0].weight, std=k**-0.5).clone()
     nmgen.sparsify_(model, prune=None if case.pattern == "dense" else case.pattern, quant=case.quant)
-    weight = model[0].weight.clone()
+    converted = model[0].weight.float()
     sides = [[copy.deepcopy(model[0]) for _ in copies_for(weight, case.bits)], *case.peer(weight)]
-    floor = LAUNCH_MICROSECONDS + n * k * case.bits / 8 / BYTES_PER_MICROSECOND
     rows = []
     for m in batches:
         x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
         inputs = in_fp8(x) if case.takes_codes else (x,)
-        expected = x.float() @ weight.float().t()
-        for call in (call for calls in sides for call in calls):
-            error = (call(*inputs) - expected).norm() / expected.norm()
-            assert error < ERROR_LIMIT, f"{call} is off by {error} at m={m}"
+        for calls in sides:
+            expected = x.float() @ (converted if calls is sides[0] else weight.float()).t()
+            error = max((call(*inputs) - expected).norm() / expected.norm() for call in calls)
+            assert error < ERROR_LIMIT, f"{calls[0]} is off by {error} at m={m}"
         ours, *peers = call_microseconds(sides, *inputs)
-        rows.append((ours, min(peers), floor))
+        rows.append((ours, min(peers), floor_microseconds(n * k * case.bits / 8)))
     return rows
 
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
 
 #include <fmt/format.h>
 
@@ -54,20 +53,21 @@ std::string Tiling::text() const {
   return fmt::to_string(fmt::join(words, " "));
 }
 
+double soft_maximum(double power, std::initializer_list<double> limits) {
+  double sum = 0;
+  for (const double limit : limits) sum += std::pow(limit, power);
+  return std::pow(sum, 1 / power);
+}
+
 double Cost::microseconds() const {
-  constexpr double memory_bytes_per_microsecond = 3.15e6;
+  constexpr double memory_bytes_per_microsecond = 4.2e6;  // Above the real rate, since loads run on while cores idle.
   constexpr double l2_bytes_per_microsecond = 8.5e4;
   constexpr double cycles_per_microsecond = 1600;
   constexpr double round_trip_microseconds = 0.7;
-  constexpr double launch_microseconds = 0.8;
-
-  // The limits overlap, but not perfectly: a norm is near the largest, and still prefers slack in the others.
-  double sum = 0;
-  for (const double limit : {memory_bytes / memory_bytes_per_microsecond, l2_bytes / l2_bytes_per_microsecond,
-                             cycles / cycles_per_microsecond, round_trips * round_trip_microseconds}) {
-    sum += std::pow(limit, 8);
-  }
-  return launch_microseconds + std::pow(sum, 1.0 / 8) + idle_cycles / cycles_per_microsecond;
+  constexpr double launch_microseconds = 1.5;
+  return launch_microseconds + idle_cycles / cycles_per_microsecond +
+         soft_maximum(8, {memory_bytes / memory_bytes_per_microsecond, l2_bytes / l2_bytes_per_microsecond,
+                          cycles / cycles_per_microsecond, round_trips * round_trip_microseconds});
 }
 
 }  // namespace nmgen

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <span>
 #include <string>
@@ -43,7 +44,12 @@ class Tiling {
   std::vector<Choice> choices_;
 };
 
-/// What a candidate asks of the GPU. It orders the tuner's search, and chooses when nothing is tuned.
+/// Of limits that overlap, but not perfectly: it is near the largest, and still prefers slack in the others.
+double soft_maximum(double power, std::initializer_list<double> limits);
+
+/// What a candidate asks of the GPU. It orders the tuner's search, and chooses when nothing is tuned. The factors of
+/// the linear families on the tensor cores are fitted to trials of every quant, which benchmarks/untuned_choices.cpp
+/// makes.
 struct Cost {
   double memory_bytes = 0;  ///< To and from device memory, by the whole GPU.
   double l2_bytes = 0;      ///< From L2, by the busiest multiprocessor.

@@ -42,9 +42,13 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
   const int multiprocessors = reachable_multiprocessors(target, split);
   const auto busiest = static_cast<double>(ceil_div(blocks, multiprocessors));
   const auto waves = static_cast<double>(ceil_div(blocks, resident * multiprocessors));
-  const double warp_steps = busiest * static_cast<double>(turns * warps);
-  // A warp's turns follow one another, and with few warps there is nothing to do meanwhile.
-  const double exposed_cycles = waves * static_cast<double>(turns) * (100 + step_cycles);
+  const double warp_steps = busiest * steps / split;
+  // A warp's turns follow one another, and with few warps there is nothing to do meanwhile but asynchronous copies.
+  const double exposed_cycles =
+      (scratch_bytes > 0 ? 0.3 : 2) * waves * static_cast<double>(turns) * (100 + step_cycles);
+  const double trips = waves * static_cast<double>(ceil_div(turns, depth));
+  const double adding_cycles =
+      warps * (25 + sums_bytes / 90.0) + (split > 1 ? 400 * (split - 1) + sums_bytes / 3.0 : 0);
   // A kernel with no scratch holds its weights in registers, and leaves shared memory to L1.
   const auto share = static_cast<int>(std::min<double>(resident, busiest));
   const int head_start = scratch_bytes > 0 ? head_start_stages(depth, int64_t{share} * warps * weight_bytes,
@@ -57,17 +61,17 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
                            {"split", split},
                            {"depth", depth},
                            {"head_start", head_start}});
-  return Design{
-      .constants = std::move(own),
-      .threads = threads,
-      .shared_bytes = std::max(shared_bytes, spreads ? spreading_bytes(target, share) : 0),
-      .cluster = split,
-      .resident = share,
-      .cost = {.l2_bytes = warp_steps * step_bytes,
-               .cycles = warp_steps * step_cycles + 2 * exposed_cycles,
-               .round_trips = waves * static_cast<double>(ceil_div(turns, depth)),
-               .idle_cycles = (split > 1 ? 100.0 * split : 0) + warps * sums_bytes / 64.0 + exposed_cycles / 2},
-      .launch = launch_per_token_tile(row_tiles * split, token_tile)};
+  return Design{.constants = std::move(own),
+                .threads = threads,
+                .shared_bytes = std::max(shared_bytes, spreads ? spreading_bytes(target, share) : 0),
+                .cluster = split,
+                .resident = share,
+                .cost = {.l2_bytes = warp_steps * step_bytes,
+                         .cycles = warp_steps * step_cycles + exposed_cycles,
+                         .round_trips = 0.55 * trips,
+                         .idle_cycles = waves * adding_cycles + 290 * trips + exposed_cycles / 3 +
+                                        warp_steps * step_bytes / 520 + share * warps * scratch_bytes / 2150.0},
+                .launch = launch_per_token_tile(row_tiles * split, token_tile)};
 }
 
 }  // namespace nmgen

@@ -1,5 +1,6 @@
 // Small batches, on the tensor cores.
 #include <algorithm>
+#include <cmath>
 
 #include "generator/linear/family.hpp"
 
@@ -25,8 +26,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const int depth = tiling["depth"];
   const int step_bytes = strips * step.atom_bytes + step.x_bytes(tokens);
   const int address_registers = 2 * depth * step_bytes / 512;  // The compiler keeps them for each copy of the loop.
-  // Records spread their work over more of the pipes than codes do.
-  const double expansion_cycles = step.expansion_instructions / (step.expansion_loads > 0 ? 8 : 3);
+  const bool is_emulated = problem.weight.quant.activations == numbers::fp8 && target.emulates_fp8_mma();
+  const double product_cycles = (is_emulated ? 6.5 : 3.1) * token_groups * step.products;
   return SlicedTile{
       .row_tile = tiling["row_tile"],
       .token_tile = tokens,
@@ -37,8 +38,9 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
       .scratch_bytes = depth * step_bytes,
       .weight_bytes = strips * step.atom_bytes,
       .registers = strips * (step.atom_registers + step.expanded_registers / 2 + 4 * token_groups) + address_registers,
-      .step_bytes = 1.0 * step_bytes,
-      .step_cycles = step_bytes / 64.0 + strips * (4.0 * token_groups * step.products + expansion_cycles)}
+      .step_bytes = 0.27 * strips * step.atom_bytes + step.x_bytes(tokens),  // All blocks queue for the same x.
+      .step_cycles = std::hypot(step_bytes / 80.0, strips * product_cycles, strips * step.expansion_cycles() / 4) +
+                     strips * step.expansion_loads}
       .design(problem, target);
 }
 

@@ -57,10 +57,10 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
                               {"stages", stages}},
                 .threads = threads,
                 .shared_bytes = shared_bytes,
-                .cost = {.l2_bytes = steps * (weight_bytes + x_bytes),
+                .cost = {.l2_bytes = 2 * steps * (weight_bytes + x_bytes),
                          .cycles = steps * (std::max(product_cycles, shared_cycles) + 150 + 100 * 256.0 / threads),
-                         .round_trips = waves * step.steps / (stages - 1),
-                         .idle_cycles = waves * rows * tokens / 16},
+                         .round_trips = 1.4 * waves * step.steps / (stages - 1),
+                         .idle_cycles = 500 + waves * rows * tokens / 7},
                 .launch = launch_per_token_tile(row_tiles, tokens)};
 }
 

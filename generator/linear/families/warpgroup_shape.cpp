@@ -141,28 +141,27 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
   // Shared memory gives 128 bytes a cycle, and each slab's product reads its weights and all of x.
   const double x_reads = std::max(1.0 * step.x_tiles, step.products / 4.0);
   const double read_bytes = weight_bytes() + strips() * step.expansion_loads * 128 +
-                            warpgroups * slabs * std::max(tokens, 32) * TensorStep::x_tile_bytes * x_reads;
-  const double product_cycles = std::max({read_bytes / 128, rows() * tokens * step.products / 128.0,
-                                          1.5 * warpgroups * slabs * step.expansion_instructions});
-  // Another warpgroup or slab hides most of a step's waits, if the pipeline is deep enough.
-  const double latency_cycles = skips() ? 250 : warpgroups * slabs == 1 ? 170 : stages < 5 && slabs == 1 ? 130 : 80;
-  // Another warpgroup hides a promotion, and the wait before it.
-  const double runs = run_blocks > 0 ? 1.0 * slabs * step.k_blocks / run_blocks : 0;
-  const double promotion_cycles = runs * (warpgroups * turns * resident == 1 ? 100 + tokens / 2 : 10);
-  // A warpgroup that expands codes takes this long by itself, however idle the multiprocessor is.
-  const double alone_cycles = waves * steps() / turns * slabs * (170 * step.k_blocks + 4 * step.expansion_instructions);
+                            warpgroups * slabs * tokens * TensorStep::x_tile_bytes * x_reads;
+  const double product_cycles = std::max(read_bytes / 136, rows() * tokens * step.products / 158.0);
+
+  // For one slab's step: the instructions that its warps issue, and how long they take on an idle multiprocessor.
+  const double promotions = run_blocks > 0 ? 1.0 * step.k_blocks / run_blocks : 0;
+  const double issue_cycles = 10 * step.k_blocks + step.expansion_cycles() + 0.55 * promotions * tokens;
+  const double latency_cycles =
+      140 * step.k_blocks + (step.expansion_loads > 0 ? 4 : 2) * step.expansion_instructions + 40 * promotions;
+  const double step_cycles = std::hypot(product_cycles, warpgroups * slabs * issue_cycles) + (skips() ? 200 : 0);
+
   // L2 has more to give when some multiprocessors are idle.
   const double busy_share = std::min(1.0, static_cast<double>(tiles(m)) / (own_tiles * target.multiprocessors));
-  const double outputs = 1.0 * rows() * tokens;
-  const double turn_cycles = 1300 + outputs / 16;  // Fitted to trials, and far more than adding a turn's sums takes.
-  const double store_cycles =
-      (split > 1 ? 300 + outputs / 7 : outputs / (boxes > 0 ? 20 : 8)) + (turns - 1) * turn_cycles;
-  return {.l2_bytes = own_steps * std::max(busy_share * served_bytes(), 0.7 * stage_bytes()),
-          .cycles = step.is_expanded()
-                        ? std::max(own_steps * (product_cycles + promotion_cycles + 40 * step.k_blocks), alone_cycles)
-                        : own_steps * (product_cycles + promotion_cycles + latency_cycles),
-          .round_trips = waves * steps() / stages,
-          .idle_cycles = 1000 + own_tiles * store_cycles + (cluster() > split ? 900 : 0)};
+  // Moving bytes takes power, which lowers the clock.
+  const double power_cycles = own_steps * busy_share * (served_bytes() / 210 + stage_bytes() / 1340.0);
+  const double own_outputs = 1.0 * rows() * tokens / split;
+  const double writing_cycles = own_outputs / 12 * (boxes > 0 ? 1 : std::max(1, tokens / split / 64));
+  const double store_cycles = writing_cycles + (split - 1) * (170 + own_outputs / 3.4) + (turns - 1) * 2500;
+  return {.l2_bytes = own_steps * std::max(0.72 * busy_share * served_bytes(), 0.65 * stage_bytes()),
+          .cycles = soft_maximum(4, {own_steps * step_cycles, waves * steps() / turns * slabs * latency_cycles}),
+          .round_trips = 1.5 * waves * steps() / stages,
+          .idle_cycles = 1800 + waves * store_cycles + (cluster() > split ? 1300 : 0) + power_cycles};
 }
 
 ProductLaunch warpgroup_launch(const WarpgroupShape& shape, const LinearProblem& problem, const Target& target) {
