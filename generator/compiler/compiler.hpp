@@ -14,7 +14,8 @@ namespace nmgen {
 
 struct Compiled {
   std::vector<std::byte> binary;
-  std::string flaw;  ///< Empty, or why the code is right but slower than it was written to be: spills, or serialised wgmma.
+  std::string
+      flaw;  ///< Empty, or why the code is right but slower than it was written to be: spills, or serialised wgmma.
 };
 
 class Compiler {

@@ -12,8 +12,7 @@ TEST_CASE("each preset's likeliest warpgroup kernel for a small batch neither sp
   const int k = GENERATE(4096, 896);  // The second is an odd number of steps.
   CAPTURE(preset, pattern, k);
   const Target target = Target::named("H100");
-  const LinearProblem problem({{6144, k, DType::bf16, Pattern::parse(pattern), Quant::parse(preset, DType::bf16)}},
-                              16);
+  const LinearProblem problem({{6144, k, DType::bf16, Pattern::parse(pattern), Quant::parse(preset, DType::bf16)}}, 16);
   const std::vector<Candidate> candidates = problem.candidates(target);
   const auto likeliest = std::ranges::find(candidates, "warpgroup", &Candidate::family);
   REQUIRE(likeliest != candidates.end());

@@ -18,7 +18,7 @@ struct ImaginaryGpu {
   TemporaryFolder folder;
   Database database{folder / "tuning.db", Database::Access::write};
   Target target = Target::named("H100");
-  CostModel truth = CostModel::parse("* 2 1 1 1 1 1 warpgroup 1 1.1 3 1.5 1 5 decode 1 1 0.5 0.6 3 0.3");
+  CostModel truth = CostModel::parse("* 2 1 1 1 1 1 warpgroup 1 1.1 1 1.5 0.5 0.3 decode 1 1 3 0.6 3 2");
 
   static LinearProblem problem(int64_t n, int64_t k, int m) { return {{{n, k, DType::bf16, {2, 4}}}, m}; }
 

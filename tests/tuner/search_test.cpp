@@ -76,6 +76,20 @@ TEST_CASE_METHOD(ScriptedSearch, "a candidate that does not compile is rejected 
   CHECK_THAT(stored(Outcome::rejected).at(0).detail, contains("no_such_function"));
 }
 
+TEST_CASE_METHOD(ScriptedSearch, "a layer whose every kernel spills is tuned all the same") {
+  struct Spilling : Compiler {
+    explicit Spilling(const Compiler& its_inner) : inner(its_inner) {}
+    std::string version() const override { return inner.version(); }
+    std::vector<std::string> options(const Target& target) const override { return inner.options(target); }
+    Compiled compile(const Kernel& kernel, const Target& target) const override {
+      return {inner.compile(kernel, target).binary, "4 bytes spill stores"};
+    }
+    const Compiler& inner;
+  };
+  const Spilling spilling(device.compiler());
+  CHECK(tune_all({.max_trials = trials, .compiler = &spilling}, {job()})[0]->tiling == tiling(trials - 1));
+}
+
 TEST_CASE_METHOD(ScriptedSearch, "if all of its trials fail, a search goes on until a candidate is right") {
   plant(0, GENERATE("no_such_function();", "static_cast<u16*>(arguments.y)[7] = 0;"));
   CHECK(tune_all({1}, {job()})[0]->tiling == tiling(1));
