@@ -108,8 +108,10 @@ CHECKPOINTS: dict[str, tuple[Callable[[int, int], Tensors], dict[str, Any] | Non
     "24-bf16": (bf16_layer, None),
     "24-w4a16": (lambda n, k: gptq_layer(n, k, is_sparse=True), GPTQ),
 }
-NMGEN = {"quantization": "nmgen"}
-METHODS = {  # The checkpoint, and the engine's arguments.
+NMGEN: dict[str, Any] = {"quantization": "nmgen"}
+HEAD_QUANT = "w4a16"
+WITH_HEAD = NMGEN | {"additional_config": {"nmgen": {"head": HEAD_QUANT}}}
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {  # The checkpoint, and the engine's arguments.
     "marlin": ("w4a16", {"linear_backend": "marlin"}),
     "machete": ("w4a16", {"linear_backend": "machete"}),
     "humming": ("w4a16", {"linear_backend": "humming"}),
@@ -119,6 +121,7 @@ METHODS = {  # The checkpoint, and the engine's arguments.
     "bf16": ("24-bf16", {}),
     "nmgen-24-bf16": ("24-bf16", NMGEN),
     "nmgen-24-w4a16": ("24-w4a16", NMGEN),
+    "nmgen-24-w4a16-head": ("24-w4a16", WITH_HEAD),
 }
 
 
@@ -241,9 +244,10 @@ def prepare(method: str, options: argparse.Namespace) -> Path:
     if not (folder / "config.json").exists():
         with new_process() as process:
             process.submit(write_checkpoint, folder, checkpoint, options.blocks).result()
-    if options.tune and arguments is NMGEN:
+    if options.tune and arguments in (NMGEN, WITH_HEAD):
         batches = ",".join(map(str, [*BATCHES, PROMPTS * PROMPT_TOKENS]))
         command = [_nmgen_command.PROGRAM, "tune", folder, "--tp=1", f"--batch={batches}", f"--trials={options.tune}"]
+        command += [f"--head={HEAD_QUANT}"] * (arguments is WITH_HEAD)
         subprocess.run(command, env=_nmgen_command.environment(), stdout=subprocess.DEVNULL, check=True)
     return folder
 
