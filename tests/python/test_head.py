@@ -3,6 +3,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -64,6 +65,41 @@ def test_packing_it_and_loading_with_it_give_the_same_model(name, changes, tmp_p
     assert heads_of(tmp_path / "with") == [(100, "dense", HEAD)]
     for source in (dense, dense / "config.json", tmp_path / "without"):
         assert heads_of(source, f"--head={HEAD}", "--pattern=1:4", "--skip=lm_*") == [(100, "dense", HEAD)]
+
+
+def test_a_head_that_is_packed_from_the_embedding_finds_a_layer_of_another_name(tmp_path):
+    model = transformers.BertLMHeadModel(tiny_model("bert", is_decoder=True).config).eval()
+    model.save_pretrained(tmp_path)
+    run_command("pack", tmp_path, "-o", packed := tmp_path / "packed", f"--head={HEAD}")
+    nmgen.sparsify_(model, head=HEAD)
+    for loaded in (nmgen.load(packed), type(model).from_pretrained(packed)):
+        assert sparse_names(loaded) == sparse_names(model)
+        assert torch.equal(logits(loaded), logits(model))
+
+
+def test_an_adapter_on_it_loads_and_may_come_first(tmp_path):
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+
+    first = adapted(copy.deepcopy(model := tiny_model("llama")))
+    assert list(nmgen.sparsify_(first, head=HEAD).converted) == ["base_model.model.lm_head.base_layer"]
+    nmgen.sparsify_(model, head=HEAD)
+    model.save_pretrained(tmp_path / "base")
+    (later := adapted(nmgen.load(tmp_path / "base"))).save_pretrained(tmp_path / "adapter")
+    later.save_pretrained(tmp_path / "whole", save_embedding_layers=True)
+    for loaded in (type(model).from_pretrained(tmp_path / "adapter"), nmgen.load(tmp_path / "whole")):
+        assert torch.equal(logits(loaded), logits(first))
+
+    trained = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(nmgen.Error, match="adapter trains its weight"):
+        nmgen.sparsify_(peft.get_peft_model(tiny_model("llama"), trained), head=HEAD)
+
+
+def test_tying_it_again_is_refused_with_advice():
+    nmgen.sparsify_(model := tiny_model("llama", tie_word_embeddings=True), head=HEAD)
+    with pytest.raises(nmgen.Error, match="resize or tie a model before"):
+        model.resize_token_embeddings(model.config.vocab_size)
 
 
 def test_the_command_compiles_its_kernels(tmp_path):

@@ -235,7 +235,7 @@ class SparseLinear(SavedModule, nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise Error(READ_ONLY)
+            raise Error(f"{READ_ONLY}. Nor can it be tied, so resize or tie a model before you quantise its head")
         super().__setattr__(name, value)
 
 

@@ -14,6 +14,7 @@ from .._linear.layer import SparseLinear
 from .architectures import blaming
 from .checkpoints import ADAPTER_CONFIG
 
+PREFIX = "base_model.model."  # Of the keys in an adapter's file.
 WRAPPED = ("base_model", "model", "base_layer")  # The children in which PEFT's modules hold the model's own.
 # These wrappers train a copy of that child, and would silently leave out a sparse weight, which is fixed.
 COPIED = {("ModulesToSaveWrapper", "original_module"), ("LNTuningLayer", "base_layer")}
@@ -83,12 +84,15 @@ def apply_adapter(model: Any, folder: Path) -> None:
     try:
         import peft
 
-        outcome: Any = model.load_adapter(str(folder))
+        stored = peft.load_peft_weights(str(folder), "cpu")
+        # PEFT saves a head that it adapts whole. Only `load_state_dict` can give that to a sparse layer.
+        sparse = {PREFIX + name for name, layer in model.named_modules() if isinstance(layer, SparseLinear)}
+        others = {key: tensor for key, tensor in stored.items() if key.partition(".base_layer.")[0] not in sparse}
+        outcome: Any = model.load_adapter(str(folder), adapter_state_dict=others)
         missing, unplaced = outcome.missing_keys, outcome.unexpected_keys
-        if missing or unplaced:
+        if missing or unplaced or len(others) < len(stored):
             # transformers passes over `modules_to_save`, DoRA's magnitudes and the like.
-            stored = peft.load_peft_weights(str(folder), "cpu")
-            weights = {key.removeprefix("base_model.model."): tensor for key, tensor in stored.items()}
+            weights = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
             outcome = peft.set_peft_model_state_dict(model, weights)
             untied = dict(model.named_parameters())
             missing = set(missing) & set(outcome.missing_keys) & untied.keys()

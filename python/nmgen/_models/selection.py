@@ -54,9 +54,13 @@ def output_head(model: nn.Module, quant: str, needs_values: bool = True) -> tupl
         raise Error(
             f"{type(model).__name__} has no get_output_embeddings() that gives a head; name the layer in `only`"
         )
-    if reason := _obstacle(head, needs_values):
-        raise Error(f"cannot quantise {name}: {reason}")
-    return name, head
+    adapters, read_by_adapter = Adapters(model), set(layers_read_by_adapters(model))
+    for path, layer in head.named_modules(prefix=name):  # An adapter may have wrapped it.
+        if not adapters.hold(path) and layer not in read_by_adapter:
+            if reason := _obstacle(layer, needs_values):
+                raise Error(f"cannot quantise {name}: {reason}")
+            return path, layer
+    raise Error(f"cannot quantise {name}: a PEFT adapter trains its weight")
 
 
 def layers_touched_by_parents(model: nn.Module) -> dict[nn.Module, str]:

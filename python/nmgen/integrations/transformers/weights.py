@@ -95,7 +95,7 @@ class StoredWeights(Weights):
             smallest = min(parts_of(record.info), key=lambda part: torch.Size(part.shape).numel())
             token = record.tensor if record.tensor in keys or not files else f"{record.tensor}.{smallest.name}"
             self._records[token] = record
-            self._new_names |= dict.fromkeys(checkpoint.keys_of(record), PASSED_OVER) | {token: record.tensor}
+            self._new_names |= dict.fromkeys(checkpoint.keys_of(record), PASSED_OVER) | {token: self._name_of(record)}
         self._awaited: dict[str, str] = {}  # The stored name, for each key that only a stand-in can fill.
         # A state dict has been through transformers' conversions, and not all of them can be applied twice.
         self._is_converted = (
@@ -103,13 +103,21 @@ class StoredWeights(Weights):
         )
         model._keys_to_ignore_on_load_unexpected = {PASSED_OVER, *(model._keys_to_ignore_on_load_unexpected or ())}
 
+    def _name_of(self, record: LayerRecord) -> str:
+        """`nmgen pack` calls a head that it makes from the embedding `lm_head`, whatever the class calls it."""
+        if record.tensor != "lm_head.weight" or record.tensor in self._shapes:
+            return record.tensor
+        head = self._model.get_output_embeddings()
+        keys = (f"{name}.weight" for name, module in self._model.named_modules() if module is head)
+        return next((key for key in keys if key in self._model.all_tied_weights_keys), record.tensor)
+
     def routed(self, conversions: list[Any]) -> list[Any]:
         conversions = [] if self._is_converted else conversions
         trial = copy.deepcopy(conversions)  # They remember what they have matched.
         steps = [[step for step in trial if isinstance(step, kind)] for kind in (WeightRenaming, WeightConverter)]
         prefix = self._model.base_model_prefix
         for record in sorted(self._records.values(), key=lambda record: dot_natural_key(record.tensor)):
-            key, converter = rename_source_key(record.tensor, *steps, prefix, self._shapes)
+            key, converter = rename_source_key(self._name_of(record), *steps, prefix, self._shapes)
             if key not in self._shapes and record.tensor in self._shapes:
                 key, converter = record.tensor, None
             if key in self._shapes:
