@@ -41,8 +41,13 @@ double activate(Activation activation, double value) {
   return value;
 }
 
+bool takes_static_fp8(const WeightInfo& weight) {
+  return weight.quant.activations == numbers::fp8 && weight.quant.static_activations && weight.quant.outliers == 0;
+}
+
 LinearSpec LinearSpec::of(const WeightInfo& weight, const LinearOptions& options) {
-  return {weight, options.activation, options.gated, fp32_products(options.exact_fp32, options.fast_fp32)};
+  return {weight, options.activation, options.gated, fp32_products(options.exact_fp32, options.fast_fp32),
+          options.writes_codes};
 }
 
 std::string LinearSpec::key_fields(int64_t m) const {

@@ -26,16 +26,20 @@ constexpr Fp32Products fp32_products(bool exact, bool fast) {
   return exact ? Fp32Products::exact : fast ? Fp32Products::fast : Fp32Products::accurate;
 }
 
+/// Whether the kernel before such a layer can make its codes with no maximum. Only fp8 has a code to carry a NaN.
+bool takes_static_fp8(const WeightInfo& weight);
+
 struct LinearSpec {
   WeightInfo weight;
   Activation activation = Activation::none;
   bool gated = false;  ///< The first half of the rows is a gate, and the rest what it multiplies.
   Fp32Products fp32 = Fp32Products::accurate;  ///< Other dtypes ignore it.
+  bool writes_codes = false;  ///< y is fp8, under a scale that each call gives.
 
   static LinearSpec of(const WeightInfo& weight, const LinearOptions& options);
 
   /// As in `n=4096 k=4096 m=16 pattern=2:4 dtype=bf16`. It omits defaults, so that a new field changes no stored key,
-  /// and the activation, so that all activations share a winner.
+  /// and the activation and `writes_codes`, so that all those variants share a winner.
   std::string key_fields(int64_t m) const;
 
   /// Reads what `key_fields` wrote, but for m.
@@ -48,6 +52,11 @@ struct LinearSpec {
 
   /// Of a value of x, as mainloops see it.
   int operand_bytes() const { return weight.quant.quantises_x() ? 1 : size_of(weight.dtype); }
+
+  int output_bytes() const { return writes_codes ? 1 : size_of(weight.dtype); }
+
+  /// Whether a compiled model may have it write the next layer's codes, so that it needs that variant too.
+  bool may_feed_codes() const { return (gated || activation != Activation::none) && takes_static_fp8(weight); }
 
   /// Whether it is an fp32 layer that multiplies so.
   bool multiplies(Fp32Products products) const { return weight.dtype == DType::fp32 && fp32 == products; }

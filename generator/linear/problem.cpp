@@ -15,6 +15,9 @@ namespace {
 
 auto cost_finder(const LinearProblem& problem, const Target& target) {
   require_runs_on(target, problem.weight);
+  if (problem.writes_codes && !target.has_fp8()) {
+    fail("fp8 codes came with sm_89, but the {} is sm_{}", target.gpu, target.arch);
+  }
   const int64_t token_bytes =
       problem.weight.k * problem.operand_bytes() + problem.output_columns() * size_of(problem.weight.dtype);
   const auto memory_bytes = static_cast<double>(problem.layout->bytes() + problem.batch * token_bytes);
@@ -33,13 +36,12 @@ Instantiation instantiate(const LinearFamily& family, const LinearProblem& probl
 
 kernels::LinearArguments rows_of(kernels::LinearArguments call, int64_t first, int64_t end, const LinearSpec& spec) {
   const WeightInfo& weight = spec.weight;
-  const auto skipped_bytes = [&](int64_t stride) { return first * stride * size_of(weight.dtype); };
   call.m = end - first;
   if (first > 0) call.constant_weights = true;  // The launch for the first rows has waited for their writer.
   call.x = static_cast<const std::byte*>(call.x) + first * call.x_stride * spec.operand_bytes();
-  call.y = static_cast<std::byte*>(call.y) + skipped_bytes(call.y_stride);
+  call.y = static_cast<std::byte*>(call.y) + first * call.y_stride * spec.output_bytes();
   if (call.residual != nullptr) {
-    call.residual = static_cast<const std::byte*>(call.residual) + skipped_bytes(call.residual_stride);
+    call.residual = static_cast<const std::byte*>(call.residual) + first * call.residual_stride * size_of(weight.dtype);
   }
   if (call.x_scales != nullptr) call.x_scales += first * call.x_scale_stride;
   if (call.addend != nullptr) call.addend += first * round_up(weight.n, 2);
@@ -125,6 +127,7 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
   const auto tail = std::make_shared<TailFinder>(design.tail);
   const auto add_product = [&](const Design& part, bool is_tail) {
     Instantiation code = instantiate(family, *this, part, activation);
+    if (writes_codes) code.constants.push_back({"writes_codes", true});
     if (is_tail) code.name += "_tail";
     const auto issue = [=, spec = layout->spec(), launch = part.launch](const Call& any_call,
                                                                         const Launcher& launcher) {

@@ -52,8 +52,10 @@ class LinearProblem : public Problem, public LinearSpec {
   size_t workspace_bytes(int64_t m) const;
 
   std::string key() const override { return "linear " + key_fields(batch); }
-  std::string variant() const override { return std::string(name_of(activation)); }
-  bool runs_on(const Target& target) const override { return can_run(target, weight.quant); }
+  std::string variant() const override { return std::string(name_of(activation)) + (writes_codes ? " codes" : ""); }
+  bool runs_on(const Target& target) const override {
+    return can_run(target, weight.quant) && (!writes_codes || target.has_fp8());
+  }
   std::vector<Candidate> candidates(const Target& target) const override;
   std::optional<Candidate> find(std::string_view family, std::string_view tiling, const Target& target) const override;
   Recipe recipe(const Candidate& candidate, const Target& target) const override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/weight/linear_spec.hpp"
 #include "support/errors.hpp"
 #include "support/integers.hpp"
 
@@ -27,6 +28,7 @@ NormProblem::NormProblem(const NormOptions& options)
 
 std::string_view NormProblem::codes_for(const WeightInfo& layer) {
   const Quant& quant = layer.quant;
+  if (takes_static_fp8(layer)) return numbers::fp8->name;
   return quant.quantises_x() && !quant.static_activations && quant.outliers == 0 ? quant.activations->name : "none";
 }
 

@@ -63,6 +63,10 @@ struct LinearOptions {
   /// Lets an fp32 layer use three bf16 products in place of six, for a relative error of 1e-5 in place of 1e-6. It has
   /// winners of its own. Other dtypes ignore this, and `exact_fp32` overrules it.
   bool fast_fp32 = false;
+
+  /// y holds bytes of E4M3: the codes that a `static` fp8 layer would make of it, under `LinearCall::y_scale`. An
+  /// infinity or a NaN gets the NaN code. It needs sm_89 or later.
+  bool writes_codes = false;
 };
 
 /// The operands of one call, all on the device and of the layer's dtype. A stride is the number of elements from one
@@ -89,6 +93,8 @@ struct LinearCall {
   /// A promise that no earlier work on the stream is still writing `weights`. From sm_90 on, the kernel then starts to
   /// load them while the one before it ends.
   bool constant_weights = false;
+
+  const float* y_scale = nullptr;  ///< One, for a layer that `writes_codes` and for no other.
 };
 
 /// A sparse layer. It owns nothing on a device, so one layer can serve several. It uses the calling thread's current

@@ -43,6 +43,9 @@ struct NormCall {
   /// A promise that the stream's next kernel is a Linear's. From sm_90 on, one with `constant_weights` then loads them
   /// while this runs.
   bool feeds_layer = false;
+
+  /// One scale for all fp8 codes, for a `static` layer, in place of `scales`. An infinity or a NaN gets the NaN code.
+  const float* y_scale = nullptr;
 };
 
 /// It holds no weight, and follows the same rules as a Linear.

@@ -15,15 +15,17 @@ namespace {
 class Kernels {
  public:
   Kernels(const WeightInfo& info, std::string_view activation, bool gated, bool exact_fp32, bool fast_fp32,
-          bool constant_weights)
-      : op_({info, parse_activation(activation), gated, fp32_products(exact_fp32, fast_fp32)}),
+          bool constant_weights, bool writes_codes)
+      : op_({info, parse_activation(activation), gated, fp32_products(exact_fp32, fast_fp32), writes_codes}),
         gradient_(op_.layout().spec().weight),
         constant_weights_(constant_weights) {}
+
+  bool may_feed_codes() const { return op_.layout().spec().may_feed_codes(); }
 
   size_t workspace_bytes(int64_t m) const { return op_.workspace_bytes(m); }
 
   void run(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t bias, uintptr_t x, uintptr_t y, int64_t m,
-           uintptr_t workspace, uintptr_t x_scales) {
+           uintptr_t workspace, uintptr_t x_scales, uintptr_t y_scale) {
     op_.run(OnGpu(gpu).device(), {.weights = pointer(weights),
                                   .x = pointer(x),
                                   .y = pointer(y),
@@ -33,7 +35,8 @@ class Kernels {
                                   .workspace_bytes = workspace != 0 ? workspace_bytes(m) : 0,
                                   .stream = pointer(stream),
                                   .x_scales = pointer<const float>(x_scales),
-                                  .constant_weights = constant_weights_});
+                                  .constant_weights = constant_weights_,
+                                  .y_scale = pointer<const float>(y_scale)});
   }
 
   void expand(int gpu, uintptr_t stream, uintptr_t weights, uintptr_t dense, int64_t rows, int first_row,
@@ -68,7 +71,8 @@ class Kernels {
 
 void bind_kernels(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
-      .def(nb::init<const WeightInfo&, std::string_view, bool, bool, bool, bool>())
+      .def(nb::init<const WeightInfo&, std::string_view, bool, bool, bool, bool, bool>())
+      .def_prop_ro("may_feed_codes", &Kernels::may_feed_codes)
       .def("workspace_bytes", &Kernels::workspace_bytes)
       .def("run", &Kernels::run, WithoutGil())
       .def("expand", &Kernels::expand, WithoutGil())

@@ -26,7 +26,8 @@ class NormKernel {
   }
 
   void run(int gpu, uintptr_t stream, int64_t m, float epsilon, bool feeds_layer, uintptr_t x, uintptr_t residual,
-           uintptr_t weight, uintptr_t bias, uintptr_t y, uintptr_t sum, uintptr_t codes, uintptr_t scales) {
+           uintptr_t weight, uintptr_t bias, uintptr_t y, uintptr_t sum, uintptr_t codes, uintptr_t scales,
+           uintptr_t y_scale) {
     op_.run(OnGpu(gpu).device(), {.x = pointer(x),
                                   .y = pointer(y),
                                   .m = m,
@@ -38,7 +39,8 @@ class NormKernel {
                                   .codes = pointer(codes),
                                   .scales = pointer<float>(scales),
                                   .stream = pointer(stream),
-                                  .feeds_layer = feeds_layer});
+                                  .feeds_layer = feeds_layer,
+                                  .y_scale = pointer<const float>(y_scale)});
   }
 
  private:

@@ -235,6 +235,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("parts", describe_parts)
       .def_prop_ro("row_step", row_step)
       .def("covering_shard", shard_of)
+      .def_prop_ro("input_scale_offset", [](Info info) { return Layout::of({info})->scales().x_scale_offset(); })
       .def_prop_ro("layout_bytes", [](Info info) { return Layout::of({info})->bytes(); });
 
   nb::class_<PackedWeight>(module, "PackedWeight")

@@ -57,6 +57,8 @@ class WeightInfo:
     @property
     def layout_bytes(self) -> int: ...
     @property
+    def input_scale_offset(self) -> int: ...
+    @property
     def row_step(self) -> int: ...
     def covering_shard(
         self, rows: tuple[int, int], columns: tuple[int, int], /
@@ -122,11 +124,32 @@ class GpuCompressor:
 
 class Kernels:
     def __init__(
-        self, info: WeightInfo, activation: str, gated: bool, exact_fp32: bool, fast_fp32: bool, constant: bool, /
+        self,
+        info: WeightInfo,
+        activation: str,
+        gated: bool,
+        exact_fp32: bool,
+        fast_fp32: bool,
+        constant: bool,
+        writes_codes: bool,
+        /,
     ) -> None: ...
+    @property
+    def may_feed_codes(self) -> bool: ...
     def workspace_bytes(self, m: int, /) -> int: ...
     def run(
-        self, gpu: int, stream: int, weights: int, bias: int, x: int, y: int, m: int, workspace: int, x_scales: int, /
+        self,
+        gpu: int,
+        stream: int,
+        weights: int,
+        bias: int,
+        x: int,
+        y: int,
+        m: int,
+        workspace: int,
+        x_scales: int,
+        y_scale: int,
+        /,
     ) -> None: ...
     def expand(
         self, gpu: int, stream: int, weights: int, dense: int, rows: int, first_row: int, row_step: int, /

@@ -28,7 +28,13 @@ LinearLaunch bind(const LinearSpec& spec, const LinearCall& call) {
   require_present(call.weights, weights_alignment, "weights");
   require_aligned(call.x_scales, sizeof(float), "x_scales");
   require_present(call.x, call.x_scales != nullptr ? 1 : element, "x");
-  require_present(call.y, element, "y");
+  require_present(call.y, spec.output_bytes(), "y");
+  if (spec.writes_codes) {
+    require_present(call.y_scale, sizeof(float), "y_scale");
+    if (call.residual == call.y) fail("the residual is y, but y holds codes");
+  } else if (call.y_scale != nullptr) {
+    fail("y_scale is given, but the layer was made without writes_codes");
+  }
   require_aligned(call.bias, element, "bias");
   require_aligned(call.residual, element, "residual");
   if (call.x == call.y) fail("y is x, but a layer cannot run in place");
@@ -51,7 +57,8 @@ LinearLaunch bind(const LinearSpec& spec, const LinearCall& call) {
            .residual_stride = residual_stride,
            .x_scales = call.x_scales,
            .x_scale_stride = info.quant.static_activations ? 0 : 1,
-           .constant_weights = call.constant_weights}};
+           .constant_weights = call.constant_weights,
+           .y_scale = call.y_scale}};
 }
 
 size_t LinearOp::workspace_bytes(int64_t m) const { return m > 0 ? StagingSpace(*layout_).bytes(m) : 0; }

@@ -16,10 +16,14 @@ void check(const NormProblem& problem, const NormCall& call) {
   if (problem.codes != nullptr) {
     require_aligned(call.y, alignment, "y");
     require_present(call.codes, NormProblem::piece_columns, "codes");
-    require_present(call.scales, sizeof(float), "scales");
+    if (call.y_scale == nullptr) require_present(call.scales, sizeof(float), "scales");
   } else {
     require_present(call.y, alignment, "y");
     if (call.codes != nullptr || call.scales != nullptr) fail("codes or scales are given, but the norm makes none");
+  }
+  require_aligned(call.y_scale, sizeof(float), "y_scale");
+  if (call.y_scale != nullptr && (problem.codes != numbers::fp8 || call.scales != nullptr)) {
+    fail("y_scale is only for fp8 codes, and takes the place of scales");
   }
   if (call.y != nullptr && call.y == call.sum) fail("y is sum, but they hold different values");
 }
@@ -33,8 +37,8 @@ const Plan& NormOp::plan(Device& device) {
 void NormOp::run(Device& device, const NormCall& call) {
   if (call.m == 0) return;
   check(problem_, call);
-  const kernels::NormArguments arguments{call.x, call.residual, call.weight, call.bias,    call.sum,
-                                         call.y, call.codes,    call.scales, call.epsilon, call.feeds_layer};
+  const kernels::NormArguments arguments{call.x,     call.residual, call.weight,  call.bias,        call.sum,    call.y,
+                                         call.codes, call.scales,   call.epsilon, call.feeds_layer, call.y_scale};
   plan(device).run(NormLaunch{{call.stream}, arguments, call.m});
 }
 

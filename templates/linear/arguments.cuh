@@ -23,6 +23,14 @@ struct LinearArguments {
   const float* addend;  ///< The outliers' products: [m, n rounded up to even], in the order of the layout's rows.
 
   bool constant_weights;  ///< No kernel that may still be running writes them, so they may be read before the wait.
+
+  const float* y_scale;  ///< Where y holds codes.
+};
+
+/// Whether y is fp8, under a static scale. Only such a Config has the member.
+template <class Config>
+constexpr bool writes_codes = requires {
+  Config::writes_codes;
 };
 
 /// Whether a kernel runs the products of many experts, and not that of one layer. See experts/grouped.cuh.

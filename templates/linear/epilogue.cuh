@@ -1,4 +1,4 @@
-// From accumulators to y: scales, bias, activation, gate, residual, and one rounding.
+// From accumulators to y: scales, bias, activation, gate, residual, and one rounding, or a second to fp8 codes.
 //
 // Every family gives a thread the accumulators of two adjacent rows of the weight. They are two columns of y or, in a
 // gated layer, whose rows are interleaved when it is loaded, the gate and the up projection of one.
@@ -6,6 +6,7 @@
 
 #include "linear/arguments.cuh"
 #include "numbers/floats.cuh"
+#include "numbers/fp8.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/numbers.cuh"
 
@@ -60,8 +61,12 @@ struct TokenAccum {
 };
 
 template <class Config>
+using OutputOf = typename Conditional<writes_codes<Config>, fp8, typename Config::Value>::Type;
+
+template <class Config>
 class Epilogue {
   using T = typename Config::Value;
+  using Y = OutputOf<Config>;
   using Scaling = typename Config::Weights::Scaling;
 
  public:
@@ -75,6 +80,7 @@ class Epilogue {
       bias_[0] = bias[column_];
       if (Config::gated || has_second()) bias_[1] = bias[column_ + (Config::gated ? columns : 1)];
     }
+    if constexpr (writes_codes<Config>) ptx::prefetch_line(arguments.y_scale);
   }
 
   /// A warp calls it before a long mainloop, so that the scales of the tile's tokens are at hand after it.
@@ -100,18 +106,24 @@ class Epilogue {
         if (has_second()) pair.at[1] += ptx::to_float(from[1]);
       });
     }
+    if constexpr (writes_codes<Config>) {
+      const float inverse = inverse_of_scale(*arguments_.y_scale);
+      const auto scaled = [&](float value) { return nan_unless_finite(ptx::to_float(round_to<T>(value))) * inverse; };
+#pragma unroll
+      for (AccumPair& pair : accum.pairs) pair = {scaled(pair.at[0]), scaled(pair.at[1])};
+    }
   }
 
   template <class Accum>
   void write(i64 first_token, Accum& accum) const {
-    T* y = static_cast<T*>(arguments_.y);
-    if (has_second() && reinterpret_cast<u64>(y) % (2 * sizeof(T)) == 0 && arguments_.y_stride % 2 == 0) {
+    Y* y = static_cast<Y*>(arguments_.y);
+    if (has_second() && reinterpret_cast<u64>(y) % (2 * sizeof(Y)) == 0 && arguments_.y_stride % 2 == 0) {
       for_each_token(y, arguments_.y_stride, first_token, accum,
-                     [](T* to, AccumPair pair) { store_pair(to, pair.at[0], pair.at[1]); });
+                     [](Y* to, AccumPair pair) { store_pair(to, pair.at[0], pair.at[1]); });
     } else {
-      for_each_token(y, arguments_.y_stride, first_token, accum, [&](T* to, AccumPair pair) {
-        to[0] = round_to<T>(pair.at[0]);
-        if (has_second()) to[1] = round_to<T>(pair.at[1]);
+      for_each_token(y, arguments_.y_stride, first_token, accum, [&](Y* to, AccumPair pair) {
+        to[0] = round_to<Y>(pair.at[0]);
+        if (has_second()) to[1] = round_to<Y>(pair.at[1]);
       });
     }
   }

@@ -17,6 +17,7 @@ struct NormArguments {
   float* scales;
   float epsilon;
   bool feeds_layer;
+  const float* y_scale;
 };
 
 }  // namespace kernels

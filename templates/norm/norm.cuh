@@ -24,6 +24,7 @@ class NormToken {
       if (arguments_.weight != nullptr) ptx::prefetch_to_l2(static_cast<const Piece*>(arguments_.weight) + at);
       if (arguments_.bias != nullptr) ptx::prefetch_to_l2(static_cast<const Piece*>(arguments_.bias) + at);
     });
+    if (arguments_.y_scale != nullptr) ptx::prefetch_to_l2(arguments_.y_scale);
     if (arguments_.feeds_layer) ptx::release_next_kernel();
     ptx::wait_for_previous_kernel();
 
@@ -94,6 +95,7 @@ class NormToken {
   }
 
   void store_codes() const {
+    if (is_same<typename Config::Code, fp8> && arguments_.y_scale != nullptr) return store_static_codes();
     u32 largest = 0;
     for_each_value([&](float value) { largest = larger(largest, magnitude_bits(value)); });
     const TokenRounder<typename Config::Code, false> rounder(block_maximum<Config::threads>(largest, scratch(2)));
@@ -101,6 +103,14 @@ class NormToken {
       static_cast<CodePiece*>(arguments_.codes)[first_ + at] = rounder.codes([&](int j) { return held_[i][j]; });
     });
     if (ptx::thread_index() == 0) arguments_.scales[ptx::block_index()] = rounder.scale();
+  }
+
+  void store_static_codes() const {
+    const TokenRounder<typename Config::Code, true> rounder(0, *arguments_.y_scale);
+    for_each_piece([&](int i, int at) {
+      static_cast<CodePiece*>(arguments_.codes)[first_ + at] =
+          rounder.codes([&](int j) { return nan_unless_finite(held_[i][j]); });
+    });
   }
 
   const NormArguments& arguments_;

@@ -195,10 +195,11 @@ std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLay
   const auto workspace = device_.allocate(tested.problem.workspace_bytes(tested.m));
   const int element = size_of(info.dtype);
   const PlacedMatrix x(device_, tested.m, info.k, tested.passes_codes ? 1 : element, tested.x);
-  const PlacedMatrix y(device_, tested.m, columns, element, tested.y);
+  const PlacedMatrix y(device_, tested.m, columns, tested.problem.output_bytes(), tested.y);
   const PlacedMatrix separate(device_, tested.m, columns, element, tested.x);
   const PlacedMatrix& residual = tested.residual == Residual::in_place ? y : separate;
   layer.load(device_, weights.get());
+  const auto y_scale = uploaded(device_, std::as_bytes(std::span(&tested.y_scale, tested.problem.writes_codes)));
   std::shared_ptr<std::byte> x_scales;
   if (tested.passes_codes) {
     const QuantisedActivations quantised =
@@ -229,7 +230,8 @@ std::vector<std::byte> CaseRunner::run(const KernelCase& tested, const PackedLay
                         .workspace = workspace.get(),
                         .workspace_bytes = tested.problem.workspace_bytes(tested.m),
                         .x_scales = reinterpret_cast<const float*>(x_scales.get()),
-                        .constant_weights = tested.constant_weights};
+                        .constant_weights = tested.constant_weights,
+                        .y_scale = reinterpret_cast<const float*>(y_scale.get())};
   plan.run(bind(tested.problem, layer.with_bias(call)));
   return y.get();
 }

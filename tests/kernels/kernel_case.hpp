@@ -33,6 +33,7 @@ struct KernelCase {
   bool passes_codes = false;  ///< The caller has quantised x.
   bool constant_weights = false;
   bool one_signed = false;
+  float y_scale = 0;  ///< If the problem writes codes.
 
   Recipe recipe() const { return problem.recipe(candidate, target); }
   std::string text() const;

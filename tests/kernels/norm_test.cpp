@@ -94,6 +94,24 @@ void check_norm(Device& device, const NormOptions& options, bool has_everything)
       quantise_activations(to_floats(y, dtype), options.features, {.activations = format});
   CHECK((downloaded(device, codes, x.size()) == host.codes));
   CHECK(to_floats(downloaded(device, scales, m * sizeof(float)), DType::fp32) == host.scales);
+  if (format != numbers::fp8) return;
+
+  constexpr float y_scale = 0.003F;  // Some codes saturate.
+  const auto scale = uploaded(device, std::as_bytes(std::span(&y_scale, 1)));
+  sum.back() = INFINITY;
+  const auto spoilt = upload(sum);
+  NormOp(options).run(device, {.x = spoilt.get(),
+                               .m = m,
+                               .weight = weights.get(),
+                               .bias = biases.get(),
+                               .epsilon = epsilon,
+                               .codes = codes.get(),
+                               .y_scale = reinterpret_cast<const float*>(scale.get())});
+  const Bytes found = downloaded(device, codes, x.size());
+  const Quant quant{.activations = format, .static_activations = true};
+  const Bytes wanted = quantise_activations(to_floats(y, dtype), options.features, quant, y_scale).codes;
+  CHECK(std::equal(found.begin(), found.end() - options.features, wanted.begin()));
+  CHECK((found.back() | std::byte{0x80}) == std::byte{0xff});
 }
 
 void check_norms(Device& device) {
@@ -144,6 +162,7 @@ TEST_CASE("a norm names what is wrong with its options or its call") {
   CHECK_THROWS_WITH(run("none", {.x = at, .y = at, .m = 1, .codes = at}), contains("the norm makes none"));
   CHECK_THROWS_WITH(run("none", {.x = at, .y = at, .m = 1, .sum = at}), contains("y is sum"));
   CHECK_THROWS_WITH(run("int8", {.x = at, .m = 1, .codes = at}), contains("scales is null"));
+  CHECK_THROWS_WITH(run("int8", {.x = at, .m = 1, .codes = at, .y_scale = at}), contains("only for fp8"));
 }
 
 }  // namespace nmgen

@@ -41,6 +41,18 @@ def test_a_norm_ahead_of_layers_becomes_ours_and_makes_their_codes(quant, codes)
     assert [(node.target, node.args[6]) for node in norms] == [(torch.ops.nmgen.norm.default, codes)] * 2
 
 
+def test_static_codes_pass_from_a_norm_through_an_mlp():
+    options = {"quant": "w8a8-fp8,static", "activation": "silu"}
+    up, down = (
+        nmgen.SparseLinear.from_linear(pruned_linear(dtype=torch.float16, n=K), input_scale=scale, **options)
+        for scale in (0.02, 0.004)
+    )
+    (norm,) = rewritten(lambda x, residual, weight: [down(up(RMS(x, weight, 1e-5)))])
+    products = [node for node in norm.graph.nodes if "linear" in str(node.target)]
+    assert [node.target for node in products] == [torch.ops.nmgen.linear_codes.default, torch.ops.nmgen.linear.default]
+    assert [node.args[0].meta["val"].dtype for node in products] == [torch.float8_e4m3fn] * 2
+
+
 def test_other_norms_stay_with_vllm():
     plain, quantising = layer_with("w4a16"), layer_with("w8a8-fp8")
 

@@ -113,6 +113,10 @@ class Layers : public Subject {
       auto& problems = groups.emplace_back(ProblemGroup{weight_text(layer.info, layer.epilogue.gated)}).problems;
       for (const int m : options_.buckets()) {
         problems.push_back(std::make_shared<LinearProblem>(options_.spec(layer), m));
+        if (LinearSpec spec = options_.spec(layer); spec.may_feed_codes()) {
+          spec.writes_codes = true;
+          problems.push_back(std::make_shared<LinearProblem>(spec, m));
+        }
         // A model leaves its own epilogue to PyTorch when it records gradients.
         if (layer.epilogue != options_.epilogue) {
           problems.push_back(std::make_shared<LinearProblem>(options_.spec({.info = layer.info}), m));

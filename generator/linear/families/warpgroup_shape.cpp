@@ -42,7 +42,7 @@ TiledMatrix x_matrix(const WarpgroupShape& shape, const LinearArguments& call) {
 }
 
 TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearSpec& problem, const LinearArguments& call) {
-  constexpr int size = 2;
+  const int size = problem.output_bytes();
   const int box_columns = problem.gated ? WarpgroupShape::slab_rows / 2 : WarpgroupShape::slab_rows;
   return {.data = call.y,
           .element_bytes = size,
@@ -57,7 +57,9 @@ TiledMatrix y_matrix(const WarpgroupShape& shape, const LinearSpec& problem, con
 namespace {
 
 bool has_aligned_y(const LinearProblem& problem, const LinearArguments& call) {
-  return reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % 8 == 0 && problem.output_columns() % 8 == 0;
+  const int piece = 16 / problem.output_bytes();
+  return reinterpret_cast<uintptr_t>(call.y) % 16 == 0 && call.y_stride % piece == 0 &&
+         problem.output_columns() % piece == 0;
 }
 
 }  // namespace

@@ -14,28 +14,39 @@ from .._library import host_bytes
 from .kind import ACTIVATIONS, Kind
 from .packing import unpack
 
+FP8 = torch.float8_e4m3fn
 ROW_ALIGNMENT = 16  # In bytes. Rows of x that start elsewhere may be copied to a workspace.
 STRIP_ROWS = 16  # The gradient's kernels start at a multiple of this many rows of the layout.
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None = None) -> Tensor:
-    """activation(x Wᵀ + bias), where x holds codes if it has scales. It records no gradient."""
+def linear(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    kind: Kind,
+    x_scales: Tensor | None = None,
+    y_scale: Tensor | None = None,
+) -> Tensor:
+    """activation(x Wᵀ + bias), where x and y each hold codes if they have scales. It records no gradient."""
     check_operands(x, packed, bias, kind, x_scales)
+    if y_scale is not None:
+        check_static_scale(y_scale, packed.device)
     if not packed.is_cuda:
-        return _linear_on_host(x, packed, bias, kind, x_scales)
+        y = _linear_on_host(x, packed, bias, kind, x_scales)
+        return y if y_scale is None else static_codes(y, y_scale)
 
     x = x.contiguous()
     if bias is not None:
         bias = bias.contiguous()
     *leading, k = x.shape
     m = x.numel() // k
-    if x_scales is None:
+    if x_scales is None and y_scale is None:
         y = x.new_empty(*leading, kind.outputs)  # PyTorch parses separate sizes faster than a tuple.
     else:
-        x_scales = x_scales.contiguous()
-        y = x.new_empty(*leading, kind.outputs, dtype=kind.dtype)
+        x_scales = None if x_scales is None else x_scales.contiguous()
+        y = x.new_empty(*leading, kind.outputs, dtype=kind.dtype if y_scale is None else FP8)
     x_address = x.data_ptr()
-    kernels = kind.kernels
+    kernels = kind.kernels if y_scale is None else kind.code_kernels
     workspace = None
     if kind.always_stages_x or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
         workspace = packed.new_empty(kernels.workspace_bytes(m))
@@ -50,6 +61,7 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales:
         m,
         0 if workspace is None else workspace.data_ptr(),
         0 if x_scales is None else x_scales.data_ptr(),
+        0 if y_scale is None else y_scale.data_ptr(),
     )
     return y
 
@@ -129,6 +141,19 @@ def are_adjacent(biases: Sequence[Tensor]) -> bool:
 def dequantised(codes: Tensor, scales: Tensor) -> Tensor:
     """In float32. There is a scale for each row, or one for all."""
     return (codes.float().reshape(-1, codes.shape[-1]) * scales.reshape(-1, 1)).view(codes.shape)
+
+
+def static_codes(y: Tensor, scale: Tensor) -> Tensor:
+    """The fp8 codes that a kernel would write in place of y."""
+    y, largest = y.detach().float(), torch.finfo(FP8).max
+    scaled = (y * scale.detach().reshape(()).reciprocal().nan_to_num()).clamp(-largest, largest)
+    return scaled.where(y.isfinite(), torch.nan).to(FP8)
+
+
+def check_static_scale(scale: Tensor, device: torch.device) -> None:
+    if scale.dtype is not torch.float32 or scale.device != device or scale.numel() != 1:
+        found = f"{list(scale.shape)} {scale.dtype} on {scale.device}"
+        raise Error(f"the scale of the codes is {found}, but must be one torch.float32 on {device}")
 
 
 def check_operands(x: Tensor, packed: Tensor, bias: Tensor | None, kind: Kind, x_scales: Tensor | None) -> None:

@@ -35,9 +35,13 @@ class Kind:
         self.constant = "constant" in flags  # Nothing on the stream writes the weight, so a kernel may read it early.
         self.info = WeightInfo(int(n), int(k), dtype, pattern, quant, self.permuted)
         self._may_split = dtype == "fp32" and quant == "none" and not self.exact_fp32
-        self._kernels = [
-            Kernels(self.info, activation, self.gated, self.exact_fp32, fast, self.constant) for fast in (False, True)
-        ]
+        self._kernels, self._code_kernels = (
+            [
+                Kernels(self.info, activation, self.gated, self.exact_fp32, fast, self.constant, codes)
+                for fast in (False, True)
+            ]
+            for codes in (False, True)
+        )
         self.n = self.info.n
         self.k = self.info.k
         self.outputs = self.n // 2 if self.gated else self.n
@@ -63,6 +67,17 @@ class Kind:
     @property
     def kernels(self) -> Kernels:
         return self._kernels[self.is_fast_fp32]
+
+    @property
+    def code_kernels(self) -> Kernels:
+        """Those that write fp8 codes in place of y."""
+        return self._code_kernels[self.is_fast_fp32]
+
+    def prepare(self, gpu: int, rows: int) -> None:
+        """All that a model's inference can ask of it."""
+        self.kernels.prepare(gpu, rows)
+        if self.kernels.may_feed_codes:
+            self.code_kernels.prepare(gpu, rows)
 
     @staticmethod
     def of(info: WeightInfo, activation: str, exact_fp32: bool, gated: bool = False, constant: bool = False) -> "Kind":

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._calls import is_traced
 from .._core import Error, PackedWeight, WeightInfo
 from .._library import Plan, dtype_name
 from . import compute, dense_layers, state_dicts
@@ -12,7 +13,7 @@ from .gpu_weights import Weight, compress_on_device
 from .kind import Kind
 from .packed_module import PackedModule, SavedModule
 from .packing import best_permutation, compress
-from .product import expand_operator, product
+from .product import codes_operator, expand_operator, product
 from .read_only import READ_ONLY, WeightView
 
 
@@ -135,6 +136,20 @@ class SparseLinear(SavedModule, nn.Linear):
         """
         bias, (packed, kind) = self._bias(), self._operands()
         return product(input, scales, packed, () if bias is None else (bias,), kind)
+
+    @torch.no_grad()
+    def codes(self, input: Tensor, scales: Tensor | None = None, *, y_scale: Tensor) -> Tensor:
+        """The result, as the fp8 codes that a static layer would make of it, for `following(codes, y_scale)`.
+
+        `y_scale` is one float32. An infinity or a NaN gets the NaN code. It runs no hooks, and has no gradient.
+        """
+        if self._holder is not self:  # A fusion's kernel serves all its members, each of which may want another scale.
+            compute.check_static_scale(y_scale, input.device)
+            return compute.static_codes(self.forward(input, scales), y_scale)
+        bias, (packed, kind) = self._bias(), self._operands()
+        if is_traced(input):
+            return codes_operator(input, packed, [] if bias is None else [bias], kind.key, scales, y_scale)  # type: ignore[no-any-return]
+        return compute.linear(input, packed, bias, kind, scales, y_scale)
 
     def slice_outputs(self, start: int, stop: int) -> "SparseLinear":
         """The layer that gives `y[..., start:stop]`. `start` is a multiple of the rows in a sparsity block."""

@@ -106,6 +106,14 @@ def fused_operator(x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: st
     return compute.linear(x, packed, compute.joined(biases), kind_named(kind), x_scales)
 
 
+@torch.library.custom_op("nmgen::linear_codes", mutates_args=())
+def codes_operator(
+    x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: str, x_scales: Tensor | None, y_scale: Tensor
+) -> Tensor:
+    """It gives fp8 codes in place of y. No gradient."""
+    return compute.linear(x, packed, compute.joined(biases) if biases else None, kind_named(kind), x_scales, y_scale)
+
+
 @torch.library.custom_op("nmgen::expand", mutates_args=())
 def expand_operator(packed: Tensor, kind: str) -> Tensor:
     return compute.expand(packed, kind_named(kind))
@@ -128,6 +136,13 @@ def _linear_shape(x: Tensor, packed: Tensor, bias: Tensor | None, kind: str, x_s
 @fused_operator.register_fake
 def _fused_shape(x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: str, x_scales: Tensor | None) -> Tensor:
     return linear_operator(x, packed, torch.cat(list(biases)), kind, x_scales)  # type: ignore[no-any-return]
+
+
+@codes_operator.register_fake
+def _codes_shape(
+    x: Tensor, packed: Tensor, biases: Sequence[Tensor], kind: str, x_scales: Tensor | None, y_scale: Tensor
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], kind_named(kind).outputs), dtype=compute.FP8)
 
 
 @expand_operator.register_fake

@@ -58,6 +58,7 @@ def tune(
             _run_command(arguments, gpu)
         for kind in kinds:
             kind.kernels.forget_plans(gpu)
+            kind.code_kernels.forget_plans(gpu)
             kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
 
 
@@ -74,7 +75,7 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
         raise Error(f"max_batch is {rows}, but must be at least 1")
     for gpu, kinds in _kinds_by_gpu(model).items():
         for kind in kinds:
-            kind.kernels.prepare(gpu, rows)
+            kind.prepare(gpu, rows)
             if backward:
                 kind.bare.kernels.prepare(gpu, rows)
                 kind.bare.kernels.prepare_gradient(gpu, rows, kind.gated)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from .._calls import is_forward_mode, is_traced
 from .._core import Error, NormKernel
 from .._library import DTYPES, NUMBER_FORMATS, SAFETENSORS_DTYPES, dtype_name
+from .._linear.compute import check_static_scale, static_codes
 
 CODES = {name: SAFETENSORS_DTYPES[NUMBER_FORMATS[name].tensor_type] for name in ("int8", "fp8")}
 PIECE = 8  # The kernel loads this many values at once.
@@ -19,7 +20,7 @@ class Normed(NamedTuple):
     """A layer takes the first two, as `layer(y, scales)`."""
 
     y: Tensor
-    scales: Tensor | None  # One for each token, if y holds codes.
+    scales: Tensor | None  # If y holds codes: one for each token, or `y_scale`.
     sum: Tensor  # x + residual, or x if there is none.
 
 
@@ -32,23 +33,32 @@ def norm(
     eps: float = 1e-5,
     residual: Tensor | None = None,
     codes: str | None = None,
+    y_scale: Tensor | None = None,
 ) -> Normed:
     """RMSNorm, or LayerNorm with `kind="layer"`, over the last dimension of x + residual, in one kernel.
 
     With `codes`, which is "int8" or "fp8", y is quantised as a layer with such activations would do it, and has no
-    gradient. A call that records gradients runs PyTorch's operators.
+    gradient. For a static fp8 layer, `y_scale` is the one float32 scale of all tokens. A call that records gradients
+    runs PyTorch's operators.
     """
     if kind not in ("rms", "layer"):
         raise Error(f"a norm's kind is 'rms' or 'layer', and not {kind!r}")
     if codes is not None and codes not in CODES:
         raise Error(f"a norm's codes are 'int8' or 'fp8', and not {codes!r}")
     _check(x, residual, weight, bias)
+    if y_scale is not None:
+        if codes != "fp8":
+            raise Error("y_scale needs codes='fp8', since only those can carry a NaN to the next layer")
+        check_static_scale(y_scale, x.device)
+        y_scale = y_scale.detach()
     arguments = (x, residual, weight, bias, eps, kind == "layer", codes or "none")
     tensors = [tensor for tensor in (x, residual, weight, bias) if tensor is not None]
     if is_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        y, scales, total = _in_pytorch(*arguments)
+        y, scales, total = _in_pytorch(*arguments, y_scale)
     else:
-        y, scales, total = (norm_operator if is_traced(x) else _run)(*arguments, False)
+        y, scales, total = (norm_operator if is_traced(x) else _run)(*arguments, False, y_scale)
+    if y_scale is not None:
+        scales = y_scale
     return Normed(y, scales if codes else None, x if residual is None else total)
 
 
@@ -88,6 +98,7 @@ def _in_pytorch(
     eps: float,
     centres: bool,
     codes: str,
+    y_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Like the kernel, it works in float32, and rounds the sum and y."""
     total = x if residual is None else x + residual
@@ -95,7 +106,9 @@ def _in_pytorch(
     y = y if weight is None else y * weight
     y = (y if bias is None else y + bias).to(x.dtype)
     scales = x.new_empty(0, dtype=torch.float32)
-    if codes != "none":
+    if y_scale is not None:
+        y = static_codes(y, y_scale)
+    elif codes != "none":
         y, scales = _quantised(y.detach().float(), CODES[codes], NUMBER_FORMATS[codes].largest)
     return y.contiguous(), scales, x.new_empty(0) if residual is None else total.contiguous()
 
@@ -115,25 +128,26 @@ def _run(
     centres: bool,
     codes: str,
     feeds_layer: bool,
+    y_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """y, its scales and the sum. An operator cannot return None, so one that is not wanted is empty."""
     features = x.shape[-1]
     if not x.is_cuda or not NormKernel.takes(features):
-        return _in_pytorch(x, residual, weight, bias, eps, centres, codes)
-    y, scales, total = outputs = _outputs(x, residual, codes)
+        return _in_pytorch(x, residual, weight, bias, eps, centres, codes, y_scale)
+    y, scales, total = outputs = _outputs(x, residual, codes, y_scale)
     inputs = [None if tensor is None else _aligned(tensor) for tensor in (x, residual, weight, bias)]
     tensors = [*inputs, y, total, None, None] if codes == "none" else [*inputs, None, total, y, scales]
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, y_scale))
     gpu = x.get_device()
     stream = torch._C._cuda_getCurrentRawStream(gpu)
     _kernel(features, x.dtype, centres, codes).run(gpu, stream, x.numel() // features, eps, feeds_layer, *addresses)
     return outputs
 
 
-def _outputs(x: Tensor, residual: Tensor | None, codes: str) -> tuple[Tensor, Tensor, Tensor]:
+def _outputs(x: Tensor, residual: Tensor | None, codes: str, y_scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     return (
         x.new_empty(x.shape, dtype=x.dtype if codes == "none" else CODES[codes]),
-        x.new_empty(0 if codes == "none" else x.shape[:-1], dtype=torch.float32),
+        x.new_empty(0 if codes == "none" or y_scale is not None else x.shape[:-1], dtype=torch.float32),
         x.new_empty(0 if residual is None else x.shape),
     )
 
@@ -149,4 +163,6 @@ def _kernel(features: int, dtype: torch.dtype, centres: bool, codes: str) -> Nor
 
 
 norm_operator = torch.library.custom_op("nmgen::norm", _run, mutates_args=())
-norm_operator.register_fake(lambda x, residual, weight, bias, eps, centres, codes, _: _outputs(x, residual, codes))
+norm_operator.register_fake(
+    lambda x, residual, weight, bias, eps, centres, codes, _, y_scale=None: _outputs(x, residual, codes, y_scale)
+)

@@ -13,7 +13,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from . import call, rewriting
-from .rewriting import FoundNorm, kinds_reading, replace_norm
+from .rewriting import FoundNorm, kinds_reading, pass_codes_between_products, replace_norm
 
 aten, CAST = torch.ops.aten, torch.ops.prims.convert_element_type.default
 NAMES = {
@@ -41,6 +41,7 @@ class NormPass(CustomGraphPass):
             kinds = kinds_reading(y)
             if kinds and all(kind.constant for kind in kinds) and (found := _Formula(y).norm()):
                 replace_norm(found, before=found.sum or y)
+        pass_codes_between_products(graph)
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__, call.__file__, rewriting.__file__))

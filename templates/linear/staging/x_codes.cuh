@@ -16,7 +16,7 @@ class TokenRounder {
   explicit TokenRounder(u32 largest, float static_scale = 0)
       : is_finite_(largest < infinity_bits),
         scale_(IsStatic ? static_scale : ptx::exact_divide(ptx::as_float(largest), Number<Code>::largest)),
-        inverse_(smaller(ptx::exact_divide(1, scale_), ptx::as_float(infinity_bits - 1))) {}
+        inverse_(inverse_of_scale(scale_)) {}
 
   /// Codes cannot carry an infinity or a NaN to y, so the scale does. That is why a static one is written too.
   float scale() const { return is_finite_ ? scale_ : ptx::as_float(~0U); }
@@ -47,7 +47,7 @@ class TokenRounder {
 
   bool is_finite_;
   float scale_;
-  float inverse_;  ///< Kept finite, so that a zero stays one whatever the scale.
+  float inverse_;
 };
 
 }  // namespace kernels

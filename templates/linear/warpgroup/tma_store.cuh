@@ -13,10 +13,10 @@ namespace kernels {
 
 template <class Config>
 class TmaStore {
-  using T = typename Config::Value;
+  using T = OutputOf<Config>;
   static constexpr int tokens = Config::box_tokens;
   static constexpr int pairs = StripAccum<tokens>::count;
-  static constexpr int row_bytes = Config::gated ? 64 : 128;
+  static constexpr int row_bytes = (Config::gated ? 32 : 64) * (writes_codes<Config> ? 1 : 2);
 
  public:
   static constexpr int box_bytes = tokens * 128;

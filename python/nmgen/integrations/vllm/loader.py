@@ -203,7 +203,7 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, fold
         else vllm_config.scheduler_config.max_num_batched_tokens
     )
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda kind: kind.kernels.prepare(gpu, rows), kinds))
+        list(threads.map(lambda kind: kind.prepare(gpu, rows), kinds))
     if any(Plan(*kind.kernels.plan(gpu, 1)).source == "cost_model" for kind in kinds):
         logger.info(
             "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s%s",

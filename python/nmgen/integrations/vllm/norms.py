@@ -1,4 +1,4 @@
-"""A compiler pass, which gives the norms ahead of converted layers to nmgen."""
+"""A compiler pass, which gives the norms ahead of converted layers to nmgen, and passes codes between those."""
 
 import inspect
 from typing import Any
@@ -9,7 +9,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.platforms import current_platform
 
 from ..._norm import call, rewriting
-from ..._norm.rewriting import FoundNorm, replace_norm
+from ..._norm.rewriting import FoundNorm, pass_codes_between_products, replace_norm
 
 
 def add_norm_pass(vllm_config: Any) -> None:
@@ -22,6 +22,7 @@ class NormPass(InductorPass):
         for node in list(graph.nodes):
             if found := _norm_at(node):
                 replace_norm(found, before=node)
+        pass_codes_between_products(graph)
 
     def uuid(self) -> str:
         return self.hash_source(inspect.getsource(call), inspect.getsource(rewriting), NormPass, _norm_at)  # type: ignore[no-any-return]
