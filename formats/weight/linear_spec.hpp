@@ -34,7 +34,7 @@ struct LinearSpec {
   Activation activation = Activation::none;
   bool gated = false;  ///< The first half of the rows is a gate, and the rest what it multiplies.
   Fp32Products fp32 = Fp32Products::accurate;  ///< Other dtypes ignore it.
-  bool writes_codes = false;  ///< y is fp8, under a scale that each call gives.
+  bool writes_codes = false;                   ///< y is fp8, under a scale that each call gives.
 
   static LinearSpec of(const WeightInfo& weight, const LinearOptions& options);
 

@@ -72,6 +72,14 @@ void check_families_codes(Device& device) {
     tested.y = {0, padding};
     check_output_codes(device, tested);
   }
+
+  Target small = target;
+  small.multiprocessors = 4;  // The last rows then go to a second launch.
+  const KernelCase in_waves =
+      fixed_case({{{128, 1024, DType::bf16, {2, 4}}}, 1030}, 1030, small, "warpgroup",
+                 {{"token_tile", 256}, {"warpgroups", 2}, {"row_peers", 1}, {"token_peers", 1}});
+  REQUIRE(in_waves.recipe().steps.back().kernel.name.ends_with("_tail"));
+  check_output_codes(device, in_waves);
 }
 
 /// In the place of one code. That token's outputs are NaN wherever the weight keeps that column, which here is all.
@@ -121,10 +129,10 @@ TEST_CASE("output codes are those of y, and carry a NaN on, on the GPU", "[gpu]"
   check_codes_between_layers(current_device());
 }
 
-TEST_CASE("output codes compile with NVRTC for Llama's gate and up, and do not spill") {
+TEST_CASE("output codes compile with NVRTC at Llama's sizes, and do not spill") {
   const Target target = Target::named("H100");
-  const auto [family, m] = GENERATE(std::pair("decode", 1), std::pair("warpgroup", 4096));
-  const Recipe recipe = writing_codes(fixed_case({static_layer(28672, 4096, true), m}, m, target, family)).recipe();
+  const auto [family, m] = GENERATE(std::pair("decode", 1), std::pair("warpgroup", 64), std::pair("warpgroup", 4096));
+  const Recipe recipe = writing_codes(fixed_case({static_layer(28672, 4096, m != 64), m}, m, target, family)).recipe();
   CHECK_THAT(Nvrtc::newest().compile(recipe.steps.back().kernel, target).flaw, no_fault());
 }
 

@@ -1,6 +1,7 @@
 """Codes under a static scale, from the norm or the layer before."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 
 import nmgen
-from support import K, pruned_linear, tiny_model
+from support import K, assert_near, pruned_linear, run_command, tiny_model
 
 STATIC = "w8a8-fp8,static"
 SCALE = 0.002  # Some codes saturate.
@@ -61,12 +62,12 @@ def llama_on(device, quant=STATIC, **settings):
     return model.model.layers[0]
 
 
-def compiled_calls(function, x):
-    """The result, and how often Inductor's code calls a layer for codes."""
+def compiled_code(function, x):
+    """The result, and the code that Inductor wrote."""
     torch.compiler.reset()
     with torch.no_grad(), config.patch(post_grad_custom_post_pass=None):
         y, (code,) = run_and_get_code(torch.compile(function, fullgraph=True), x)
-    return y, code.count("= torch.ops.nmgen.linear_codes.default(")
+    return y, code
 
 
 @pytest.mark.parametrize(
@@ -76,10 +77,31 @@ def test_a_compiled_mlp_passes_them_on(device, quant, has_bias, count):
     mlp = llama_on(device, quant, mlp_bias=has_bias).mlp
     nmgen.warm_up(mlp, 5)
     x = torch.randn(5, mlp.up_proj.in_features, device=device, dtype=torch.float16)
-    y, calls = compiled_calls(mlp, x)
-    assert calls == count
+    y, code = compiled_code(mlp, x)
+    assert code.count("= torch.ops.nmgen.linear_codes.default(") == count
     with torch.no_grad():
         assert_same(y, mlp(x))
+
+
+def test_a_compiled_norm_makes_them(device):
+    block = llama_on(device)
+
+    def second_half(x):
+        return block.mlp(block.post_attention_layernorm(x + x.flip(0)))
+
+    x = torch.randn(5, K, device=device, dtype=torch.float16)
+    y, code = compiled_code(second_half, x)
+    assert "'fp8', True" in code
+    with torch.no_grad():
+        assert_near(y, second_half(x), 0.05)
+
+
+def test_the_command_compiles_the_variant(tmp_path):
+    common = ["--shape=64x128", f"--quant={STATIC}", "--batch=1", "--gpu=H100", "--json", "--db", tmp_path / "ahead.db"]
+    counts = [
+        json.loads(run_command("compile", *common, f"--activation={name}"))["compiled"] for name in ("none", "relu")
+    ]
+    assert counts[1] == 2
 
 
 def test_a_result_that_others_read_stays_plain(device):
@@ -88,4 +110,4 @@ def test_a_result_that_others_read_stays_plain(device):
     seen = []
     mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(other(*inputs)))
     x = torch.randn(5, mlp.up_proj.in_features, device=device, dtype=torch.float16)
-    assert compiled_calls(mlp, x)[1] == 0
+    assert "linear_codes" not in compiled_code(mlp, x)[1]
