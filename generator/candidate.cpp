@@ -60,7 +60,7 @@ double soft_maximum(double power, std::initializer_list<double> limits) {
 }
 
 double Cost::microseconds() const {
-  constexpr double memory_bytes_per_microsecond = 4.2e6;  // Above the real rate, since loads run on while cores idle.
+  constexpr double memory_bytes_per_microsecond = 4e6;  // Above the real rate, since loads run on while cores idle.
   constexpr double l2_bytes_per_microsecond = 8.5e4;
   constexpr double cycles_per_microsecond = 1600;
   constexpr double round_trip_microseconds = 0.7;

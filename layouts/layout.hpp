@@ -58,7 +58,7 @@ struct TensorStep {
   bool is_expanded() const { return expanded_registers > 0; }
 
   /// For four warps' atoms. Records spread their work over more of the pipes than codes do.
-  double expansion_cycles() const { return (expansion_loads > 0 ? 1.2 : 2.6) * expansion_instructions; }
+  double expansion_cycles() const { return (expansion_loads > 0 ? 1.2 : 2.45) * expansion_instructions; }
 
   bool shares_x(int tile_rows) const { return band_rows % tile_rows == 0; }
 

@@ -48,7 +48,8 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
       (scratch_bytes > 0 ? 0.3 : 2) * waves * static_cast<double>(turns) * (100 + step_cycles);
   const double trips = waves * static_cast<double>(ceil_div(turns, depth));
   const double adding_cycles =
-      warps * (25 + sums_bytes / 90.0) + (split > 1 ? 400 * (split - 1) + sums_bytes / 3.0 : 0);
+      warps * (78 + sums_bytes / 96.0) + (split > 1 ? 630 * (split - 1) + sums_bytes / 2.9 : 0);
+  const double exposed_waves = 1 + (waves - 1) * token_tile / 25;  // Other blocks hide a short sum.
   // A kernel with no scratch holds its weights in registers, and leaves shared memory to L1.
   const auto share = static_cast<int>(std::min<double>(resident, busiest));
   const int head_start = scratch_bytes > 0 ? head_start_stages(depth, int64_t{share} * warps * weight_bytes,
@@ -68,9 +69,9 @@ std::optional<Design> SlicedTile::design(const LinearProblem& problem, const Tar
                 .resident = share,
                 .cost = {.l2_bytes = warp_steps * step_bytes,
                          .cycles = warp_steps * step_cycles + exposed_cycles,
-                         .round_trips = 0.55 * trips,
-                         .idle_cycles = waves * adding_cycles + 290 * trips + exposed_cycles / 3 +
-                                        warp_steps * step_bytes / 520 + share * warps * scratch_bytes / 2150.0},
+                         .round_trips = 0.64 * trips,
+                         .idle_cycles = exposed_waves * adding_cycles + 256 * trips + exposed_cycles / 3 +
+                                        warp_steps * step_bytes / 900 + share * warps * scratch_bytes / 2440.0},
                 .launch = launch_per_token_tile(row_tiles * split, token_tile)};
 }
 

@@ -14,6 +14,8 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
   // Weights this small would be outweighed by x.
   if (problem.weight.value_bits() == 4 || step.atom_bytes < 512 * step.x_tiles)
     row_tiles.insert(row_tiles.end(), {96, 128});
+  // Where expanding binds, so does the busiest multiprocessor, and these share the rows out more evenly.
+  if (problem.weight.value_bits() == 4 && problem.batch >= 8) row_tiles.insert(row_tiles.end(), {80, 112});
   std::erase_if(row_tiles, [&](int rows) { return !step.shares_x(rows); });
   return {{"row_tile", row_tiles}, {"warps", {2, 4, 8, 16, 32}}, {"depth", {1, 2, 3, 4}}, split_axis(target)};
 }
@@ -27,7 +29,11 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
   const int step_bytes = strips * step.atom_bytes + step.x_bytes(tokens);
   const int address_registers = 2 * depth * step_bytes / 512;  // The compiler keeps them for each copy of the loop.
   const bool is_emulated = problem.weight.quant.activations == numbers::fp8 && target.emulates_fp8_mma();
-  const double product_cycles = (is_emulated ? 6.5 : 3.1) * token_groups * step.products;
+  const double product_cycles = (is_emulated ? 2 : 1) * token_groups * (2.6 * step.products + 3.6 * step.x_tiles);
+  const double overlapping_cycles =
+      std::hypot(step_bytes / 210.0, strips * product_cycles, strips * step.expansion_cycles() / 4.6);
+  // x weighs more, since all blocks queue for the same lines of it.
+  const double l2_bytes = 240 + strips * step.atom_bytes / 4.0 + 1.34 * step.x_bytes(tokens);
   return SlicedTile{
       .row_tile = tiling["row_tile"],
       .token_tile = tokens,
@@ -38,9 +44,8 @@ std::optional<Design> design(const LinearProblem& problem, const Target& target,
       .scratch_bytes = depth * step_bytes,
       .weight_bytes = strips * step.atom_bytes,
       .registers = strips * (step.atom_registers + step.expanded_registers / 2 + 4 * token_groups) + address_registers,
-      .step_bytes = 0.27 * strips * step.atom_bytes + step.x_bytes(tokens),  // All blocks queue for the same x.
-      .step_cycles = std::hypot(step_bytes / 80.0, strips * product_cycles, strips * step.expansion_cycles() / 4) +
-                     strips * step.expansion_loads}
+      .step_bytes = l2_bytes,
+      .step_cycles = 12 + overlapping_cycles + strips * step.expansion_loads}
       .design(problem, target);
 }
 

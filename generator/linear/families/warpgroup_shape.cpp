@@ -144,26 +144,26 @@ Cost WarpgroupShape::cost(int stages, int64_t m, const Target& target) const {
   const double x_reads = std::max(1.0 * step.x_tiles, step.products / 4.0);
   const double read_bytes = weight_bytes() + strips() * step.expansion_loads * 128 +
                             warpgroups * slabs * tokens * TensorStep::x_tile_bytes * x_reads;
-  const double product_cycles = std::max(read_bytes / 136, rows() * tokens * step.products / 158.0);
+  const double product_cycles = std::max(read_bytes / 132, rows() * tokens * step.products / 164.0);
 
   // For one slab's step: the instructions that its warps issue, and how long they take on an idle multiprocessor.
   const double promotions = run_blocks > 0 ? 1.0 * step.k_blocks / run_blocks : 0;
-  const double issue_cycles = 10 * step.k_blocks + step.expansion_cycles() + 0.55 * promotions * tokens;
+  const double issue_cycles = 11 * step.k_blocks + step.expansion_cycles() + 0.66 * promotions * tokens;
   const double latency_cycles =
-      140 * step.k_blocks + (step.expansion_loads > 0 ? 4 : 2) * step.expansion_instructions + 40 * promotions;
+      150 * step.k_blocks + (step.expansion_loads > 0 ? 4 : 1.8) * step.expansion_instructions + 40 * promotions;
   const double step_cycles = std::hypot(product_cycles, warpgroups * slabs * issue_cycles) + (skips() ? 200 : 0);
 
   // L2 has more to give when some multiprocessors are idle.
   const double busy_share = std::min(1.0, static_cast<double>(tiles(m)) / (own_tiles * target.multiprocessors));
   // Moving bytes takes power, which lowers the clock.
-  const double power_cycles = own_steps * busy_share * (served_bytes() / 210 + stage_bytes() / 1340.0);
+  const double power_cycles = own_steps * busy_share * (served_bytes() / 220 + stage_bytes() / 1480.0);
   const double own_outputs = 1.0 * rows() * tokens / split;
   const double writing_cycles = own_outputs / 12 * (boxes > 0 ? 1 : std::max(1, tokens / split / 64));
-  const double store_cycles = writing_cycles + (split - 1) * (170 + own_outputs / 3.4) + (turns - 1) * 2500;
+  const double store_cycles = writing_cycles + (split - 1) * (210 + own_outputs / 3.5) + (turns - 1) * 2500;
   return {.l2_bytes = own_steps * std::max(0.72 * busy_share * served_bytes(), 0.65 * stage_bytes()),
           .cycles = soft_maximum(4, {own_steps * step_cycles, waves * steps() / turns * slabs * latency_cycles}),
           .round_trips = 1.5 * waves * steps() / stages,
-          .idle_cycles = 1800 + waves * store_cycles + (cluster() > split ? 1300 : 0) + power_cycles};
+          .idle_cycles = 2200 + waves * store_cycles + (cluster() > split ? 1300 : 0) + power_cycles};
 }
 
 ProductLaunch warpgroup_launch(const WarpgroupShape& shape, const LinearProblem& problem, const Target& target) {
