@@ -16,7 +16,8 @@ bool is_outside_blocks_and_named(std::string_view layer, Words names) {
 }
 
 bool is_token_embedding(std::string_view layer) {
-  return is_outside_blocks_and_named(layer, {"embed_tokens", "wte", "word_embeddings", "shared"});
+  return is_outside_blocks_and_named(
+      layer, {"embed_tokens", "wte", "word_embeddings", "shared", "embed_in", "embeddings", "tok_embeddings"});
 }
 
 }  // namespace
@@ -34,9 +35,16 @@ Head find_head(const std::vector<std::string>& matrices, const std::filesystem::
     if (!is_token_embedding(layer)) continue;
     tied.push_back({layer.starts_with("language_model.") ? "language_model.lm_head" : "lm_head", tensor});
   }
-  if (heads.empty() && !config.empty() && config_may_tie_head(config)) heads = tied;
+  const bool may_be_tied = !config.empty() && config_may_tie_head(config);
+  if (may_be_tied && heads.empty()) heads = tied;
   if (heads.empty()) fail("the model has no output head to quantise, such as lm_head, and no embedding tied to one");
   if (heads.size() > 1) fail("the output head to quantise could be {} or {}", heads[0].tensor, heads[1].tensor);
+  if (may_be_tied && tied.empty()) {
+    fail(
+        "{} may also be the model's embedding, which must stay dense; save the model with save_pretrained, or set "
+        "tie_word_embeddings to false in {} if it has an embedding of its own",
+        heads.front().tensor, config.string());
+  }
   return heads.front();
 }
 

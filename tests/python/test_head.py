@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import nmgen
 from nmgen._models.tuning import kinds_by_device, tune_arguments
@@ -131,3 +132,11 @@ def test_what_cannot_be_done_is_named_and_changes_nothing(tmp_path):
     transformers.LlamaModel(tiny_model("llama", tie_word_embeddings=True).config).save_pretrained(tmp_path / "base")
     with pytest.raises(AssertionError, match="has no output head"):
         run_command("pack", tmp_path / "base", "-o", tmp_path / "packed", f"--head={HEAD}")
+
+
+def test_a_head_that_is_the_only_copy_of_the_embedding_is_refused(tmp_path):
+    (model := tiny_model("llama", tie_word_embeddings=True)).save_pretrained(tmp_path / "dense")
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if "embed_tokens" not in name}
+    save_file(tensors, tmp_path / "dense/model.safetensors")
+    with pytest.raises(AssertionError, match="may also be the model's embedding"):
+        run_command("pack", tmp_path / "dense", "-o", tmp_path / "packed", f"--head={HEAD}")

@@ -36,7 +36,9 @@ def test_a_lora_adapter_serves_beside_it(tmp_path):
     lora = peft.LoraConfig(r=8, target_modules=["o_proj", "lm_head"], init_lora_weights=False)
     adapted = peft.get_peft_model(nmgen.load(folder, head=HEAD), lora).eval()
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    with engine(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj", "lm_head"], **ON_REQUEST) as llm:
+    with engine(
+        folder, enable_lora=True, max_lora_rank=8, lora_target_modules=["o_proj", "lm_head"], **ON_REQUEST
+    ) as llm:
         assert_answers(llm, adapted, slack=2, lora_request=LoRARequest("own", 1, str(tmp_path / "adapter")))
         assert error_of(llm, adapted) > 0.2
 
