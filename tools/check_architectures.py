@@ -39,6 +39,7 @@ from torch.utils._pytree import tree_leaves
 
 import _nmgen_command
 import nmgen
+from nmgen._models.experts import ModelExperts, converted_weights
 
 SAME, SAME_PARAMETERS, REFUSED, WRONG = "same", "same parameters, not run", "refused", "WRONG"
 NOT_BUILT, NO_MODEL, NO_LAYERS = "could not be built", "only a part of another", "has no layer to prune"
@@ -218,6 +219,13 @@ def dense_state(model: nn.Module) -> dict[str, Tensor]:
     state = {key: tensor for key, tensor in model.state_dict().items() if key.rpartition(".weight")[0] not in sparse}
     for name, layer in sparse.items():
         state[f"{name}.weight"] = (layer.weight.t() if layer._was_transposed else layer.weight).clone()
+    for name, experts in model.named_modules(remove_duplicate=False):
+        if isinstance(experts, ModelExperts):
+            form, gate_up, down = experts.form, experts.gate_up.dense(), experts.down.dense()
+            gate_up = gate_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if form.interleaved else gate_up
+            state = {key: own for key, own in state.items() if not key.startswith(f"{name}.") or key.endswith("_bias")}
+            for key, stack in zip(form.keys, (gate_up, down), strict=True):
+                state[f"{name}.{key}"] = stack.mT if form.transposed else stack
     return state
 
 
@@ -300,7 +308,7 @@ class Trips:
         return self._compare_sparse(loaded)
 
     def _compare_sparse(self, loaded: Any) -> Outcome:
-        assert sum(map(is_sparse, loaded.modules())) == sum(map(is_sparse, self._sparse.modules())), "some are dense"
+        assert len(converted_weights(loaded)) == len(converted_weights(self._sparse)), "some are dense"
         return compare(loaded, self._sparse, self.inputs)
 
 

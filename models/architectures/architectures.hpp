@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "formats/weight/experts_spec.hpp"
 #include "formats/weight/packed_weight.hpp"
 
 namespace nmgen {
@@ -22,6 +23,7 @@ struct ModelLayer {
   int64_t stored_bytes = 0;               ///< What its checkpoint spends on it.
   std::vector<std::string> sources = {};  ///< Once fused: the layers whose rows it holds, in order, or itself alone.
   Epilogue epilogue = {};
+  std::optional<ExpertsSpec> experts = {};  ///< If it is a whole mixture. `info` is then that of gate_up.
 };
 
 /// The activation of a block's MLP.

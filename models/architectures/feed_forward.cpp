@@ -72,7 +72,7 @@ Layers gemma4_mlp(const Settings& block) {
       under("mlp", gated(hidden, block.size("intermediate_size") * (is_wide ? 2 : 1))) +
       mlp({"per_layer_input_gate", "per_layer_projection"}, hidden, block.count("hidden_size_per_layer_input"));
   if (!block.flag("enable_moe_block")) return layers;
-  return layers + routed(block, sized(joined, block, "moe_intermediate_size"), "router.proj");
+  return layers + routed(block, sized(gated, block, "moe_intermediate_size"), "router.proj");
 }
 
 Layers mixtral_experts(const Settings& block) {
@@ -108,7 +108,7 @@ Layers qwen_experts(const Settings& block) {
                experts + under("shared_expert", gated(hidden, shared)) + Layers{{"shared_expert_gate", {1, hidden}}});
 }
 
-Layers gpt_oss_experts(const Settings& block) { return under("mlp", routed(block, sized(joined, block), "router")); }
+Layers gpt_oss_experts(const Settings& block) { return under("mlp", routed(block, sized(gated, block), "router")); }
 
 Layers llama4_experts(const Settings& block) {
   const bool is_sparse = block.has("moe_layers")
@@ -116,7 +116,7 @@ Layers llama4_experts(const Settings& block) {
                              : (block.index() + 1) % block.size_or("interleave_moe_layer_step", 1) == 0;
   if (!is_sparse) return under("feed_forward", sized(gated, block, "intermediate_size_mlp"));
   return under("feed_forward",
-               routed(block, sized(joined, block), "router") + under("shared_expert", sized(gated, block)));
+               routed(block, sized(gated, block), "router") + under("shared_expert", sized(gated, block)));
 }
 
 /// The routed experts may work on a narrower projection of x.

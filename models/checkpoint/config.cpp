@@ -106,6 +106,27 @@ AttentionSizes config_attention_sizes(const std::filesystem::path& path) {
   return {size("hidden_size"), size("num_attention_heads"), size("num_key_value_heads")};
 }
 
+ExpertSettings config_expert_settings(const std::filesystem::path& path) {
+  const Json whole = read_json_object(path);
+  const Json& config = field(whole, "text_config").is_object() ? field(whole, "text_config") : whole;
+  ExpertSettings settings;
+  for (const char* key : active_experts_keys) {
+    if (settings.active == 0 && field(config, key).is_number())
+      settings.active = static_cast<int>(count_field(config, key, INT32_MAX, path.string()));
+  }
+  for (const char* key : {"hidden_act", "hidden_activation", "mlp_hidden_act"}) {
+    if (field(config, key).is_string()) settings.activation_name = text_field(config, key, path.string());
+  }
+  ExpertActivation& activation = settings.activation;
+  if (model_type_of(whole, path) == "gpt_oss") activation = {.alpha = 1.702F, .limit = 7};
+  for (const auto& [key, number] :
+       {std::pair{"swiglu_alpha", &activation.alpha}, {"swiglu_limit", &activation.limit}}) {
+    if (field(config, key).is_number() && field(config, key) > 0) *number = field(config, key).get<float>();
+  }
+  activation.up_offset = activation.alpha == 1 ? 0 : 1;
+  return settings;
+}
+
 void copy_config(const std::filesystem::path& from, const std::filesystem::path& to, std::optional<DType> dtype,
                  const std::optional<std::string>& packed_weights) {
   Json original = read_json_object(from);

@@ -6,7 +6,7 @@
 #include <map>
 #include <optional>
 
-#include "nmgen/types.hpp"
+#include "nmgen/experts.hpp"
 
 namespace nmgen {
 
@@ -52,6 +52,19 @@ struct AttentionSizes {
 };
 
 AttentionSizes config_attention_sizes(const std::filesystem::path& path);
+
+/// Where a config says how many experts each token has.
+inline constexpr std::array active_experts_keys = {
+    "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_topk", "moe_k"};
+
+/// Of the language model.
+struct ExpertSettings {
+  int active = 0;               ///< Zero where the config does not say.
+  std::string activation_name;  ///< As transformers has it.
+  ExpertActivation activation;  ///< All but the function.
+};
+
+ExpertSettings config_expert_settings(const std::filesystem::path& path);
 
 /// Copies the config for a model whose weights are no longer quantised or compressed as it says, and which has `dtype`
 /// if one is given. That of a packed model names nmgen instead, and `packed_weights`: its one file or its index. One

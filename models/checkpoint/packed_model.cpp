@@ -7,6 +7,7 @@
 
 #include "formats/weight/check.hpp"
 #include "formats/weight/conversion.hpp"
+#include "models/layers/experts.hpp"
 #include "support/errors.hpp"
 #include "support/files.hpp"
 #include "support/json.hpp"
@@ -28,8 +29,8 @@ constexpr const char* checksums_key = "nmgen.checksums";
 /// No tensor can have this name.
 constexpr const char* metadata_entry = "__metadata__";
 
-constexpr std::array<std::string_view, 8> layer_fields = {"n",     "k",    "dtype",      "pattern",
-                                                          "quant", "bias", "transposed", "permuted"};
+constexpr std::array<std::string_view, 10> layer_fields = {"n",    "k",          "dtype",    "pattern", "quant",
+                                                           "bias", "transposed", "permuted", "stack",   "interleaved"};
 
 /// What a layer's state dict has beside the packed tensors. Each follows the dense tensor's name.
 constexpr std::array label_suffixes = {"", ".pattern", ".quant", ".dtype"};
@@ -44,6 +45,8 @@ Json to_json(const LayerRecord& record) {
   if (!record.bias.empty()) json["bias"] = record.bias;
   if (record.transposed) json["transposed"] = true;
   if (info.permuted) json["permuted"] = true;
+  if (!record.stack.empty()) json["stack"] = record.stack;
+  if (record.interleaved) json["interleaved"] = true;
   return json;
 }
 
@@ -64,6 +67,8 @@ LayerRecord to_record(const std::string& tensor, const Json& json) {
   record.info.quant = with_context(source, [&] { return Quant::parse(quant, record.info.dtype); });
   if (json.contains("bias")) record.bias = text_field(json, "bias", source);
   record.transposed = flag_field(json, "transposed", false, source);
+  if (json.contains("stack")) record.stack = text_field(json, "stack", source);
+  record.interleaved = flag_field(json, "interleaved", false, source);
   record.info.permuted = flag_field(json, "permuted", false, source);
   if (record.info.permuted) with_context(source, [&] { require_permutable(record.info.quant); });
   return record;
@@ -181,6 +186,36 @@ TensorInfo LayerRecord::dense() const {
   return {tensor, tensor_type(info.dtype), transposed ? std::vector{info.k, info.n} : std::vector{info.n, info.k}};
 }
 
+Stacks stacks_among(const std::vector<LayerRecord>& layers) {
+  std::map<std::string, std::multimap<ExpertPlace, const LayerRecord*>> groups;
+  for (const LayerRecord& layer : layers) {
+    if (layer.stack.empty()) continue;
+    const std::optional<ExpertPlace> place = expert_place(layer.tensor);
+    if (!place) fail("{} is in the stack {}, but is not named as an expert's layer", layer.tensor, layer.stack);
+    groups[layer.stack].emplace(*place, &layer);
+  }
+  Stacks stacks;
+  for (const auto& [name, members] : groups) {
+    const auto& [start, first] = *members.begin();
+    const int64_t halves = start.role == ExpertRole::down ? 1 : 2;
+    const int64_t count = std::ssize(members) + std::ssize(members) % halves;
+    auto member = members.begin();
+    for (int64_t index = 0; index < count; ++index, ++member) {
+      const ExpertPlace place{start.mixture, index / halves,
+                              halves == 1 ? start.role : static_cast<ExpertRole>(index % 2)};
+      if (member == members.end() || member->first != place) fail("the stack {} lacks {}", name, place.tensor());
+      const LayerRecord& layer = *member->second;
+      if (layer.dense().describe() != first->dense().describe() || layer.transposed != first->transposed ||
+          layer.interleaved != first->interleaved) {
+        fail("{} does not fit the others in the stack {}", layer.tensor, name);
+      }
+      if (index % halves == 0) stacks[name].emplace_back();
+      stacks[name].back().push_back(layer);
+    }
+  }
+  return stacks;
+}
+
 Metadata to_metadata(const PackedHeader& header) {
   Json layers = Json::object();
   for (const LayerRecord& record : header.layers) layers[record.tensor] = to_json(record);
@@ -235,6 +270,7 @@ PackedReader::PackedReader(Checkpoint checkpoint) : checkpoint_(std::move(checkp
   // transformers gives every shard the same metadata, and may end one among a layer's tensors.
   std::set<std::string> packed;
   std::map<std::string, const LayerRecord*> by_values;
+  std::vector<LayerRecord> stacked;
   for (PackedShard& shard : shards_) {
     for (const LayerRecord& record : std::exchange(shard.header.layers, {})) {
       const auto [place, is_new] = records_.emplace(layer_name_of(record.tensor), record);
@@ -242,8 +278,10 @@ PackedReader::PackedReader(Checkpoint checkpoint) : checkpoint_(std::move(checkp
       if (!is_new) continue;
       packed.merge(tensors_of(checkpoint_, record));
       by_values[record.tensor + ".values"] = &place->second;
+      if (!record.stack.empty()) stacked.push_back(record);
     }
   }
+  stacks_ = with_context(checkpoint_.path().string(), [&] { return stacks_among(stacked); });
   for (PackedShard& shard : shards_) {
     for (const Tensor& tensor : shard.file->tensors) {
       if (by_values.contains(tensor.name)) shard.header.layers.push_back(*by_values.at(tensor.name));

@@ -10,8 +10,10 @@ namespace nmgen {
 struct LayerRecord {
   std::string tensor;  ///< The name of the dense weight that it replaces.
   WeightInfo info;
-  std::string bias;         ///< The name of its bias, or nothing.
-  bool transposed = false;  ///< The dense weight was stored as [k, n].
+  std::string bias;          ///< The name of its bias, or nothing.
+  bool transposed = false;   ///< The dense weight was stored as [k, n].
+  std::string stack = {};    ///< For one expert's layer: the dense tensor that held all the experts, if one did.
+  bool interleaved = false;  ///< The rows of gate and up alternated there.
 
   /// With their whole names.
   std::vector<WeightPart> parts() const;
@@ -19,6 +21,12 @@ struct LayerRecord {
 
   bool operator==(const LayerRecord&) const = default;
 };
+
+/// By the name of each stack of experts: the layers of each expert, with a gate first.
+using Stacks = std::map<std::string, std::vector<std::vector<LayerRecord>>>;
+
+/// Throws unless each is whole.
+Stacks stacks_among(const std::vector<LayerRecord>& layers);
 
 /// The metadata of one packed file.
 struct PackedHeader {
@@ -59,6 +67,8 @@ class PackedReader {
   /// The packed layers, as in `model.layers.0.mlp.up_proj`, with numbers in their natural order.
   std::vector<std::string> layer_names() const;
 
+  const Stacks& stacks() const { return stacks_; }
+
   WeightInfo info(std::string_view name) const { return record(name).info; }
 
   /// Its checksums, metadata, scales and codes are checked, so that a damaged file cannot reach a kernel.
@@ -82,6 +92,7 @@ class PackedReader {
   Checkpoint checkpoint_;
   std::vector<PackedShard> shards_;
   std::map<std::string, LayerRecord, std::less<>> records_;
+  Stacks stacks_;
 };
 
 }  // namespace nmgen

@@ -1,6 +1,7 @@
 #include "models/import/source_model.hpp"
 
 #include "models/checkpoint/config.hpp"
+#include "models/import/expert_stacks.hpp"
 #include "models/import/forms.hpp"
 #include "support/errors.hpp"
 #include "support/text.hpp"
@@ -83,7 +84,7 @@ ReadRows ModelTensor::rows() const {
 }
 
 SharedBytes ModelTensor::read() const {
-  if (form.empty()) return parts.front()->shared();
+  if (!decode) return parts.front()->shared();
   const bool is_transposed = is_conv1d && codes != nullptr;
   const int64_t rows = is_transposed ? shape[1] : row_count(*this);
   const SharedBytes matrix = read_rows(decode, 0, rows, rows == 0 ? 0 : size_in_bytes() / rows);
@@ -97,7 +98,9 @@ int64_t ModelTensor::stored_bytes() const {
 }
 
 void ModelTensor::release() const {
-  for (const Tensor* part : parts) part->release();
+  for (const Tensor* part : parts) {
+    if (part->file != nullptr) part->release();
+  }
 }
 
 SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtype)
@@ -109,10 +112,12 @@ SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtyp
   with_context(checkpoint.path().string(), [&] {
     join_masks(tensors_);
     join_bitmasks(tensors_);
+    splitter_ = std::make_shared<StackSplitter>(tensors_, /*interleaved=*/model_type_ == "gpt_oss");
   });
   const Conv1dLayers conv1d_layers(tensors_, checkpoint.config_path());
   join_quantised(
       tensors_, checkpoint, [&](std::string_view layer) { return conv1d_layers.contains(layer); }, dtype);
+  stacked_layers_ = splitter_->take_layers(tensors_);
   for (auto& [name, tensor] : tensors_) {
     tensor.is_conv1d = tensor.shape.size() == 2 && conv1d_layers.contains(layer_name_of(name));
     by_first_part_[tensor.parts.front()] = &tensor;
@@ -121,8 +126,10 @@ SourceModel::SourceModel(const Checkpoint& checkpoint, std::optional<DType> dtyp
 }
 
 const ModelTensor* SourceModel::find(const std::string& name) const {
-  const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second;
+  for (const ModelTensors* among : {&tensors_, &stacked_layers_}) {
+    if (const auto found = among->find(name); found != among->end()) return &found->second;
+  }
+  return nullptr;
 }
 
 void SourceModel::require_no_other_parts(const std::string& layer) const {

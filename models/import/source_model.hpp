@@ -7,6 +7,8 @@
 namespace nmgen {
 
 class CodedMatrix;
+class StackSplitter;
+struct LayerRecord;
 
 /// A tensor as an ordinary checkpoint would have it, however this one stores it. It points into its checkpoint.
 struct ModelTensor : TensorInfo {
@@ -15,6 +17,7 @@ struct ModelTensor : TensorInfo {
   ReadRows decode;                           ///< Empty if it is stored as it is. A tensor that is no matrix is one row.
   std::shared_ptr<const CodedMatrix> codes;  ///< If it is quantised. They are [n, k], even if this is [k, n].
   bool is_conv1d = false;                    ///< It is [k, n], though `decode` gives [n, k] if it has codes.
+  const LayerRecord* in_stack = nullptr;     ///< For one expert's layer: where it lies in a stack.
 
   /// `decode`, or else a copy of the stored rows.
   ReadRows rows() const;
@@ -45,7 +48,10 @@ class SourceModel {
 
   const ModelTensors& tensors() const { return tensors_; }
 
-  /// Null where there is none.
+  /// The layers that those of `tensors` which are stacks of experts hold.
+  const ModelTensors& stacked_layers() const { return stacked_layers_; }
+
+  /// Among both. Null where there is none.
   const ModelTensor* find(const std::string& name) const;
 
   /// Throws if the layer has a tensor that converting it would pass over.
@@ -62,6 +68,8 @@ class SourceModel {
   const Checkpoint& checkpoint_;
   std::string model_type_;
   ModelTensors tensors_;
+  std::shared_ptr<StackSplitter> splitter_;
+  ModelTensors stacked_layers_;
   std::map<const Tensor*, const ModelTensor*> by_first_part_;
   bool is_encoded_ = false;
 };

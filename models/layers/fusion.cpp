@@ -13,13 +13,6 @@ std::string_view text_of(const ConfigTexts& config, const std::string& key, std:
   return found == config.end() ? usual : found->second;
 }
 
-/// From its name in transformers. It is `none` if no kernel has it.
-Activation activation_named(std::string_view name) {
-  if (name == "silu" || name == "swish") return Activation::silu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
-  return name == "gelu" ? Activation::gelu : name == "relu" ? Activation::relu : Activation::none;
-}
-
 Epilogue epilogue_of(const ModelLayer& layer, const MlpActivation& mlp, const ConfigTexts& config) {
   if (mlp.after.empty() || !layer.sources.front().ends_with(mlp.after)) return {};
   const bool gated = !up_projection_of(mlp.after).empty();
@@ -50,6 +43,12 @@ std::optional<ModelLayer> with_its_partners(const ModelLayer& layer, const Layer
 }
 
 }  // namespace
+
+Activation activation_named(std::string_view name) {
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  return name == "gelu" ? Activation::gelu : name == "relu" ? Activation::relu : Activation::none;
+}
 
 std::vector<ModelLayer> fuse_layers(const std::vector<ModelLayer>& layers, const ConfigTexts& config,
                                     std::optional<bool> fuse) {

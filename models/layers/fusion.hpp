@@ -6,6 +6,9 @@
 
 namespace nmgen {
 
+/// From its name in transformers. It is `none` if no kernel has it.
+Activation activation_named(std::string_view name);
+
 /// Joins the layers of a block that read the same x: query, key and value, and gate and up. They stay apart unless
 /// they differ in nothing but n. Where the architecture is known, an activation moves into the layer before it.
 ///

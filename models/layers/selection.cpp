@@ -1,7 +1,10 @@
 #include "models/layers/selection.hpp"
 
+#include <set>
+
 #include <fnmatch.h>
 
+#include "models/layers/experts.hpp"
 #include "models/layers/head.hpp"
 #include "models/layers/names.hpp"
 #include "support/errors.hpp"
@@ -69,15 +72,60 @@ void add_head(LayerSelection& selection, const SourceModel& model, const Reasons
   selection.layers.push_back(std::move(layer));
 }
 
+/// A stack is packed whole or not at all.
+void skip_whole_stacks(Reasons& reasons, const SourceModel& model) {
+  std::set<std::string> mixtures;
+  for (const auto& [name, tensor] : model.stacked_layers()) {
+    if (!reasons.at(name).empty()) mixtures.insert(expert_place(name).value().mixture);
+  }
+  for (const auto& [name, tensor] : model.stacked_layers()) {
+    if (reasons.at(name).empty() && mixtures.contains(expert_place(name).value().mixture))
+      reasons[name] = "stacked with experts that are skipped";
+  }
+}
+
+DenseRows non_zeros_of(const SourceLayer& layer) {
+  return layer.codes() != nullptr ? layer.codes()->non_zeros() : layer.rows();
+}
+
+bool fits(const SourceLayer& layer, const Pattern& pattern) {
+  if (layer.info.pattern == pattern) return true;
+  DenseRows rows = non_zeros_of(layer);
+  rows.info.pattern = pattern;
+  try {
+    pack_rows(rows.slice(0, rows.info.n), occupied_blocks);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+/// One kernel runs all the experts of a projection, so they take the densest of their patterns, or else none.
+void share_patterns(std::vector<SourceLayer>& layers) {
+  std::map<std::pair<std::string, bool>, std::vector<SourceLayer*>> projections;
+  for (SourceLayer& layer : layers) {
+    if (const auto place = expert_place(layer.name))
+      projections[{place->mixture, place->role == ExpertRole::down}].push_back(&layer);
+  }
+  for (const auto& [projection, members] : projections) {
+    const auto bytes = [](const SourceLayer* layer) { return layer->info.packed_bytes(); };
+    Pattern pattern = std::ranges::max(members, {}, bytes)->info.pattern;
+    const auto fits_it = [&](const SourceLayer* layer) { return fits(*layer, pattern); };
+    if (!pattern.is_dense() && !std::ranges::all_of(members, fits_it)) pattern = {};
+    for (SourceLayer* layer : members) layer->info.pattern = pattern;
+  }
+}
+
 void detect_patterns(std::vector<SourceLayer>& layers, const Progress& progress) {
   StepCounter counter{progress, "Finding patterns", std::ssize(layers)};
   for (SourceLayer& layer : layers) {
-    DenseRows rows = layer.codes() != nullptr ? layer.codes()->non_zeros() : layer.rows();
+    DenseRows rows = non_zeros_of(layer);
     layer.info.pattern = rows.info.pattern = detect_pattern(rows, layer.info.dtype, layer.info.quant);
     layer.near_fit = find_near_fit(rows);
     layer.weight->release();
     counter.advance();
   }
+  share_patterns(layers);
 }
 
 }  // namespace
@@ -174,6 +222,14 @@ DenseRows SourceLayer::rows() const {
   return {weight->decode ? SharedBytes{} : weight->read(), source, weight->name, 0, weight->decode};
 }
 
+LayerRecord SourceLayer::record() const {
+  LayerRecord record = weight->in_stack != nullptr ? *weight->in_stack : LayerRecord{.transposed = weight->is_conv1d};
+  record.tensor = is_untied() ? name + ".weight" : weight->name;
+  record.info = info;
+  if (bias != nullptr) record.bias = bias->name;
+  return record;
+}
+
 Compressed SourceLayer::compress(CompressOptions options, const WriteSlab& write) const {
   options.pattern = info.pattern;
   options.dtype = info.dtype;
@@ -188,8 +244,10 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
   for (const auto& [name, tensor] : model.tensors()) {
     if (tensor.shape.size() == 2) reasons[name] = "";
   }
+  for (const auto& [name, tensor] : model.stacked_layers()) reasons[name] = "";
   add_usual_reasons(reasons, /*has_config=*/!model.model_type().empty());
   apply_globs(reasons, choice);
+  skip_whole_stacks(reasons, model);
 
   LayerSelection selection;
   for (auto& [name, reason] : reasons) {
@@ -212,6 +270,22 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
     if (!stays_as_it_is(layer.info)) model.require_no_other_parts(layer.name);
   }
   return selection;
+}
+
+void skip_dense_layers(LayerSelection& selection) {
+  const auto unit_of = [](const SourceLayer& layer) {
+    return expert_place(layer.name).value_or(ExpertPlace{layer.name}).mixture;
+  };
+  std::set<std::string> gaining;
+  for (const SourceLayer& layer : selection.layers) {
+    if (!stays_as_it_is(layer.info)) gaining.insert(unit_of(layer));
+  }
+  const auto is_dense = [&](const SourceLayer& layer) { return !gaining.contains(unit_of(layer)); };
+  for (const SourceLayer& layer : selection.layers) {
+    if (is_dense(layer))
+      selection.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, "dense, so it gains nothing"});
+  }
+  std::erase_if(selection.layers, is_dense);
 }
 
 }  // namespace nmgen

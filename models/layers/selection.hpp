@@ -23,6 +23,8 @@ struct ModelChoice {
   bool permuted = false;             ///< Every layer is, whatever the model says.
   int gpus = 0;       ///< Unless it is zero, the layers are taken as vLLM runs them on this many tensor-parallel GPUs.
   bool lora = false;  ///< An adapter adds to each product, so no kernel applies an activation.
+  bool joins_experts = false;    ///< A mixture is one entry, and not its experts' layers.
+  bool expert_parallel = false;  ///< Each of the GPUs holds whole experts.
 
   /// A layer's own weight, with what was chosen in its place. Throws, naming the layer, if its dtype has no such quant.
   WeightInfo applied_to(const WeightInfo& own, std::string_view layer) const;
@@ -93,9 +95,10 @@ struct SourceLayer {
   /// To the weight that `info` describes, whatever `options` say of its pattern, dtype and quant.
   Compressed compress(CompressOptions options = {}, const WriteSlab& write = {}) const;
 
-  LayerRecord record() const {
-    return {is_untied() ? name + ".weight" : weight->name, info, bias == nullptr ? "" : bias->name, weight->is_conv1d};
-  }
+  /// The name of the checkpoint's tensor that holds it.
+  const std::string& holder() const { return weight->in_stack != nullptr ? weight->in_stack->stack : weight->name; }
+
+  LayerRecord record() const;
 };
 
 struct LayerSelection {
@@ -105,5 +108,8 @@ struct LayerSelection {
 
 /// Reads every selected weight to find its pattern, unless `choice` names one.
 LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress);
+
+/// Leaves the layers that are sparse or are to be quantised, and any other experts of their mixtures.
+void skip_dense_layers(LayerSelection& selection);
 
 }  // namespace nmgen

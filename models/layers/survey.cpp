@@ -1,6 +1,7 @@
 #include "models/layers/survey.hpp"
 
 #include "models/import/layer_quants.hpp"
+#include "models/layers/experts.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/head.hpp"
 #include "models/layers/names.hpp"
@@ -44,10 +45,22 @@ std::vector<ModelLayer> as_they_run(const std::vector<ModelLayer>& layers, const
   return all.empty() ? layers : all;
 }
 
+/// Takes their layers out of `layers`. With an adapter, vLLM runs experts itself.
+std::vector<LayerKind> mixture_kinds(std::vector<ModelLayer>& layers, const ModelChoice& choice,
+                                     const std::filesystem::path& config) {
+  std::vector<LayerKind> kinds;
+  for (const ModelLayer& mixture : take_mixtures(layers, config, std::max(choice.gpus, 1), choice.expert_parallel)) {
+    if (!choice.lora)
+      kinds.push_back({.name = mixture.name, .info = mixture.info, .count = 1, .experts = mixture.experts});
+  }
+  return kinds;
+}
+
 std::vector<LayerKind> group_by_kind(std::vector<ModelLayer> layers, const ModelChoice& choice,
                                      const std::filesystem::path& config) {
   for (ModelLayer& layer : layers) layer.info.permuted |= choice.permuted && !is_chosen_head(layer, choice);
   std::vector<LayerKind> kinds;
+  if (choice.joins_experts) kinds = mixture_kinds(layers, choice, config);
   std::map<std::string, size_t> index_of;
   for (const ModelLayer& layer : as_they_run(layers, choice, config)) {
     const auto [entry, is_new] = index_of.emplace(kind_key(layer), kinds.size());
@@ -189,9 +202,14 @@ ModelSurvey survey_model(const ModelChoice& choice, const Progress& progress) {
 }
 
 std::vector<LayerKind> model_layers(const ModelChoice& choice, const Progress& progress) {
-  std::vector<LayerKind> layers = survey_model(choice, progress).layers;
+  ModelChoice as_run = choice;
+  as_run.joins_experts = true;
+  std::vector<LayerKind> layers = survey_model(as_run, progress).layers;
   if (layers.empty()) fail("no layer is selected; `nmgen inspect` says why, and --only selects by name");
-  if (!choice.pattern) std::erase_if(layers, [](const LayerKind& layer) { return stays_as_it_is(layer.info); });
+  const auto is_dense = [](const LayerKind& layer) {
+    return stays_as_it_is(layer.info) && (!layer.experts || stays_as_it_is(layer.experts->down));
+  };
+  if (!choice.pattern) std::erase_if(layers, is_dense);
   if (layers.empty()) {
     fail(
         "every selected layer of {} is dense; prune it with `nmgen pack --prune 2:4`, or name a --pattern or a --quant",

@@ -17,6 +17,7 @@ struct LayerKind {
   double stored_bytes = 0;           ///< What the checkpoint spends on all of them. With none, what a dense one would.
   std::vector<std::vector<std::string>> sources;  ///< For each member, the model's layers that it joins.
   Epilogue epilogue;
+  std::optional<ExpertsSpec> experts;  ///< Only `model_layers` gives whole mixtures.
 };
 
 /// The layers to tune, compile or measure: at least one. A dense one is among them only if it is quantised or `choice`

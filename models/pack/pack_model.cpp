@@ -2,6 +2,7 @@
 
 #include "compress/quantise.hpp"
 #include "formats/weight/conversion.hpp"
+#include "models/import/expert_stacks.hpp"
 #include "models/layers/fusion.hpp"
 #include "support/errors.hpp"
 
@@ -40,20 +41,6 @@ LayerSelection selected_layers(const SourceModel& model, const PackOptions& opti
   return selection;
 }
 
-/// Leaves the layers that are sparse or are to be quantised. Throws if there are none.
-void skip_dense_layers(const Checkpoint& source, LayerSelection& selection) {
-  const auto is_dense = [](const SourceLayer& layer) { return stays_as_it_is(layer.info); };
-  for (const SourceLayer& layer : selection.layers) {
-    if (is_dense(layer))
-      selection.skipped.push_back({layer.name, {layer.info.n, layer.info.k}, "dense, so it gains nothing"});
-  }
-  std::erase_if(selection.layers, is_dense);
-  if (selection.layers.empty()) {
-    fail("nothing to pack: every selected layer of {} is dense; to prune them, add --prune 2:4, or name a --quant",
-         source.path().string());
-  }
-}
-
 void search_for_permutation(const std::vector<std::string>& sharers, Jobs& jobs) {
   std::vector<DenseRows> weights;
   for (const std::string& name : sharers) {
@@ -84,7 +71,11 @@ Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOp
   for (SourceLayer& layer : selection.layers) {
     if (prunes.contains(layer.name)) layer.info.pattern = options.model.pattern.value_or(prunes.at(layer.name));
   }
-  skip_dense_layers(source, selection);
+  skip_dense_layers(selection);
+  if (selection.layers.empty()) {
+    fail("nothing to pack: every selected layer of {} is dense; to prune them, add --prune 2:4, or name a --quant",
+         source.path().string());
+  }
 
   Jobs jobs;
   std::vector<ModelLayer> pruned;
@@ -151,6 +142,27 @@ OutputPiece unpacked_piece(const PackedReader& source, const LayerRecord& record
           std::ssize(record.parts())};
 }
 
+OutputPiece restacked_piece(const PackedReader& source, const std::vector<std::vector<LayerRecord>>& experts) {
+  const LayerRecord& first = experts.front().front();
+  TensorInfo stack = first.dense();
+  stack.name = first.stack;
+  stack.shape[first.transposed ? 1 : 0] *= std::ssize(experts.front());
+  const int64_t expert_bytes = stack.size_in_bytes();
+  stack.shape.insert(stack.shape.begin(), std::ssize(experts));
+  return {{stack},
+          [&, expert_bytes](const SafetensorsWriter& writer) {
+            std::vector<std::byte> bytes(expert_bytes);
+            for (int64_t expert = 0; expert < std::ssize(experts); ++expert) {
+              for (const LayerRecord& record : experts[expert]) {  // It may be in another shard.
+                put_in_stack(record, unpack_weight(source.verified_weight(layer_name_of(record.tensor))), bytes);
+                for (const WeightPart& part : record.parts()) source.checkpoint().find(part.name)->release();
+              }
+              writer.write(first.stack, expert * expert_bytes, bytes);
+            }
+          },
+          std::ssize(experts) * std::ssize(experts.front()) * std::ssize(first.parts())};
+}
+
 WriteSummary write_unpacked(const PackedReader& source, const fs::path& output, const Progress& progress) {
   CheckpointWriter checkpoint(source.checkpoint(), output, {});
   StepCounter counter{progress, "Unpacking", std::ssize(source.checkpoint().tensors())};
@@ -158,7 +170,13 @@ WriteSummary write_unpacked(const PackedReader& source, const fs::path& output, 
     source.verify(shard);
     std::vector<OutputPiece> pieces;
     pieces.reserve(shard.header.layers.size() + shard.ordinary.size());
-    for (const LayerRecord& record : shard.header.layers) pieces.push_back(unpacked_piece(source, record));
+    for (const LayerRecord& record : shard.header.layers) {
+      if (record.stack.empty()) {
+        pieces.push_back(unpacked_piece(source, record));
+      } else if (const auto& experts = source.stacks().at(record.stack); record == experts.front().front()) {
+        pieces.push_back(restacked_piece(source, experts));
+      }
+    }
     for (const Tensor* tensor : shard.ordinary) {
       pieces.push_back({{*tensor}, [tensor](const SafetensorsWriter& writer) { writer.copy(*tensor); }});
     }
@@ -199,17 +217,17 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   LayerSelection selection = selected_layers(model, options, progress);
   Jobs jobs = plan_jobs(source, selection, options, progress);
 
-  std::multimap<const ModelTensor*, LayerJob*> weights;  // A tied head shares its tensor with the embedding.
+  std::multimap<const ModelTensor*, LayerJob*> weights;  // A tensor may be a stack, or a tied head too.
   std::set<const ModelTensor*> biases;
   for (const SourceLayer& layer : selection.layers) {
     model.require_no_other_parts(layer.name);
-    weights.emplace(layer.weight, &jobs.at(layer.name));
+    weights.emplace(model.find(layer.holder()), &jobs.at(layer.name));
     biases.insert(layer.bias);
   }
   const std::optional<DType> dtype = options.model.dtype;
   if (dtype == DType::fp16 && source.is_folder()) require_fp16_range(model, weights);
 
-  StepCounter counter{progress, "Packing", std::ssize(model.tensors())};
+  StepCounter counter{progress, "Packing", std::ssize(model.tensors()) + std::ssize(weights)};
   for (const SafetensorsFile& shard : source.shards()) {
     PackedHeader header{.source_metadata = model.metadata_of(shard)};
     std::vector<OutputPiece> pieces;
@@ -218,10 +236,10 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
       for (auto [found, end] = weights.equal_range(tensor); found != end; ++found) {
         header.layers.push_back(found->second->layer->record());
         pieces.push_back(packed_piece(*found->second));
-        pieces.back().steps = found->second->layer->is_untied() ? 0 : 1;
         stays &= found->second->layer->is_untied();
       }
       if (stays) pieces.push_back(plain_piece(*tensor, biases.contains(tensor) ? dtype : std::nullopt));
+      if (!stays) ++pieces.back().steps;
     }
     output.write_shard(shard, to_metadata(header), pieces, counter);
   }

@@ -1,5 +1,6 @@
 // Reads checkpoints a layer at a time, packed or not, and helps to write packed ones.
 #include <algorithm>
+#include <set>
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
@@ -30,8 +31,11 @@ class SourceReader {
       : choice_{.dtype = dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt},
         checkpoint_(path),
         model_(checkpoint_, choice_.dtype) {
-    for (const SourceLayer& layer : select_layers(model_, choice_, {}).layers) {
-      if (!stays_as_it_is(layer.info)) layers_.emplace(layer.weight->name, layer);
+    LayerSelection selection = select_layers(model_, choice_, {});
+    skip_dense_layers(selection);
+    for (const SourceLayer& layer : selection.layers) {
+      layers_.emplace(layer.weight->name, layer);
+      holders_.insert(layer.holder());
     }
   }
 
@@ -49,7 +53,7 @@ class SourceReader {
     std::map<fs::path, std::vector<std::string>> names;
     for (const SafetensorsFile& shard : checkpoint_.shards()) {
       for (const ModelTensor* tensor : model_.tensors_of(shard)) {
-        if (tensor->form.empty() && !layers_.contains(tensor->name)) names[shard.path].push_back(tensor->name);
+        if (tensor->form.empty() && !holders_.contains(tensor->name)) names[shard.path].push_back(tensor->name);
       }
     }
     return names;
@@ -59,7 +63,7 @@ class SourceReader {
   auto encoded_tensors() const {
     std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>> tensors;
     for (const auto& [name, tensor] : model_.tensors()) {
-      if (!tensor.form.empty() && !layers_.contains(name)) tensors.emplace_back(name, tensor.type, tensor.shape);
+      if (!tensor.form.empty() && !holders_.contains(name)) tensors.emplace_back(name, tensor.type, tensor.shape);
     }
     return tensors;
   }
@@ -76,6 +80,7 @@ class SourceReader {
   Checkpoint checkpoint_;
   SourceModel model_;
   std::map<std::string, SourceLayer> layers_;
+  std::set<std::string> holders_;
 };
 
 std::vector<const Tensor*> ordinary_tensors(const PackedReader& reader) {
@@ -137,10 +142,14 @@ void write_folder(const fs::path& destination, const std::function<void(fs::path
 
 void bind_checkpoints(nb::module_& module) {
   nb::class_<LayerRecord>(module, "LayerRecord")
-      .def(nb::init<std::string, WeightInfo, std::string, bool>())
+      .def(nb::init<std::string, WeightInfo, std::string, bool, std::string, bool>(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg("stack") = "", nb::arg("interleaved") = false)
       .def_ro("tensor", &LayerRecord::tensor)
       .def_ro("info", &LayerRecord::info)
-      .def_ro("transposed", &LayerRecord::transposed);
+      .def_ro("transposed", &LayerRecord::transposed)
+      .def_ro("bias", &LayerRecord::bias)
+      .def_ro("stack", &LayerRecord::stack)
+      .def_ro("interleaved", &LayerRecord::interleaved);
   nb::class_<PackedReader>(module, "PackedReader")
       .def("__init__", open_packed, WithoutGil())
       .def("verify_ordinary", verify_ordinary, WithoutGil())
@@ -155,6 +164,7 @@ void bind_checkpoints(nb::module_& module) {
       .def("encoded_tensors", &SourceReader::encoded_tensors)
       .def("decode", &SourceReader::decode, WithoutGil());
   module.def("is_packed", [](const fs::path& path) { return is_packed(Checkpoint(path)); });
+  module.def("stacks_among", stacks_among);
   module.def("packed_metadata", packed_metadata);
   module.def("add_checksums", add_checksums, WithoutGil());
   module.def("write_folder", write_folder);

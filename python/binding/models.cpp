@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "formats/weight/linear_spec.hpp"
+#include "models/layers/experts.hpp"
 #include "models/layers/fusion.hpp"
 #include "models/layers/head.hpp"
 #include "models/layers/selection.hpp"
@@ -57,9 +58,34 @@ auto fused(const Infos& infos, const ConfigTexts& config, std::optional<bool> fu
   return kernels;
 }
 
+/// The name of the mixture, the expert's number, and 0, 1 or 2 for gate, up or down.
+std::optional<std::tuple<std::string, int64_t, int>> place_of(const std::string& name) {
+  const std::optional<ExpertPlace> place = expert_place(name);
+  if (!place) return std::nullopt;
+  return std::tuple{place->mixture, place->expert, static_cast<int>(place->role)};
+}
+
+/// The ranges of its experts and of its width.
+auto share_of(const Mixture& mixture, int rank, int gpus, bool by_experts) {
+  const auto [experts, width] = expert_share(mixture, rank, gpus, by_experts);
+  return std::pair{std::pair{experts.first, experts.end}, std::pair{width.first, width.end}};
+}
+
 }  // namespace
 
 void bind_models(nb::module_& module) {
+  nb::class_<Mixture>(module, "Mixture")
+      .def_ro("name", &Mixture::name)
+      .def_ro("experts", &Mixture::experts)
+      .def_prop_ro("is_gated", &Mixture::is_gated)
+      .def("share", share_of);
+  module.def("mixtures_among", [](const Infos& infos) { return mixtures_among(layers_of(infos)); });
+  module.def("expert_place", place_of);
+  module.def("expert_tensor", [](const std::string& mixture, int64_t expert, int role) {
+    return ExpertPlace{mixture, expert, static_cast<ExpertRole>(std::clamp(role, 0, 2))}.tensor();
+  });
+  module.def("gate_up_of", gate_up_of);
+  module.attr("ACTIVE_EXPERTS_KEYS") = std::vector<std::string>(active_experts_keys.begin(), active_experts_keys.end());
   module.def("reasons_to_skip", reasons_to_skip);
   module.def("prune_patterns", patterns_by_layer);
   module.def("check_head_quant", [](const std::string& quant) { ModelChoice{.head = quant}.for_head(); });

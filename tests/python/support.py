@@ -44,8 +44,13 @@ def model_pair(model, **options):
     """The model pruned to 2:4 in plain PyTorch, and a copy that sparsify_ pruned."""
     sparse = copy.deepcopy(model)
     for name in nmgen.sparsify_(sparse, prune="2:4", **options).converted:
-        layer = model.get_submodule(name)
-        prune_(layer.weight if isinstance(layer, nn.Linear) else layer.weight.t())
+        path, _, key = name.rpartition(".")
+        layer = getattr(owner := model.get_submodule(path), key)
+        if isinstance(layer, nn.Parameter):
+            for expert in layer.detach():
+                prune_(expert.t() if getattr(owner, "is_transposed", True) else expert)
+        else:
+            prune_(layer.weight if isinstance(layer, nn.Linear) else layer.weight.t())
     return model, sparse
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from nmgen._linear.kind import Kind
 from nmgen._models.tuning import planned_kinds
 from support import assert_near, logits, model_pair, run_command, sparse_names
 
@@ -198,9 +199,9 @@ def test_an_architecture_has_the_layers_of_its_checkpoint_and_the_kernels_of_its
 
     # transformers joins some layers of these two as it loads them, and splits others.
     if model_type not in ("kimi_k25", "minimax_m3_vl"):
-        source = run_command("emit", config, "--batch=1", "--gpu=H100", "--skip=*.experts.*", "--skip=*.wo_a")
+        source = run_command("emit", config, "--batch=1", "--gpu=H100", "--skip=*.wo_a")
         tuned = {(int(n), int(k)) for n, k in re.findall(r"^// linear n=(\d+) k=(\d+)", source, re.MULTILINE)}
-        assert tuned == {(kind.n, kind.k) for kind in planned_kinds(model)}
+        assert tuned == {(kind.n, kind.k) for kind in planned_kinds(model) if isinstance(kind, Kind)}
 
 
 # test_fusion.py runs the others that are fused by default.

@@ -47,7 +47,7 @@ def test_save_uses_a_checkpoints_names_where_the_modules_have_others(name, tmp_p
     model = tiny_model(name)
     nmgen.sparsify_(sparse := copy.deepcopy(model), prune="2:4")
     nmgen.save(sparse, tmp_path / "saved")
-    packed = packed_by_command(model, tmp_path, "--skip=*.experts.*")
+    packed = packed_by_command(model, tmp_path)
     saved, expected = (load_file(folder / "nmgen-model.safetensors") for folder in (tmp_path / "saved", packed))
     assert set(saved) != set(sparse.state_dict())
     assert len(saved) == len(expected) + 2 * len(sparse_names(sparse))  # Each has two labels.
@@ -266,17 +266,6 @@ def test_load_takes_a_dtype_and_a_class(tmp_path):
     assert type(body) is transformers.LlamaModel
     assert body.layers[0].mlp.up_proj.weight.dtype == torch.float16
     assert len(sparse_names(body)) == 14
-
-
-def test_weights_that_transformers_merges_load_dense_with_a_warning(tmp_path):
-    model = tiny_model("mixtral")
-    packed = packed_by_command(model, tmp_path)
-    run_command("unpack", packed, "-o", tmp_path / "plain")
-    for load in (nmgen.load, type(model).from_pretrained):
-        with pytest.warns(UserWarning, match=r"(?s)stay dense.*experts"):
-            loaded = load(packed)
-        assert len(sparse_names(loaded)) == 8
-        assert_near(logits(loaded), logits(type(model).from_pretrained(tmp_path / "plain")))
 
 
 MEASURE_PEAK = """

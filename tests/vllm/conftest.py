@@ -58,3 +58,11 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # Workers' queues would hang this process later.
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Even an eager model compiles a part of its embedding.

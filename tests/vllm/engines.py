@@ -9,7 +9,9 @@ import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import nmgen
+from nmgen._experts.kind import experts_kind
 from nmgen._linear.kind import kind_named
+from nmgen._models.experts import Routed
 from nmgen._models.tuning import tune_arguments
 from support import run_command
 
@@ -114,10 +116,23 @@ def kinds_of(llm):
     ]
 
 
+def _experts_in(model):
+    from nmgen.integrations.vllm.experts import experts_layers
+
+    assert not any("w13_weight" in name for name, _ in model.named_parameters()) or not experts_layers(model)
+    return [(layer.quant_method.routed.kind.key, layer.quant_method.routed.active) for layer in experts_layers(model)]
+
+
+def experts_of(llm):
+    """For each rank, what each of its converted layers of experts runs."""
+    return [[Routed(experts_kind(key), active) for key, active in rank] for rank in llm.apply_model(_experts_in)]
+
+
 def assert_compiled_ahead(llm, folder, *options):
     """`nmgen compile` covers each kernel that the engine runs."""
     common = ["--batch=1", "--gpu=H100", "--json", "--db", folder.with_name("ahead.db")]
     run_command("compile", folder, *options, *common)
     kinds = {kind for layers in kinds_of(llm) for own in layers.values() for kind in own if kind}
+    kinds |= {own for rank in experts_of(llm) for own in rank}
     for _, *arguments in tune_arguments(list(kinds), None, None):
         assert json.loads(run_command("compile", *arguments, *common))["compiled"] == 0, arguments

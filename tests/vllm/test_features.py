@@ -21,14 +21,6 @@ from engines import (
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
-@pytest.fixture
-def two_ranks(monkeypatch):
-    if torch.cuda.device_count() == 1:
-        pytest.skip("needs two GPUs, or none")
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # Workers' queues would hang this process later.
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Even an eager model compiles a part of its embedding.
-
-
 def test_a_compiled_graph_is_not_reused_for_another_quant_in_the_same_folder(tmp_path, monkeypatch):
     """The two layouts have the same size, so only the answers would show it."""
     keys = set()

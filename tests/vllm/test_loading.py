@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,17 @@ from vllm.model_executor.layers.activation import SiluAndMul
 
 import _nmgen_vllm
 import nmgen
-from engines import SIZES, assert_answers, assert_compiled_ahead, engine, kinds_of, packed, random_model, reference_for
+from engines import (
+    SIZES,
+    assert_answers,
+    assert_compiled_ahead,
+    engine,
+    experts_of,
+    kinds_of,
+    packed,
+    random_model,
+    reference_for,
+)
 from nmgen.integrations.vllm.gating import activation_after
 from support import prune_, run_in_new_process
 
@@ -108,8 +117,7 @@ def test_experts_serve_and_the_weight_that_latent_attention_reads_stays_dense(tm
     heads = {"num_key_value_heads": 4, "head_dim": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 64}
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "n_group": 1}
     routing = {"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    # Later releases have no experts in plain PyTorch.
-    experts["first_k_dense_replace"] = 0 if version("vllm").startswith("0.26.") else 1
+    experts["first_k_dense_replace"] = 0
     model = random_model("deepseek_v3", kv_lora_rank=128, q_lora_rank=128, **heads, **experts, **routing)
     folder = packed(model, tmp_path, "--prune=2:4")
     reference = reference_for(folder)
@@ -118,6 +126,7 @@ def test_experts_serve_and_the_weight_that_latent_attention_reads_stays_dense(tm
         (layers,) = kinds_of(llm)
         assert "q_b_proj" in layers
         assert "kv_b_proj" not in layers
+        assert [len(rank) for rank in experts_of(llm)] == [1]
 
 
 def test_an_architecture_that_nmgen_does_not_know_is_fused_too(tmp_path):

@@ -70,6 +70,7 @@ void run_emit(const CompileOptions& options) {
   std::string source;
   std::map<std::string, int> uses;
   for (const LayerKind& layer : options.problems.distinct_layers()) {
+    if (layer.experts) continue;
     const LinearProblem problem(options.problems.spec(layer), options.problems.batches[0]);
     const Choice choice = Chooser(options.target, path).choose(problem);
     source += fmt::format("{}// {}\n// {} {}\n// Compile with NVRTC: -std=c++20 -default-device -arch={}\n",

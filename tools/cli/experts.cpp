@@ -1,4 +1,6 @@
 // Layers of experts, as the subject of a command.
+#include "models/layers/experts.hpp"
+
 #include <set>
 
 #include "support/json.hpp"
@@ -142,7 +144,7 @@ std::vector<ExpertsSpec> ProblemOptions::shaped_experts() const {
                     kind.info,
                     {experts.count, experts.active, experts.total == 0 ? experts.count : experts.total},
                     !experts.ungated});
-    if (spec.gated) spec.gate_up.n *= 2;
+    if (spec.gated) spec.gate_up = gate_up_of(spec.gate_up);
     std::swap(spec.down.n, spec.down.k);
     if (epilogue.activation != Activation::none) spec.activation.function = epilogue.activation;
   }

@@ -14,6 +14,7 @@
 #include "models/layers/head.hpp"
 #include "models/layers/names.hpp"
 #include "support/errors.hpp"
+#include "support/json.hpp"
 #include "tools/cli/bench_report.hpp"
 #include "tools/cli/database_commands.hpp"
 #include "tools/cli/subject.hpp"
@@ -105,7 +106,8 @@ std::vector<NormOptions> norms_before(const LayerKind& layer, const ModelChoice&
 
 class Layers : public Subject {
  public:
-  explicit Layers(const ProblemOptions& options) : options_(options), layers_(options.distinct_layers()) {}
+  Layers(ProblemOptions options, std::vector<LayerKind> layers)
+      : options_(std::move(options)), layers_(std::move(layers)) {}
 
   std::vector<ProblemGroup> problems() const override {
     std::vector<ProblemGroup> groups;
@@ -184,9 +186,54 @@ class Layers : public Subject {
   std::vector<LayerKind> layers_;
 };
 
+/// A model that has both plain layers and experts.
+class LayersAndExperts : public Subject {
+ public:
+  LayersAndExperts(std::unique_ptr<Subject> layers, std::unique_ptr<Subject> experts)
+      : layers_(std::move(layers)), experts_(std::move(experts)) {}
+
+  std::vector<ProblemGroup> problems() const override {
+    std::vector<ProblemGroup> groups = experts_->problems();
+    std::ranges::move(layers_->problems(), std::back_inserter(groups));
+    return groups;
+  }
+
+  std::vector<Job> jobs(Dispatcher& dispatcher) const override {
+    std::vector<Job> jobs = experts_->jobs(dispatcher);
+    std::ranges::move(layers_->jobs(dispatcher), std::back_inserter(jobs));
+    return jobs;
+  }
+
+  std::string bench(Dispatcher& dispatcher, const BenchChoice& choice) const override {
+    const std::string layers = layers_->bench(dispatcher, choice), experts = experts_->bench(dispatcher, choice);
+    if (!choice.json) return layers + '\n' + experts;
+    auto report = nlohmann::ordered_json::parse(layers);
+    report["experts"] = nlohmann::ordered_json::parse(experts).at("results");
+    return report.dump(2) + '\n';
+  }
+
+ private:
+  std::unique_ptr<Subject> layers_;
+  std::unique_ptr<Subject> experts_;
+};
+
 }  // namespace
 
-std::unique_ptr<Subject> layers_subject(const ProblemOptions& options) { return std::make_unique<Layers>(options); }
+std::unique_ptr<Subject> layers_subject(const ProblemOptions& options) {
+  std::vector<LayerKind> layers;
+  std::vector<ExpertsSpec> specs;
+  for (LayerKind& kind : options.distinct_layers()) {
+    if (kind.experts) {
+      specs.push_back(*kind.experts);
+    } else {
+      layers.push_back(std::move(kind));
+    }
+  }
+  if (layers.empty()) return experts_subject(options, specs);
+  auto plain = std::make_unique<Layers>(options, std::move(layers));
+  if (specs.empty()) return plain;
+  return std::make_unique<LayersAndExperts>(std::move(plain), experts_subject(options, specs));
+}
 
 std::unique_ptr<Subject> subject_of(const ProblemOptions& options) {
   if (options.experts.count > 0) return experts_subject(options, options.shaped_experts());
@@ -208,8 +255,9 @@ std::vector<LayerKind> ProblemOptions::distinct_layers() const {
       if (kind.info.permuted) require_permutable(kind.info.quant);
       spec(kind).require_valid();
     });
-    const auto same = std::ranges::find_if(
-        distinct, [&](const LayerKind& other) { return other.info == kind.info && other.epilogue == kind.epilogue; });
+    const auto same = std::ranges::find_if(distinct, [&](const LayerKind& other) {
+      return other.info == kind.info && other.epilogue == kind.epilogue && other.experts == kind.experts;
+    });
     if (same == distinct.end()) {
       distinct.push_back(std::move(kind));
     } else {

@@ -186,6 +186,8 @@ void add_problems(CLI::App& command, ProblemOptions& options, const std::string&
       ->check(CLI::Range(1, 1 << 10).description(""));
   command.add_flag("--lora", options.model.lora, "vLLM serves LoRA adapters, so the activation runs apart")
       ->needs("--tp");
+  command.add_flag("--expert-parallel", options.model.expert_parallel, "Each of those GPUs holds whole experts")
+      ->needs("--tp");
   add_database(command, options.database);
 }
 

@@ -45,6 +45,7 @@ class ExpertStack(SavedModule):
     """Its kind is that of one expert. In a state dict, each entry is a SparseLinear's, stacked over the experts."""
 
     bias: nn.Parameter | None
+    _has_changed = False  # As for SparseLinear.
 
     def __init__(self, experts: int, info: WeightInfo, gated: bool, device: torch.device | str) -> None:
         super().__init__()

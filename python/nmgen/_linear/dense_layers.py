@@ -76,10 +76,16 @@ def obstacle(layer: nn.Module, needs_values: bool = True) -> str:
     if is_wrapped or not all(isinstance(hook, BasePruningMethod) for hook in hooks):
         return "it has hooks, which would be lost"
     weight, bias = _masked(layer, "weight"), _masked(layer, "bias")
-    if unreadable := _why_unreadable(weight):
-        return f"its weight {unreadable}"
+    if reason := weight_obstacle(weight, needs_values):
+        return reason
     if bias is not None and not (_is_ordinary(bias) and bias.layout is torch.strided):
         return f"its bias is a {type(bias).__name__} with the layout {bias.layout}, which a kernel cannot read"
+    return ""
+
+
+def weight_obstacle(weight: Tensor, needs_values: bool) -> str:
+    if unreadable := _why_unreadable(weight):
+        return f"its weight {unreadable}"
     if weight.dtype not in DTYPES.values():
         return f"its type is {weight.dtype}"
     if weight.is_meta and needs_values:

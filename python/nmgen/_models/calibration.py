@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._core import OUTLIER_THRESHOLD, Error, WeightInfo
 from .._library import NUMBER_FORMATS
+from .experts import DenseExperts
 from .padding import Batch, KeyPadding, inner_batches
 
 SMALLEST_NORM = 1e-12  # Among inputs that were always zero, the larger weights still win.
@@ -26,8 +27,11 @@ class InputSizes(NamedTuple):
         return self.squares.sqrt()
 
 
-def input_sizes(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Any]) -> dict[str, InputSizes]:
-    """Padding is left out."""
+Layers = Mapping[str, nn.Module | DenseExperts]
+
+
+def input_sizes(model: nn.Module, layers: Layers, batches: Iterable[Any]) -> dict[str, InputSizes]:
+    """Padding is left out. Experts that are reached have entries such as `experts.down_proj[3]`."""
     sizes: dict[str, InputSizes] = {}
     modes = {module: module.training for module in model.modules()}
     try:
@@ -42,7 +46,8 @@ def input_sizes(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iter
     for name in layers:
         if name not in sizes:
             raise Error(f"no calibration input reached {name}; give inputs that do, or skip it")
-        if not sizes[name].squares.isfinite().all():
+    for name, own in sizes.items():
+        if not own.squares.isfinite().all():
             raise Error(f"calibration gave {name} an input that is not finite")
     return sizes
 
@@ -63,7 +68,7 @@ def scores_by_norms(matrix: Tensor, norms: Tensor) -> Tensor:
     return matrix * norms.to(matrix.device).clamp_min(SMALLEST_NORM)
 
 
-def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, InputSizes]:
+def _measure_tokens(layers: Layers, batch: Batch) -> dict[str, InputSizes]:
     """A layer may see its tokens flattened, reordered or routed, so the sure way is to run them with no padding."""
     if batch.is_padded and (sequences := batch.sequences()) is not None:
         # Some models take only one length, and a batch's images need not be one for each sequence.
@@ -74,12 +79,15 @@ def _measure_tokens(layers: Mapping[str, nn.Module], batch: Batch) -> dict[str, 
     of_parts: dict[str, InputSizes] = {}
     for own in inner:
         inside = set(own.model.modules())
-        _add(of_parts, _measure_tokens({name: layer for name, layer in layers.items() if layer in inside}, own))
+        _add(
+            of_parts,
+            _measure_tokens({name: layer for name, layer in layers.items() if _module_of(layer) in inside}, own),
+        )
     return sizes | of_parts
 
 
 def _measure(
-    layers: Mapping[str, nn.Module],
+    layers: Layers,
     batch: Batch,
     calls: Iterable[dict[str, Any]],
     rows_of: Callable[[Tensor, str], Tensor],
@@ -87,18 +95,36 @@ def _measure(
     sizes: dict[str, InputSizes] = {}
 
     def observe(name: str, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        (x,) = (*args, *kwargs.values())
-        rows = rows_of(key_padding.without(layer, x), name).float().abs()
+        x, *routes = (*args, *kwargs.values())
+        add(name, rows_of(key_padding.without(layer, x), name))
+        if isinstance(experts := layers[name], DenseExperts):
+            ids = rows_of(routes[0], name) if routes else None
+            x = (
+                rows_of(x, name)
+                if routes
+                else torch.stack([rows_of(own, name) for own in x.chunk(len(experts.weights[1]))])
+            )
+            for expert, *inputs in experts.inputs(x, ids):
+                for projection, rows in zip(experts.names(name), inputs, strict=True):
+                    add(f"{projection}[{expert}]", rows)
+
+    def add(name: str, rows: Tensor) -> None:
+        rows = rows.float().abs()
         maxima = rows.amax(0) if len(rows) > 0 else rows.new_zeros(rows.shape[1])
         _add(sizes, {name: InputSizes(rows.square().sum(0), maxima)})
 
     with contextlib.ExitStack() as hooks:
         key_padding = KeyPadding(batch.model, hooks)
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(observe, name), with_kwargs=True))
+            hook = functools.partial(observe, name)
+            hooks.enter_context(_module_of(layer).register_forward_pre_hook(hook, with_kwargs=True))
         for arguments in calls:
             batch.run(arguments)
     return sizes
+
+
+def _module_of(layer: nn.Module | DenseExperts) -> nn.Module:
+    return layer.module if isinstance(layer, DenseExperts) else layer
 
 
 def _all_rows(x: Tensor, layer: str) -> Tensor:

@@ -14,23 +14,44 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._core import NO_DENSE_WEIGHTS, Error, LayerRecord, PackedReader, PackedWeight, SourceReader, is_packed
+from .._core import (
+    NO_DENSE_WEIGHTS,
+    Error,
+    LayerRecord,
+    PackedReader,
+    PackedWeight,
+    SourceReader,
+    expert_place,
+    expert_tensor,
+    is_packed,
+    stacks_among,
+)
 from .._library import DTYPES, SAFETENSORS_DTYPES, dtype_name
 from .._linear import state_dicts
 from .._linear.gpu_weights import Weight
 from .._linear.packing import parts_of, unpack
+from .stacks import Form, Stack
 
 ADAPTER_CONFIG = "adapter_config.json"
+FORM_ENTRY = "._extra_state"  # That of ModelExperts.
 COMPILED_CHILD = "_orig_mod"  # Where torch.compile keeps the module that it wraps.
+
+Stored = LayerRecord | Stack  # What stands for one dense tensor.
 
 
 class Checkpoint(ABC):
     def __init__(self, records: list[LayerRecord]) -> None:
         self.records = records
         self.made_dense: dict[str, str] = {}  # The pattern of each layer whose dense tensor has been read.
+        self.stored: list[Stored] = [record for record in records if not record.stack]
+        for name, experts in stacks_among(records).items():
+            self.stored.append(Stack(name, experts, experts[0][0].transposed, experts[0][0].interleaved))
 
-    def dense(self, record: LayerRecord, dtype: torch.dtype) -> Tensor:
+    def dense(self, record: Stored, dtype: torch.dtype) -> Tensor:
         """As the dense model holds it."""
+        if isinstance(record, Stack):
+            self.made_dense[record.tensor] = record.experts[0][0].info.pattern
+            return record.dense(lambda layer: unpack(self.read(layer, dtype)).to(dtype))
         self.made_dense[record.tensor] = record.info.pattern
         matrix = unpack(self.read(record, dtype)).to(dtype)
         return matrix.t().contiguous() if record.transposed else matrix
@@ -39,8 +60,10 @@ class Checkpoint(ABC):
         """As a sparse layer holds it."""
         return self.read(record, dtype).converted(dtype_name(dtype), record.tensor)
 
-    def keys_of(self, record: LayerRecord) -> list[str]:
+    def keys_of(self, record: Stored) -> list[str]:
         """The tensors that may hold a layer, or label it."""
+        if isinstance(record, Stack):
+            return [key for layer in record.records for key in self.keys_of(layer)]
         names = [part.name for part in parts_of(record.info)] + list(state_dicts.texts_of(record.info))
         return [record.tensor, *(f"{record.tensor}.{name}" for name in names)]
 
@@ -115,9 +138,49 @@ class SavedState(Checkpoint):
                 raise Error(f"the state dict lacks {missing[0]}")
             info = state_dicts.stored_info(self.state, name, label.n, label.k)
             self.records.append(LayerRecord(name, info, "", label.transposed))
+        self.stored += self.records
+        self._stack_keys: dict[str, list[str]] = {}  # By each stack's dense name.
+        self._stacked: dict[str, dict[str, Tensor]] = {}  # The entries of each, by the name of its own.
+        self._rows: dict[str, tuple[str, int, int]] = {}  # Each expert's layer: its stack's entry, number and half.
+        for path in experts_in(self.state):
+            for is_down in (False, True):
+                self._add_stack(path, is_down)
+
+    def _add_stack(self, path: str, is_down: bool) -> None:
+        form = Form(*(bool(flag) for flag in self.state[f"{path}{FORM_ENTRY}"].tolist()))
+        name = f"{path}.{'down' if is_down else 'gate_up'}.weight"
+        first = self._expert_entries(name, 0)
+        keys = [*state_dicts.keys_of_weight(first, name), f"{path}{FORM_ENTRY}"]
+        if missing := [key for key in [name, *keys] if key not in self.state]:
+            raise Error(f"the state dict lacks {missing[0]}")
+        label, roles = state_dicts.labels_in(first)[name], form.roles(is_down)
+        info = state_dicts.stored_info(first, name, label.n // len(roles), label.k)
+        mixture = path if expert_place(expert_tensor(path, 0, 0)) else f"{path}.experts"
+        experts = []
+        for expert in range(len(self.state[name])):
+            experts.append([LayerRecord(expert_tensor(mixture, expert, role), info, "", False) for role in roles])
+            self._rows |= {record.tensor: (name, expert, half) for half, record in enumerate(experts[-1])}
+        stack = Stack(f"{path}.{form.keys[is_down]}", experts, form.transposed, form.interleaved and not is_down)
+        self._stack_keys[stack.tensor] = keys
+        self._entries.update(keys)
+        self.records += stack.records
+        self.stored.append(stack)
+
+    def _expert_entries(self, name: str, expert: int) -> dict[str, Tensor]:
+        if name not in self._stacked:
+            self._stacked[name] = {key: own for key, own in self.state.items() if f"{key}.".startswith(f"{name}.")}
+        return {key: tensor[expert] for key, tensor in self._stacked[name].items()}
+
+    def keys_of(self, record: Stored) -> list[str]:
+        return self._stack_keys.get(record.tensor) or super().keys_of(record)
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        return state_dicts.read_weight(self.state, record.tensor, record.info.n, record.info.k)
+        n, k = record.info.n, record.info.k
+        if record.tensor not in self._rows:
+            return state_dicts.read_weight(self.state, record.tensor, n, k)
+        name, expert, half = self._rows[record.tensor]
+        entries = self._expert_entries(name, expert)
+        return state_dicts.read_weight(entries, name, state_dicts.labels_in(entries)[name].n, k).unstacked(half * n, n)
 
     def ordinary_tensors(self) -> dict[str, Tensor]:
         return {key: tensor for key, tensor in self.state.items() if key not in self._entries}
@@ -125,11 +188,19 @@ class SavedState(Checkpoint):
     def meta_state(self) -> dict[str, Tensor]:
         """The dense model's state dict, on the meta device."""
         ordinary = {key: torch.empty(tensor.shape, device="meta") for key, tensor in self.ordinary_tensors().items()}
-        return {record.tensor: meta_tensor_of(record) for record in self.records} | ordinary
+        return {record.tensor: meta_tensor_of(record) for record in self.stored} | ordinary
 
 
-def meta_tensor_of(record: LayerRecord) -> Tensor:
+def experts_in(state: Mapping[str, Tensor]) -> list[str]:
+    """The paths of a state dict's converted experts."""
+    paths = (key.removesuffix(FORM_ENTRY) for key in state if key.endswith(FORM_ENTRY))
+    return [path for path in paths if f"{path}.down.weight.pattern" in state]
+
+
+def meta_tensor_of(record: Stored) -> Tensor:
     """It has the dense tensor's shape."""
+    if isinstance(record, Stack):
+        return torch.empty(record.shape, device="meta")
     info = record.info
     return torch.empty((info.k, info.n) if record.transposed else (info.n, info.k), device="meta")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from .._core import LARGE_PRUNING_ERROR, PruneLoss
+from .._experts.stack import ExpertStack
 from .._linear.layer import SparseLinear
 from .._linear.packing import Kept
 
@@ -32,6 +33,8 @@ class ConvertedLayer:
     `loss` is the change that quantising made to the pruned weight, relative to it in the Frobenius norm. With
     `permute`, `kept` is the fraction of its magnitude that pruning keeps without the permutation, and that with it.
     With calibration, each magnitude counts times the norm of its input.
+
+    For a projection of `experts`, n and k are those of each, and the rest is of them all.
     """
 
     n: int
@@ -44,9 +47,16 @@ class ConvertedLayer:
     loss: float
     kept: Kept | None = None
     pruning: Pruning | None = None
+    experts: int | None = None
 
     @classmethod
-    def _of(cls, layer: SparseLinear, loss: float, kept: Kept | None, pruning: Pruning | None) -> "ConvertedLayer":
+    def _of(
+        cls, layer: SparseLinear | ExpertStack, loss: float, kept: Kept | None, pruning: Pruning | None
+    ) -> "ConvertedLayer":
+        if isinstance(layer, ExpertStack):
+            kind = layer._kind
+            sizes = len(layer) * kind.n * kind.x_row_bytes, layer._packed.numel()
+            return cls(kind.n, kind.k, kind.dtype, kind.pattern, *sizes, kind.quant, loss, kept, pruning, len(layer))
         kind, whole = layer._kind, layer._holder._kind
         sizes = kind.n * kind.x_row_bytes, whole.layout_bytes * kind.n // whole.n
         return cls(kind.n, kind.k, kind.dtype, kind.pattern, *sizes, kind.quant, loss, kept, pruning)
@@ -102,7 +112,8 @@ def _describe(layer: ConvertedLayer) -> str:
     quant = "" if layer.quant == "none" else f" {layer.quant}, loss {layer.loss:.2%}"
     pruning = "" if layer.pruning is None else f", {_describe_pruning(layer.pruning)}"
     kept = "" if layer.kept is None else f", keeps {layer.kept[1]:.2%}, or {layer.kept[0]:.2%} unpermuted"
-    return f"{layer.n}x{layer.k} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}{pruning}{kept}"
+    shape = f"{layer.experts} experts of " * bool(layer.experts) + f"{layer.n}x{layer.k}"
+    return f"{shape} {layer.pattern} {str(layer.dtype).removeprefix('torch.')}{quant}{pruning}{kept}"
 
 
 def _describe_pruning(pruning: Pruning) -> str:

@@ -11,18 +11,24 @@ from .._core import Error, WeightInfo, check_head_quant, reasons_to_skip
 from .._linear import dense_layers
 from .._linear.layer import SparseLinear
 from .adapters import Adapters, layers_read_by_adapters
+from .experts import DenseExperts, dense_experts, holds_experts
 
 
 def select_layers(
     model: nn.Module, adapters: Adapters, only: Sequence[str], skip: Sequence[str], needs_values: bool = True
-) -> tuple[dict[str, nn.Module], dict[str, str]]:
-    """By name: the selected layers, and why each other matrix is skipped."""
+) -> tuple[dict[str, nn.Module], dict[str, DenseExperts], dict[str, str]]:
+    """By name: the selected layers, the selected modules of experts, and why each other matrix is skipped."""
     matrices = list(_matrices(model))
     ties = _ties(model)
     has_config = _has_blocks(model)
     # What a matrix is for follows from the name that it had before PEFT wrapped it.
     plain = {_joined(path, key): _joined(adapters.plain_name(path), key) for path, key, _ in matrices}
-    usual = reasons_to_skip({plain[tensor]: ties.get(tensor, "") for tensor in plain}, has_config, [], [])
+    usual = reasons_to_skip(
+        {plain[tensor]: ties.get(tensor) or ties.get(tensor.removesuffix(".weight"), "") for tensor in plain},
+        has_config,
+        [],
+        [],
+    )
     usual |= dict.fromkeys(_sentence_heads(model), "outside the model's blocks")
     paths = [path for path, _, _ in matrices]
     only, skip = ([glob for given in globs for glob in adapters.globs_for(given, paths)] for globs in (only, skip))
@@ -30,7 +36,7 @@ def select_layers(
     touched_by_parents = layers_touched_by_parents(model)
     read_by_adapter = set(layers_read_by_adapters(model))
 
-    selected, skipped = {}, {}
+    selected, skipped, stacks = {}, {}, defaultdict(list)
     for path, key, owner in matrices:
         tensor = _joined(path, key)
         name = tensor.removesuffix(".weight")
@@ -38,11 +44,24 @@ def select_layers(
             skipped[name] = "part of a PEFT adapter"
         elif owner in read_by_adapter:
             skipped[name] = "PEFT's target_parameters replaces its weight at each call"
+        elif _is_stack(key):
+            stacks[path].append(name)
+            if reason := reasons[tensor] or touched_by_parents.get(owner):
+                skipped[name] = reason
         elif reason := reasons[tensor] or _obstacle(owner, needs_values) or touched_by_parents.get(owner):
             skipped[name] = reason
         else:
             selected[name] = owner
-    return selected, skipped
+
+    experts = {}
+    for path, names in stacks.items():
+        is_split = any(name in skipped for name in names)
+        found = "another projection of its experts is skipped" if is_split else dense_experts(model, path, needs_values)
+        if isinstance(found, str):
+            skipped = dict.fromkeys(names, found) | skipped
+        else:
+            experts[path] = found
+    return selected, experts, skipped
 
 
 def output_head(model: nn.Module, quant: str, needs_values: bool = True) -> tuple[str, nn.Module]:
@@ -111,7 +130,7 @@ def _joined(path: str, key: str) -> str:
 
 
 def _matrices(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """For each matrix: its module's name, its own name there, and the module."""
+    """For each matrix or stack of experts: its module's name, its own name there, and the module."""
     inside_layers: set[nn.Module] = set()  # Such as the parametrisations that mask a weight.
     for path, owner in model.named_modules():
         if dense_layers.is_linear(owner):
@@ -121,6 +140,12 @@ def _matrices(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
             for key, parameter in owner.named_parameters(recurse=False):
                 if parameter.dim() == 2:
                     yield path, key, owner
+                elif parameter.dim() == 3 and holds_experts(path, owner):
+                    yield path, f"{key}.weight", owner  # The rules take it for a layer of that name.
+
+
+def _is_stack(key: str) -> bool:
+    return "." in key
 
 
 def _ties(model: nn.Module) -> dict[str, str]:

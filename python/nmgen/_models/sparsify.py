@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._core import Error, PruneLoss, WeightInfo, permutation_sharers, prune_patterns
@@ -11,7 +12,9 @@ from .._linear.gpu_weights import compress_on_device
 from .._linear.packing import Kept, best_permutation, info_of
 from .adapters import Adapters, adapt_to_sparse_layers
 from .calibration import input_sizes, scores_by_norms, static_scale
+from .compressed_experts import CompressedExperts, compress_experts
 from .conversion import Replacement, convert
+from .experts import DenseExperts, ModelExperts, install
 from .report import ConvertedLayer, Pruning, Report, table
 from .selection import as_list, kept_in_float32, output_head, prune_rules, select_layers
 
@@ -31,7 +34,8 @@ def sparsify_(
     exact_fp32: bool = False,
     fuse: bool | None = None,
 ) -> Report:
-    """Replaces the linear layers in a model's blocks with SparseLinear, each under its own pattern.
+    """Replaces the linear layers in a model's blocks with SparseLinear, each under its own pattern, and its
+    stacked experts with Experts.
 
     Converting nothing is an error. After any error the model is as it was.
 
@@ -71,20 +75,22 @@ def sparsify_(
         raise Error("calibration is a list of batches; for a single one, write calibration=[batch]")
 
     adapters = Adapters(model)
-    layers, skipped = select_layers(model, adapters, as_list(only), as_list(skip))
+    layers, experts, skipped = select_layers(model, adapters, as_list(only), as_list(skip))
     heads = dict([] if head is None else [output_head(model, head)])
     for name in heads:
         layers.pop(name, None)
         skipped.pop(name, None)
-    rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, layers)]
-    patterns = prune_patterns(rules, list(layers))
-    sizes = {} if calibration is None else input_sizes(model, layers, calibration)
+    names = [*layers, *(name for path, dense in experts.items() for name in dense.names(path))]
+    rules = [(glob, wanted) for given, wanted in rules for glob in adapters.globs_for(given, names)]
+    patterns = prune_patterns(rules, names)
+    sizes = {} if calibration is None else input_sizes(model, {**layers, **experts}, calibration)
 
     def scores_of(name: str) -> Tensor:
         matrix = matrix_of(layers[name])
         return scores_by_norms(matrix, sizes[name].norms) if name in sizes else matrix
 
-    permutations, kept = _permutations(layers, patterns, scores_of) if permute else ({}, {})
+    pruned_layers = {name: patterns[name] for name in patterns if name in layers}
+    permutations, kept = _permutations(layers, pruned_layers, scores_of) if permute else ({}, {})
     model_dtype = getattr(model, "dtype", None)
     losses, prunings, whole_pruning = {}, {}, PruneLoss()
 
@@ -115,9 +121,37 @@ def sparsify_(
             return None
         return Replacement(layers[name], weight, matrix.device)
 
-    converted = convert(model, layers | heads, replacement_of, fuse, exact_fp32)
+    def projection_of(dense: DenseExperts, name: str, is_down: bool) -> CompressedExperts:
+        stack = dense.weights[is_down]
+        reached = {expert: sizes[key] for expert in range(len(stack)) if (key := f"{name}[{expert}]") in sizes}
+        scale = input_scale
+        if measures_scales:  # One for all, since some experts see few tokens or none.
+            scale = static_scale(torch.stack([own.maxima for own in reached.values()]).amax(0), quant_info, name)
+        norms = {expert: own.norms for expert, own in reached.items()}
+        chosen = {"prune": patterns.get(name), "pattern": pattern, "quant": quant, "input_scale": scale}
+        result = compress_experts(stack, name, dense.form, is_down, permute=permute, norms=norms, **chosen)  # type: ignore[arg-type]
+        losses[name] = result.loss
+        if result.kept:
+            kept[name] = result.kept
+        if name in patterns:
+            whole_pruning.add(result.removed)
+            prunings[name] = Pruning.of(result.removed)
+        return result
+
+    new_experts: dict[str, ModelExperts] = {}
+    for path, dense in experts.items():
+        own_names = dense.names(path)
+        if not (reason := kept_in_float32(dense.weights[1].dtype, model_dtype, quant)):
+            both = {name: projection_of(dense, name, bool(place)) for place, name in enumerate(own_names)}
+            reason = "dense, so it gains nothing" * all(own.stays_as_it_is for own in both.values())
+        if reason:
+            skipped |= dict.fromkeys(own_names, reason)
+        else:
+            new_experts[path] = dense.replacement([own.weights(name) for name, own in both.items()])
+
+    converted = convert(model, layers | heads, replacement_of, fuse, exact_fp32) | install(model, new_experts)
     if not converted:
-        advice = "every selected layer is dense; to prune them, add prune='2:4'" if layers else "no layer is selected"
+        advice = "every selected layer is dense; to prune them, add prune='2:4'" if names else "no layer is selected"
         raise Error(f"nothing to convert: {advice}\n{table(skipped.items())}".rstrip())
     adapt_to_sparse_layers(model)
     summaries = {}

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .._linear.kind import Kind
 from .._linear.layer import sparse_layers
 from .adapters import Adapters
 from .conversion import by_parent, has_constant_weights, products
+from .experts import DenseExperts, Routed, converted_weights, model_experts
 from .norms import warm_up_norms
 from .report import table
 from .selection import as_list, output_head, prune_rules, select_layers
@@ -42,7 +43,7 @@ def tune(
         conversion: For a dense model: the `pattern`, `prune`, `quant`, `head`, `only`, `skip`, `permute`,
             `exact_fp32` and `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
     """
-    if sparse_layers(model) or not any(parameter.is_meta for parameter in model.parameters()):
+    if converted_weights(model) or not any(parameter.is_meta for parameter in model.parameters()):
         if conversion:
             raise Error(f"{', '.join(conversion)} is only for a dense model on the meta device")
         kinds_by_gpu = _kinds_by_gpu(model)
@@ -57,24 +58,31 @@ def tune(
         for arguments in tune_arguments(kinds, batch, trials):
             _run_command(arguments, gpu)
         for kind in kinds:
+            if isinstance(kind, Routed):
+                kind.kind.kernels(kind.active).forget_plans(gpu)
+                continue
             kind.kernels.forget_plans(gpu)
             kind.code_kernels.forget_plans(gpu)
             kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
 
 
 def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = False) -> None:
-    """Compiles and loads every kernel that the model's sparse layers and norms can need. A CPU needs none.
+    """Compiles and loads every kernel that the model's sparse layers, experts and norms can need. A CPU needs none.
 
     Args:
         model: A SparseLinear, or a module that holds some.
         max_batch: The most rows that a call will have. By default, any number.
-        backward: Also covers calls that record gradients, the gradients themselves, and reading `weight`.
+        backward: Also covers calls that record gradients, the gradients themselves, and reading `weight`, but not for
+            experts.
     """
     rows = LARGEST_BATCH_BUCKET if max_batch is None else max_batch
     if rows < 1:
         raise Error(f"max_batch is {rows}, but must be at least 1")
     for gpu, kinds in _kinds_by_gpu(model).items():
         for kind in kinds:
+            if isinstance(kind, Routed):
+                kind.kind.kernels(kind.active).prepare(gpu, rows)
+                continue
             kind.prepare(gpu, rows)
             if backward:
                 kind.bare.kernels.prepare(gpu, rows)
@@ -83,13 +91,19 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
     warm_up_norms(model)
 
 
-def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, trials: int | None) -> list[list[str]]:
+def tune_arguments(
+    kinds: Sequence[Kind | Routed], batch: int | Sequence[int] | None, trials: int | None
+) -> list[list[str]]:
     """One command line for the kinds that differ only in shape."""
     options = [] if trials is None else [f"--trials={trials}"]
     if batch is not None:
         options.append("--batch=" + ",".join(map(str, [batch] if isinstance(batch, int) else batch)))
-    shapes = defaultdict(list)
+    shapes = defaultdict[tuple[str, ...], dict[str, None]](dict)
     for kind in kinds:
+        if isinstance(kind, Routed):
+            for shared in _experts_arguments(kind):
+                shapes[shared][f"--shape={kind.kind.down.k}x{kind.kind.down.n}"] = None
+            continue
         shared = (
             f"--pattern={kind.pattern}",
             f"--dtype={kind.info.dtype}",
@@ -100,17 +114,37 @@ def tune_arguments(kinds: Sequence[Kind], batch: int | Sequence[int] | None, tri
             *(["--exact-fp32"] if kind.exact_fp32 and kind.dtype is torch.float32 else []),
             *(["--fast-fp32"] if kind.is_fast_fp32 else []),
         )
-        shapes[shared].append(f"--shape={kind.n}x{kind.k}")
+        shapes[shared][f"--shape={kind.n}x{kind.k}"] = None
     return [["tune", *own, *shared, *options] for shared, own in shapes.items()]
 
 
-def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind]]:
+def _experts_arguments(routed: Routed) -> Iterator[tuple[str, ...]]:
+    """The command gives both projections one pattern and quant, so it runs for each if they differ."""
+    kind, options = routed.kind, routed.kind.options
+    for own in (kind.gate_up, kind.down):
+        yield (
+            f"--experts={options.experts}",
+            f"--active={routed.active}",
+            f"--total-experts={options.total_experts}",
+            f"--pattern={own.pattern}",
+            f"--dtype={own.info.dtype}",
+            f"--quant={own.quant}",
+            f"--activation={options.activation.removesuffix('2')}",
+            *([] if kind.gate_up.gated else ["--ungated"]),
+            *(["--permute"] if own.permuted else []),
+        )
+
+
+def kinds_by_device(model: nn.Module) -> dict[torch.device, list[Kind | Routed]]:
     """Those of the products that the model runs."""
-    holders = [layer._holder for layer in sparse_layers(model)]
-    if not holders:
+    found: list[tuple[torch.device, Kind | Routed]] = [
+        (own.down._packed.device, own.routed) for own in model_experts(model)
+    ]
+    found += [(layer._holder._packed.device, layer._holder._kind) for layer in sparse_layers(model)]
+    if not found:
         raise Error("the model has no SparseLinear; convert it with nmgen.sparsify_, or open it with nmgen.load")
     kinds = defaultdict(list)
-    for device, kind in dict.fromkeys((holder._packed.device, holder._kind) for holder in holders):
+    for device, kind in dict.fromkeys(found):
         kinds[device].append(kind)
     return kinds
 
@@ -126,12 +160,13 @@ def planned_kinds(
     permute: bool = False,
     exact_fp32: bool = False,
     fuse: bool | None = None,
-) -> list[Kind]:
+) -> list[Kind | Routed]:
     """Those of the products that a dense model would run, once converted. It reads no weight."""
-    layers, skipped = select_layers(model, Adapters(model), as_list(only), as_list(skip), needs_values=False)
+    layers, experts, skipped = select_layers(model, Adapters(model), as_list(only), as_list(skip), needs_values=False)
     heads = dict([] if head is None else [output_head(model, head, needs_values=False)])
     others = [name for name in layers if name not in heads]
-    patterns = prune_patterns(prune_rules(pattern or prune or "2:4"), others)
+    stacks = [name for path, dense in experts.items() for name in dense.names(path)]
+    patterns = prune_patterns(prune_rules(pattern or prune or "2:4"), others + stacks)
     quants = {name: quant for name in others if name in patterns or quant != "none"} | dict.fromkeys(heads, str(head))
     layers |= heads
 
@@ -142,17 +177,26 @@ def planned_kinds(
         dtype, is_pruned = dtype_name(first.weight.dtype), names[0] in patterns  # type: ignore[arg-type]
         return WeightInfo(n, k, dtype, patterns.get(names[0], "dense"), quants[names[0]], permute and is_pruned)
 
-    kinds = [
+    def expert_info(dense: DenseExperts, name: str, is_down: bool) -> WeightInfo:
+        matrix = dense.form.matrices(dense.weights[is_down][0], is_down)[0]
+        (n, k), is_permuted = matrix.shape, permute and name in patterns
+        return WeightInfo(n, k, dtype_name(matrix.dtype), patterns.get(name, "dense"), quant, is_permuted)
+
+    kinds: list[Kind | Routed] = [
         Kind.of(info_of(product.names), product.activation, exact_fp32, product.gated, has_constant_weights(model))
         for path, names in by_parent(quants).items()
         for product in products(model, path, {name: info_of([name]) for name in names}, fuse)
     ]
+    for path, dense in experts.items():
+        first, down = dense.names(path)
+        if first in patterns or down in patterns or quant != "none":
+            kinds.append(dense.routed(expert_info(dense, first, False), expert_info(dense, down, True)))
     if not kinds:
         raise Error(f"nothing to tune: no layer would be converted\n{table(skipped.items())}".rstrip())
     return list(dict.fromkeys(kinds))
 
 
-def _kinds_by_gpu(model: nn.Module) -> dict[int, list[Kind]]:
+def _kinds_by_gpu(model: nn.Module) -> dict[int, list[Kind | Routed]]:
     return {device.index: kinds for device, kinds in kinds_by_device(model).items() if device.type == "cuda"}
 
 

@@ -7,6 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
+LONGEST_SEQUENCE = 64
+
 
 class Builder(AttentionMetadataBuilder):
     def __init__(self, *args, **kwargs):  # It is abstract in the base.
@@ -18,7 +20,7 @@ class Builder(AttentionMetadataBuilder):
 
 class Attention(AttentionImpl):
     def __init__(self, heads, head_size, scale, kv_heads, slopes, window, cache_dtype, cap, kind, *args, **kwargs):
-        if slopes or window or cap or kind != "decoder" or cache_dtype != "auto":
+        if slopes or (window and window < LONGEST_SEQUENCE) or cap or kind != "decoder" or cache_dtype != "auto":
             raise NotImplementedError("plain_cpu has only causal attention over the whole of an unquantised cache")
         self.num_heads, self.head_size, self.scale = heads, head_size, scale
 

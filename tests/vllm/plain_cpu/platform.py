@@ -29,6 +29,22 @@ def find_slots(starts: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor,
     slots[: len(requests)] = blocks[requests, own // block_size] * block_size + own % block_size
 
 
+@torch.library.custom_op("_moe_C::topk_softmax", mutates_args=["weights", "ids"])
+def route(
+    weights: Tensor,
+    ids: Tensor,
+    sources: Tensor,
+    logits: Tensor,
+    renormalise: bool,
+    bias: Tensor | None,
+    is_padding: Tensor | None = None,
+) -> None:
+    """Chooses each token's experts."""
+    assert bias is None
+    best, ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    weights[:] = best / best.sum(-1, keepdim=True) if renormalise else best
+
+
 class PlainCpu(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:

@@ -127,7 +127,7 @@ def _from_pretrained(
     folder: Path, checkpoint: Checkpoint, model_class: Any, config: Any, options: dict[str, Any]
 ) -> tuple[Any, Mapping[str, Any]]:
     """The model, and transformers' account of its keys."""
-    tokens = {record.tensor: torch.empty(0, device="cpu") for record in checkpoint.records}
+    tokens = {record.tensor: torch.empty(0, device="cpu") for record in checkpoint.stored}
     tensors = checkpoint.ordinary_tensors() | tokens
     options["quantization_config"]._checkpoint = lambda: checkpoint
     with blaming(folder, _gap_in_experts(tensors)):

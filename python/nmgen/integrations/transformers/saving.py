@@ -26,14 +26,27 @@ from ..._core import (
     Error,
     LayerRecord,
     add_checksums,
+    expert_place,
+    expert_tensor,
     packed_metadata,
     write_folder,
 )
+from ..._library import DTYPES
 from ..._linear import dense_layers, state_dicts
-from ..._linear.layer import SparseLinear, sparse_layers
+from ..._linear.layer import SparseLinear
 from ..._linear.packing import parts_of
 from ..._models.architectures import meta_model, optional_pooler
-from ..._models.checkpoints import ADAPTER_CONFIG, COMPILED_CHILD, SavedState, transformers_weights, unwrapped
+from ..._models.checkpoints import (
+    ADAPTER_CONFIG,
+    COMPILED_CHILD,
+    SavedState,
+    experts_in,
+    meta_tensor_of,
+    transformers_weights,
+    unwrapped,
+)
+from ..._models.experts import converted_weights
+from ..._models.stacks import Stack
 from .versions import require_supported
 
 PACKED_WEIGHTS = f"{PACKED_FILE_PREFIX}model.safetensors"
@@ -55,12 +68,12 @@ def save(model: nn.Module, path: str | PathLike[str]) -> None:
     plain: Any = getattr(model, COMPILED_CHILD, model)
     if not isinstance(plain, transformers.PreTrainedModel):
         raise Error(f"save takes a transformers model; for a {type(plain).__name__}, save its state_dict()")
-    if not sparse_layers(plain):
+    if not converted_weights(plain):
         raise Error("the model has no SparseLinear; convert it with nmgen.sparsify_")
 
     def write(folder: Path) -> None:
         state = _loadable(plain, plain.state_dict())
-        _checkpoint_names(plain, SavedState(state))  # It fails where `save_pretrained` would write no packed model.
+        _stored_layers(plain, SavedState(state))  # It fails where `save_pretrained` would write no packed model.
         with _meanwhile(plain, "should_save_on_this_rank", lambda _: True):
             plain.save_pretrained(folder, state_dict=state, max_shard_size=sys.maxsize)
         file = (folder / "model.safetensors").rename(folder / PACKED_WEIGHTS)
@@ -76,7 +89,7 @@ def wrap_save_pretrained(model_class: Any, save: Callable[[Any, Options, Callabl
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not sparse_layers(self):
+        if not converted_weights(self):
             return original(self, *args, **kwargs)
         call = inspect.signature(original).bind(self, *args, **kwargs)
         call.apply_defaults()
@@ -94,7 +107,7 @@ def save_model(model: Any, options: Options, save_as_usual: Callable[[], None]) 
             save_as_usual()
         return _name_changed_base(model, [folder]) if is_writer else None
     state = model.state_dict() if state is None else state
-    if not state_dicts.labels_in(state):
+    if not state_dicts.labels_in(state) and not experts_in(state):
         with _quantizer_giving(model, (state, {}), None):
             return save_as_usual()
     if options["variant"] and any(folder.glob(PACKED_FILES)):
@@ -157,7 +170,7 @@ def _meanwhile(owner: Any, name: str, value: Any) -> Iterator[None]:
 def _contents(model: Any, state: Mapping[str, Tensor], folder: Path, options: Options) -> Contents:
     """A packed model where that can be, and otherwise the state dict, which only nmgen's Python side reads."""
     needs_module_names = not options["save_original_format"] or re.fullmatch(r"checkpoint-\d+", folder.name)
-    if not options["variant"]:
+    if not options["variant"] and not (needs_module_names and experts_in(state)):
         with suppress(_Reordered):
             tensors, metadata = _packed(model, SavedState(state))
             if not needs_module_names or tensors.keys() == state.keys():  # Trainer resumes by those names.
@@ -173,25 +186,59 @@ def _packed(model: Any, saved: SavedState) -> tuple[dict[str, Tensor], dict[str,
     """Each layer keeps the labels of its state dict, so that `load_state_dict` takes it and a dense layer does not."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    tensors, records = saved.ordinary_tensors(), []
-    if names := _checkpoint_names(model, saved):
+    tensors = saved.ordinary_tensors()
+    layers, is_renamed = _stored_layers(model, saved)
+    if is_renamed:
         tensors = dict(revert_weight_conversion(model, tensors))
-    else:
-        names = {key: key for key in saved.meta_state()}
-    for record in saved.records:
-        name, bias = names[record.tensor], names.get(f"{record.tensor.removesuffix('weight')}bias", "")
-        records.append(LayerRecord(name, record.info, bias, record.transposed))
-        tensors |= {name + key.removeprefix(record.tensor): saved.state[key] for key in saved.keys_of(record)}
+    for record, stored in layers:
+        name = stored.tensor
+        if record.tensor in saved.state:
+            tensors |= {name + key.removeprefix(record.tensor): saved.state[key] for key in saved.keys_of(record)}
+        else:  # An expert's layer is only a part of its entries.
+            entries = state_dicts.weight_entries(saved.read(record, DTYPES[record.info.dtype]), record.info, name)
+            tensors |= {key: entries[key] for key in (f"{name}.{part.name}" for part in parts_of(record.info))}
         for part in parts_of(record.info):
             tensors[f"{name}.{part.name}"] = tensors[f"{name}.{part.name}"].view(part.dtype)
-    return tensors, packed_metadata(records)
+    return tensors, packed_metadata([stored for _, stored in layers])
 
 
-def _checkpoint_names(model: Any, saved: SavedState) -> dict[str, str]:
+def _stored_layers(model: Any, saved: SavedState) -> tuple[list[tuple[LayerRecord, LayerRecord]], bool]:
+    """Each layer with its record in the packed model, and whether those have a checkpoint's names, not the modules'."""
+    renamed = _checkpoint_names(model, saved)
+    names = {key: key for key in saved.meta_state()} if renamed is None else renamed
+    layers: list[tuple[LayerRecord, LayerRecord]] = []
+    for own in saved.stored:
+        if isinstance(own, Stack):
+            layers += zip(own.records, _stored_experts(model, own, names.get(own.tensor)), strict=True)
+        else:
+            bias = names.get(f"{own.tensor.removesuffix('weight')}bias", "")
+            layers.append((own, LayerRecord(names[own.tensor], own.info, bias, own.transposed)))
+    return layers, renamed is not None
+
+
+def _stored_experts(model: Any, stack: Stack, name: str | None) -> list[LayerRecord]:
+    """`name` is the checkpoint's, if that has the same stack. Otherwise it must have each expert's layers."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    places: list[Any] = [expert_place(record.tensor) for record in stack.records]
+    info = stack.records[0].info
+    if name and places[0][2] != 1:  # A packed stack has a gate, or is down.
+        parent = name.rpartition(".")[0]
+        mixture = parent if expert_place(expert_tensor(parent, 0, 0)) else places[0][0]
+        tensors = (expert_tensor(mixture, expert, role) for _, expert, role in places)
+        return [LayerRecord(own, info, "", stack.transposed, name, stack.interleaved) for own in tensors]
+    stored = revert_weight_conversion(model, {stack.tensor: meta_tensor_of(stack)})
+    found = {place[1:]: key for key in stored if (place := expert_place(key)) and stored[key].shape == (info.n, info.k)}
+    if stack.transposed or stack.interleaved or len(stored) != len(places) or set(found) != {own[1:] for own in places}:
+        raise _Reordered(f"transformers would reorder {stack.tensor} as it loads a packed folder; use save_pretrained")
+    return [LayerRecord(found[place[1:]], info, "", False) for place in places]
+
+
+def _checkpoint_names(model: Any, saved: SavedState) -> dict[str, str] | None:
     """The name that a dense checkpoint has for each tensor that stays whole there. Modules' names change between
     versions of transformers, but these do not.
 
-    It is empty if a checkpoint would join or reorder a sparse weight, which then need not fit its pattern.
+    It is None if a checkpoint would join or reorder a sparse weight, which then need not fit its pattern.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -199,11 +246,11 @@ def _checkpoint_names(model: Any, saved: SavedState) -> dict[str, str]:
     key_of = {id(meta): key for key, meta in metas.items()}
     stored = revert_weight_conversion(model, metas)
     names = {key_of[id(meta)]: name for name, meta in stored.items() if id(meta) in key_of}
-    if all(record.tensor in names for record in saved.records):
+    if all(record.tensor in names for record in saved.stored if not isinstance(record, Stack)):
         return names
     for key in metas.keys() & stored.keys() - names.keys():
         raise _Reordered(f"transformers would reorder {key} as it loads a packed folder; use save_pretrained")
-    return {}
+    return None
 
 
 def _loadable(model: Any, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -279,7 +326,7 @@ def save_adapters(model: Any, options: Options, save_as_usual: Callable[[], None
 def _name_changed_base(base: nn.Module, folders: Iterable[Path]) -> None:
     """An adapter names the model that its base was before pruning or quantising, and would silently load on that."""
     name = getattr(base, "name_or_path", None)
-    if name and any(layer._has_changed for layer in sparse_layers(base)):
+    if name and any(layer._has_changed for layer in converted_weights(base)):
         for config in (folder / ADAPTER_CONFIG for folder in folders):
             if json.loads(config.read_bytes())["base_model_name_or_path"] == name:
                 _amend(config, {"base_model_name_or_path": f"{name} after nmgen.sparsify_"})

@@ -17,16 +17,20 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from ..._core import Error, LayerRecord, PackedWeight, PruneLoss, WeightInfo, prune_patterns
+from ..._core import Error, LayerRecord, PackedWeight, PruneLoss, WeightInfo, expert_tensor, prune_patterns
+from ..._experts.stack import ExpertStack
 from ..._library import dtype_name
 from ..._linear import dense_layers
 from ..._linear.gpu_weights import GpuWeight, Weight, compress_on_device
 from ..._linear.layer import SparseLinear
 from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
-from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, unwrapped
+from ..._models.checkpoints import Checkpoint, PackedCheckpoint, SavedState, Stored, unwrapped
+from ..._models.compressed_experts import compress_experts
+from ..._models.experts import dense_experts, holds_experts
 from ..._models.report import ConvertedLayer, Pruning, Report, table
 from ..._models.selection import as_list, kept_in_float32, output_head, prune_rules, select_layers
+from ..._models.stacks import Stack, joined
 from .config import NmgenConfig
 from .stand_ins import StandIn, replace_stand_ins
 
@@ -73,7 +77,7 @@ class Weights(ConversionOps):
                 setattr(self._model.get_submodule(path), name, self._empty[key])
         self._model.mark_tied_weights_as_initialized(outcome)
 
-    def _replace(self) -> dict[str, SparseLinear]:
+    def _replace(self) -> dict[str, SparseLinear | ExpertStack]:
         return replace_stand_ins(self._model, self._checkpoint, self._config.fuse, self._config.exact_fp32)
 
 
@@ -89,11 +93,16 @@ class StoredWeights(Weights):
         """With no files, transformers is given a token under each dense weight's name."""
         super().__init__(model, config, checkpoint)
         keys = {unwrapped(key) for file in files for key in safe_open(file, "pt").offset_keys()}
-        self._records: dict[str, LayerRecord] = {}  # By token.
+        self._records: dict[str, Stored] = {}  # By token.
         self._new_names: dict[str, str] = {}
-        for record in checkpoint.records:
-            smallest = min(parts_of(record.info), key=lambda part: torch.Size(part.shape).numel())
-            token = record.tensor if record.tensor in keys or not files else f"{record.tensor}.{smallest.name}"
+        for record in checkpoint.stored:
+            if record.tensor in keys or not files:
+                token = record.tensor
+            elif isinstance(record, Stack):
+                token = next(key for key in checkpoint.keys_of(record) if key in keys)
+            else:
+                smallest = min(parts_of(record.info), key=lambda part: torch.Size(part.shape).numel())
+                token = f"{record.tensor}.{smallest.name}"
             self._records[token] = record
             self._new_names |= dict.fromkeys(checkpoint.keys_of(record), PASSED_OVER) | {token: self._name_of(record)}
         self._awaited: dict[str, str] = {}  # The stored name, for each key that only a stand-in can fill.
@@ -120,16 +129,22 @@ class StoredWeights(Weights):
             key, converter = rename_source_key(self._name_of(record), *steps, prefix, self._shapes)
             if key not in self._shapes and record.tensor in self._shapes:
                 key, converter = record.tensor, None
-            if key in self._shapes:
-                is_layer = not converter and dense_layers.is_linear(self._model.get_submodule(key.rpartition(".")[0]))
-                self.infos[key] = record.info if is_layer else None
+            first = record.experts[0][0] if isinstance(record, Stack) else record
+            if key in self._shapes and key not in self.infos:
+                self.infos[key] = first.info if self._is_replaced(key, bool(converter)) else None
                 self._awaited[key] = record.tensor
-            if converter and isinstance(self._checkpoint, PackedCheckpoint):
-                self._checkpoint.read(record, torch.float32)  # In a converter, transformers would only log its damage.
+            if converter and not self.infos.get(key) and isinstance(self._checkpoint, PackedCheckpoint):
+                self._checkpoint.read(first, torch.float32)  # In a converter, transformers would only log its damage.
         for step in conversions:
             if type(step) is WeightConverter:
                 step.__class__ = _StandInConverter
         return [_Renaming(self._new_names), *conversions]
+
+    def _is_replaced(self, key: str, is_converted: bool) -> bool:
+        module = self._model.get_submodule(path := key.rpartition(".")[0])
+        if len(self._shapes[key]) == 3 and holds_experts(path, module):
+            return not isinstance(dense_experts(self._model, path, needs_values=False), str)
+        return not is_converted and dense_layers.is_linear(module)
 
     def stand_in_for(self, source_key: str, tensor: Tensor) -> Tensor:
         """Any tensor but a token stays as it is."""
@@ -180,14 +195,23 @@ class DenseWeights(Weights):
     def __init__(self, model: Any, config: NmgenConfig) -> None:
         super().__init__(model, config, _InMemory())
         only, skip = as_list(config.only), as_list(config.skip)
-        layers, self._skipped = select_layers(model, Adapters(model), only, skip, needs_values=False)
+        layers, experts, self._skipped = select_layers(model, Adapters(model), only, skip, needs_values=False)
         ties = model.all_tied_weights_keys  # They are not made yet.
         for key, other in (ties | {source: target for target, source in ties.items()}).items():
             if layers.pop(name := key.removesuffix(".weight"), None):
                 self._skipped[name] = f"tied to {other}"
         if config.head:
             layers.pop(output_head(model, config.head, needs_values=False)[0], None)
-        self._patterns = prune_patterns(prune_rules(config.prune), list(layers))
+        self._stacks = stacks = {
+            name: (dense, bool(place))
+            for path, dense in experts.items()
+            for place, name in enumerate(dense.names(path))
+        }
+        self._patterns = prune_patterns(prune_rules(config.prune), [*layers, *stacks])
+        for name, (dense, is_down) in stacks.items():
+            matrix = dense.form.matrices(dense.weights[is_down][0], is_down)[0]
+            (n, k), pattern = matrix.shape, config.pattern or self._patterns.get(name, "dense")
+            self.infos[name] = WeightInfo(n, k, dtype_name(matrix.dtype), pattern, config.quant)
         for name in layers:
             layer = model.get_submodule(name)
             n, k = dense_layers.shape_of(layer)
@@ -210,8 +234,10 @@ class DenseWeights(Weights):
         if reason := kept_in_float32(tensor.dtype, self._model.config.dtype, config.quant):
             self._skipped[name] = reason
             return tensor
+        options: dict[str, Any] = {"pattern": config.pattern, "quant": config.quant, "input_scale": config.input_scale}
+        if key in self._stacks:
+            return self._compressed_stack(key, tensor, options)
         transposed = dense_layers.is_conv1d(self._model.get_submodule(name))
-        options = {"pattern": config.pattern, "quant": config.quant, "input_scale": config.input_scale}
         matrix = tensor.t() if transposed else tensor
         weight, removed, loss = compress_on_device(matrix, key, prune=self._patterns.get(name), **options)
         if weight.info.pattern == "dense" and config.quant == "none":
@@ -220,6 +246,22 @@ class DenseWeights(Weights):
         self._losses[name] = removed, loss
         self._checkpoint.weights[key] = weight
         return StandIn.of(self._checkpoint, LayerRecord(key, weight.info, "", transposed), tensor.dtype, tensor.device)
+
+    def _compressed_stack(self, key: str, tensor: Tensor, options: dict[str, Any]) -> Tensor:
+        (dense, is_down), path = self._stacks[key], key.rpartition(".")[0]
+        result = compress_experts(tensor, key, dense.form, is_down, prune=self._patterns.get(key), **options)
+        if result.stays_as_it_is and not any(name in self._patterns for name in dense.names(path)):
+            self._skipped[key] = "dense, so it gains nothing"
+            return tensor
+        joined(result.experts[0], key)  # If one cannot be joined, none can.
+        self._losses[key] = result.removed, result.loss
+        experts = []
+        for expert, weights in enumerate(result.experts):
+            names = [expert_tensor(path, expert, role) for role in dense.form.roles(is_down)]
+            self._checkpoint.weights |= dict(zip(names, weights, strict=True))
+            experts.append([LayerRecord(name, weights[0].info, "", False) for name in names])
+        stack = Stack(key, experts, dense.form.transposed, dense.form.interleaved and not is_down)
+        return StandIn.of(self._checkpoint, stack, tensor.dtype, tensor.device)
 
     def finish(self) -> Report:
         if self._failure:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from ..._core import Error
+from .experts import NmgenExpertsMethod
 from .products import Product, products_of
 from .tracing import Copy, Piece, Source
 
@@ -17,6 +19,8 @@ from .tracing import Copy, Piece, Source
 def method_for(layer: nn.Module, config: Any) -> Any:
     if isinstance(layer, Attention):
         return BaseKVCacheMethod(config)  # It loads any scales that the checkpoint has for an fp8 cache.
+    if isinstance(layer, RoutedExperts):
+        return NmgenExpertsMethod(layer.moe_config)
     if not isinstance(layer, LinearBase):
         return None
     # Latent attention reads this layer's weight itself, and needs a dense copy in any case.

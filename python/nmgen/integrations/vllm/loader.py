@@ -17,10 +17,19 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
-from ..._core import LARGEST_BATCH_BUCKET, PACKED_QUANT_METHOD, Error, check_head_quant, head_tensor, is_language_head
+from ..._core import (
+    LARGEST_BATCH_BUCKET,
+    PACKED_QUANT_METHOD,
+    Error,
+    check_head_quant,
+    head_tensor,
+    is_language_head,
+    mixtures_among,
+)
 from ..._library import Plan, dtype_name
 from ..._models.checkpoints import open_checkpoint
 from ..._read_ahead import read_ahead
+from .experts import experts_layers
 from .gating import activation_after, remove_activation
 from .head import HeadMethod, head_of
 from .linear import NmgenLinearMethod
@@ -64,8 +73,6 @@ class Loader(model_loader.DefaultModelLoader):
         if getattr(model, "secondary_weights", None):
             raise Error(f"{type(model).__name__} takes weights from several checkpoints, which nmgen does not support")
         with self._open(model_config) as source:
-            if any(".experts." in name for name in source.records):
-                logger.warning("nmgen has no kernels for experts, so they are decoded, and take their dense memory.")
             head = None if model_config.runner_type == "draft" else self._head_method(model, source)
             with CopyRecorder() as recorder:
                 loaded = model.load_weights(head.tensors(source) if head else source.tensors())
@@ -74,6 +81,7 @@ class Loader(model_loader.DefaultModelLoader):
                 _check_parameters(model, recorder, loaded or set())
             self.track_weights_loading(model, loaded)
             _fill(model, recorder, source, may_gate=not self._has_lora)
+            _fill_experts(model, recorder, source, self._has_lora)
             if head:
                 head.take(recorder, source)
             if required := getattr(model, "_loaded_params", None):
@@ -91,6 +99,9 @@ class Loader(model_loader.DefaultModelLoader):
             methods = _methods(model)
             for method, products in zip(methods, _read_ahead(methods, source), strict=True):
                 method.overwrite(products)
+            for layer in (experts := experts_layers(model)):
+                layer.quant_method.overwrite(source)
+            methods += [layer.quant_method for layer in experts]
             yield from source.tensors(without={name for method in methods for name in method.own_tensors})
 
     def _head_method(self, model: nn.Module, source: Source) -> HeadMethod | None:
@@ -184,6 +195,13 @@ def _fill(model: nn.Module, recorder: CopyRecorder, source: Source, may_gate: bo
             remove_activation(parent)
 
 
+def _fill_experts(model: nn.Module, recorder: CopyRecorder, source: Source, has_lora: bool) -> None:
+    infos = {name.removesuffix(".weight"): record.info for name, record in source.records.items()}
+    mixtures = {mixture.name: mixture for mixture in mixtures_among(infos)}
+    for layer in experts_layers(model):
+        layer.quant_method.take(layer, recorder, source, mixtures, has_lora)
+
+
 def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[list[Product]]:
     """On the host. The caller allocates, since vLLM's memory pool is its thread's."""
     return read_ahead(functools.partial(method.read, source) for method in methods)
@@ -192,10 +210,15 @@ def _read_ahead(methods: list[NmgenLinearMethod], source: Source) -> Iterator[li
 def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, folder: str, head: str | None) -> None:
     products = [product for method in _methods(model) for product in method.products]
     kinds = list(dict.fromkeys(product.kind for product in products if product.kind))
-    logger.info("nmgen runs %d layers, as these kernels: %s", len(_methods(model)), [kind.key for kind in kinds])
-    if not products or not products[0].weight.is_cuda:
+    experts = [layer.quant_method for layer in experts_layers(model)]
+    routed = list(dict.fromkeys(method.routed for method in experts))
+    keys = [kind.key for kind in kinds] + [own.kind.key for own in routed]
+    logger.info("nmgen runs %d layers, as these kernels: %s", len(_methods(model)) + len(experts), keys)
+    weights = [product.weight for product in products] + [method.experts.down._packed for method in experts]
+    if not weights or not weights[0].is_cuda:
         return
-    gpu = products[0].weight.get_device()
+    gpu, parallel = weights[0].get_device(), vllm_config.parallel_config
+    grouped = [own.kind.kernels(own.active) for own in routed]
     # An encoder's rows are not counted as tokens.
     rows = (
         LARGEST_BATCH_BUCKET
@@ -203,13 +226,19 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, fold
         else vllm_config.scheduler_config.max_num_batched_tokens
     )
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda kind: kind.prepare(gpu, rows), kinds))
-    if any(Plan(*kind.kernels.plan(gpu, 1)).source == "cost_model" for kind in kinds):
+        # Experts get the tokens of every data-parallel rank.
+        work = [threads.submit(own.prepare, gpu, rows * parallel.data_parallel_size) for own in grouped]
+        work += [threads.submit(kind.prepare, gpu, rows) for kind in kinds]
+        for done in work:
+            done.result()
+    plans = [kind.kernels.plan(gpu, 1) for kind in kinds] + [plan for own in grouped for plan in own.plans(gpu, 1)]
+    if any(Plan(*plan).source == "cost_model" for plan in plans):
         logger.info(
-            "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s%s",
+            "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s%s%s",
             shlex.quote(folder),
-            vllm_config.parallel_config.tensor_parallel_size,
+            parallel.tensor_parallel_size,
             dtype_name(model_config.dtype),
             " --lora" * (vllm_config.lora_config is not None),
+            " --expert-parallel" * parallel.enable_expert_parallel,
             f" --head {head}" if head else "",
         )

@@ -18,10 +18,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..._core import LayerRecord, PackedWeight
 from ..._library import dtype_name
 from ..._linear.read_only import WeightView
-from ..._models.checkpoints import Checkpoint
+from ..._models.checkpoints import Checkpoint, meta_tensor_of
+from ..._models.stacks import Stack
 
 Span = tuple[int, int]
-REORDERINGS = (torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default, torch.ops.aten.cat.default)
+REORDERINGS = (
+    torch.ops.aten.clone.default,
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.cat.default,
+    torch.ops.aten.index.Tensor,
+)
 
 
 class Piece(NamedTuple):
@@ -45,6 +51,9 @@ class Source:
         self.records = {record.tensor: record for record in checkpoint.records}
         self.made_dense = checkpoint.made_dense
         self._ordinary = checkpoint.ordinary_tensors()
+        self._stacks = {own.tensor: own for own in checkpoint.stored if isinstance(own, Stack)}
+        biases = (f"{name}_bias" for name in self._stacks)  # A model may change those that it is given.
+        self.biases = {name: self._ordinary[name].clone() for name in biases if name in self._ordinary}
         self._origins: dict[torch.UntypedStorage, tuple[str, int]] = {}  # Each stand-in's name and k.
         self._numbered: set[str] | None = None  # While stand-ins give indices in place of values: those that did.
 
@@ -54,8 +63,11 @@ class Source:
     def tensors(self, without: Collection[str] = (), traced: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
         """Those that are `traced` are stand-ins even if they are ordinary."""
         parents = {_parent_of(name) for name in self.records}
-        for name in sorted((self.records.keys() | self._ordinary.keys()).difference(without)):
-            if record := self.records.get(name):
+        for name in sorted({*map(self.holder_of, self.records), *self._ordinary}.difference(without)):
+            if stack := self._stacks.get(name):
+                meta = self._meta_for(name, stack.shape, self._dtype)
+                yield name, WeightView(meta, torch.device("cpu"), partial(self._values_of, stack))
+            elif record := self.records.get(name):
                 read = partial(self._values_of, record)
                 meta = self._meta_for(name, (record.info.n, record.info.k), self._dtype)
                 yield name, WeightView(meta.t() if record.transposed else meta, torch.device("cpu"), read)
@@ -64,6 +76,26 @@ class Source:
                 yield name, WeightView(self._meta_for(name, tensor.shape, tensor.dtype), tensor.device, tensor.detach)
             else:
                 yield name, tensor
+
+    def holder_of(self, name: str) -> str:
+        """The dense tensor that has a converted layer."""
+        return self.records[name].stack or name
+
+    def first_record(self, name: str) -> LayerRecord:
+        return self._stacks[name].experts[0][0] if name in self._stacks else self.records[name]
+
+    def origin_of(self, values: Tensor) -> str | None:
+        """The converted tensor that they are taken from, unchanged but for their order."""
+        if not isinstance(values, WeightView):
+            return None
+        if (origin := self._origins.get(values._meta.untyped_storage())) is not None:
+            return origin[0] if origin[0] not in self._ordinary else None
+        self._numbered = names = set[str]()
+        try:
+            values._read()
+        finally:
+            self._numbered = None
+        return names.pop() if len(names) == 1 else None
 
     def read(self, name: str, dtype: torch.dtype) -> PackedWeight | Tensor:
         if name in self.records:
@@ -105,10 +137,12 @@ class Source:
         runs = rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1)
         return [Piece(name, (int(run[0]), int(run[-1]) + 1), (column, column + view.shape[1])) for run in runs]
 
-    def _values_of(self, record: LayerRecord) -> Tensor:
+    def _values_of(self, record: LayerRecord | Stack) -> Tensor:
         if self._numbered is None:
             return self._checkpoint.dense(record, self._dtype)
         self._numbered.add(record.tensor)
+        if isinstance(record, Stack):
+            return meta_tensor_of(record)
         indices = torch.arange(record.info.n * record.info.k, dtype=torch.int32).view(record.info.n, -1)
         return indices.t().contiguous() if record.transposed else indices
 
@@ -140,6 +174,8 @@ class CopyRecorder(TorchDispatchMode):
                 return args[0]
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         is_plain_copy = func is torch.ops.aten.clone.default and args[0].is_contiguous()  # It may be written to.
+        if func is torch.ops.aten.index.Tensor:  # As when Llama 4 picks a GPU's experts.
+            tensors = tensors[:1]
         if func in REORDERINGS and not is_plain_copy and all(isinstance(tensor, WeightView) for tensor in tensors):
 
             def run(take: Callable[[WeightView], Tensor]) -> Any:

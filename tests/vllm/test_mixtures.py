@@ -1,0 +1,81 @@
+"""Mixtures of experts, on one GPU or divided between two."""
+
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from engines import assert_answers, assert_compiled_ahead, engine, experts_of, packed, random_model, reference_for
+
+MIXTURES = {
+    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 384},
+    "mixtral": {"num_local_experts": 3},
+    "gpt_oss": {"num_local_experts": 4},
+    "llama4_text": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 1,
+        "no_rope_layers": [0],
+        "intermediate_size_mlp": 64,
+    },
+}
+
+
+def mixture(name, dtype=torch.float16):
+    model = random_model(name, dtype, **{"num_experts_per_tok": 2} | MIXTURES[name])
+    for key, parameter in model.named_parameters():
+        if key.endswith("sinks"):  # The CPU's attention has none.
+            torch.nn.init.constant_(parameter, -30)
+        elif key.endswith("gate_up_proj"):  # It then reaches gpt-oss's limit.
+            torch.nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def shares_of(llm):
+    """Each rank's first expert, its number of experts, and their width."""
+    return [(own.kind.options.first_expert, own.kind.options.experts, own.kind.down.k) for (own,) in experts_of(llm)]
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_serve_whether_they_are_stored_one_by_one_or_stacked(name, tmp_path):
+    folder = packed(mixture(name), tmp_path, "--prune=2:4", "--quant=w4a16")
+    reference = reference_for(folder)
+    with engine(folder) as llm:
+        assert_answers(llm, reference)
+        assert [width for _, _, width in shares_of(llm)] == [384]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "shares"),
+    [
+        ("gpt_oss", [], [(0, 4, 128), (0, 4, 256)]),  # The width is three groups of scales.
+        ("qwen3_moe", ["--expert-parallel"], [(0, 1, 384), (1, 2, 384)]),
+    ],
+)
+def test_two_gpus_divide_the_width_or_the_experts(name, options, shares, two_ranks, tmp_path):
+    folder = packed(mixture(name), tmp_path, "--quant=w4a16", "--only=*.experts.*")
+    reference = reference_for(folder)
+    with engine(folder, tensor_parallel_size=2, enable_expert_parallel=bool(options)) as llm:
+        assert_answers(llm, reference)
+        assert shares_of(llm) == shares
+        if name == "qwen3_moe":
+            assert_compiled_ahead(llm, folder, "--tp=2", *options)
+
+
+def test_reloading_writes_new_experts_in_place(tmp_path):
+    first, second = (packed(mixture("gpt_oss"), tmp_path / name, "--prune=2:4") for name in ("first", "second"))
+    reference = reference_for(second)
+    with engine(first) as llm:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        assert_answers(llm, reference)
+
+
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or version("vllm").startswith("0.26.")), reason="vLLM's own experts need a GPU"
+)
+@pytest.mark.parametrize("rule", ["--skip=*.experts.*", "--prune=*.experts.1.*=1:4"])
+def test_experts_that_are_dense_or_differ_stay_with_vllm(rule, tmp_path):
+    folder = packed(mixture("mixtral"), tmp_path, "--prune=2:4", rule)
+    reference = reference_for(folder)
+    with engine(folder) as llm:
+        assert_answers(llm, reference)
+        assert experts_of(llm) == [[]]
