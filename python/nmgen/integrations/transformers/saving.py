@@ -204,6 +204,10 @@ def _packed(model: Any, saved: SavedState) -> tuple[dict[str, Tensor], dict[str,
 
 def _stored_layers(model: Any, saved: SavedState) -> tuple[list[tuple[LayerRecord, LayerRecord]], bool]:
     """Each layer with its record in the packed model, and whether those have a checkpoint's names, not the modules'."""
+    if experts_in(saved.state):  # A conversion may look for their dense parameters.
+        conversions = getattr(model, "_weight_conversions", None)
+        model = meta_model(type(model), model.config)
+        model._weight_conversions = conversions
     renamed = _checkpoint_names(model, saved)
     names = {key: key for key in saved.meta_state()} if renamed is None else renamed
     layers: list[tuple[LayerRecord, LayerRecord]] = []
