@@ -1,9 +1,9 @@
 """Times Llama-3-8B inside vLLM, with nmgen's kernels and with vLLM's own, on the same checkpoints of random weights.
 
 In each run, new engines start side by side, each in a process of its own, and are then timed one at a time. The
-checkpoints take 36 GB in FOLDER, and are kept for next time.
+checkpoints take 36 GB in FOLDER, and are kept for next time. With --mixture it is Qwen3-30B-A3B, which takes 17 GB.
 
-    python benchmarks/vllm_speed.py FOLDER [METHOD...] [--tune TRIALS]
+    python benchmarks/vllm_speed.py FOLDER [METHOD...] [--tune TRIALS] [--mixture]
 """
 
 import argparse
@@ -41,7 +41,7 @@ SHAPES = {
     "mlp.up_proj": (INNER, HIDDEN),
     "mlp.down_proj": (HIDDEN, INNER),
 }
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "hidden_size": HIDDEN,
@@ -50,6 +50,31 @@ CONFIG = {
     "num_key_value_heads": 8,
     "vocab_size": VOCABULARY,
     "dtype": "bfloat16",
+}
+MIXTURE_HIDDEN, WIDTH, EXPERTS, HEAD = 2048, 768, 128, 128
+EXPERT = {
+    "gate_proj": (WIDTH, MIXTURE_HIDDEN),
+    "up_proj": (WIDTH, MIXTURE_HIDDEN),
+    "down_proj": (MIXTURE_HIDDEN, WIDTH),
+}
+MIXTURE_SHAPES = {
+    "self_attn.q_proj": (32 * HEAD, MIXTURE_HIDDEN),
+    "self_attn.k_proj": (4 * HEAD, MIXTURE_HIDDEN),
+    "self_attn.v_proj": (4 * HEAD, MIXTURE_HIDDEN),
+    "self_attn.o_proj": (MIXTURE_HIDDEN, 32 * HEAD),
+    **{f"mlp.experts.{expert}.{name}": shape for expert in range(EXPERTS) for name, shape in EXPERT.items()},
+}
+MIXTURE_CONFIG = CONFIG | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": MIXTURE_HIDDEN,
+    "head_dim": HEAD,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": WIDTH,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
 }
 DEVIATION = 0.01
 BATCHES, PROMPTS, PROMPT_TOKENS, STEPS, CONTEXT = (1, 16, 64), 16, 128, 64, 256
@@ -107,6 +132,7 @@ CHECKPOINTS: dict[str, tuple[Callable[[int, int], Tensors], dict[str, Any] | Non
     "w8a8-fp8": (fp8_layer, FP8),
     "24-bf16": (bf16_layer, None),
     "24-w4a16": (lambda n, k: gptq_layer(n, k, is_sparse=True), GPTQ),
+    "mixture-w4a16": (gptq_layer, GPTQ),
 }
 NMGEN: dict[str, Any] = {"quantization": "nmgen"}
 HEAD_QUANT = "w4a16"
@@ -122,27 +148,40 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {  # The checkpoint, and the en
     "nmgen-24-bf16": ("24-bf16", NMGEN),
     "nmgen-24-w4a16": ("24-w4a16", NMGEN),
     "nmgen-24-w4a16-head": ("24-w4a16", WITH_HEAD),
+    "marlin-mixture": ("mixture-w4a16", {"linear_backend": "marlin", "moe_backend": "marlin"}),
+    "nmgen-mixture": ("mixture-w4a16", NMGEN),
 }
+
+
+def is_mixture(checkpoint: str) -> bool:
+    return checkpoint.startswith("mixture")
 
 
 def write_checkpoint(folder: Path, name: str, blocks: int) -> None:
     """Every block has the same values. The config comes last, and so marks a whole checkpoint."""
     torch.manual_seed(0)
     make_layer, quantisation = CHECKPOINTS[name]
-    norm = torch.ones(HIDDEN, dtype=torch.bfloat16)
-    block = {f"{layer}.{part}": t for layer, shape in SHAPES.items() for part, t in make_layer(*shape).items()}
+    config, shapes = (MIXTURE_CONFIG, MIXTURE_SHAPES) if is_mixture(name) else (CONFIG, SHAPES)
+    norm = torch.ones(config["hidden_size"], dtype=torch.bfloat16)
+    head = embedding = (random_weight(config["vocab_size"], len(norm)) * DEVIATION).bfloat16().cpu()
+    block = {f"{layer}.{part}": t for layer, shape in shapes.items() for part, t in make_layer(*shape).items()}
     block |= {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm.clone()}
+    if is_mixture(name):
+        block |= {f"self_attn.{own}_norm.weight": torch.ones(HEAD, dtype=torch.bfloat16) for own in "qk"}
+        block["mlp.gate.weight"] = (random_weight(EXPERTS, len(norm)) * DEVIATION).bfloat16()
+        # The prompts are alike, so each token must outweigh its context, or a batch would share its experts.
+        embedding = head / DEVIATION
+        block["self_attn.o_proj.scales"] /= 10
     block = {key: tensor.contiguous().cpu() for key, tensor in block.items()}
     shards = [{f"model.layers.{index}.{key}": t for key, t in block.items()} for index in range(blocks)]
-    words = (random_weight(VOCABULARY, HIDDEN) * DEVIATION).bfloat16().cpu()
-    shards += [{"model.embed_tokens.weight": words, "model.norm.weight": norm}, {"lm_head.weight": words}]
+    shards += [{"model.embed_tokens.weight": embedding, "model.norm.weight": norm}, {"lm_head.weight": head}]
     folder.mkdir(parents=True, exist_ok=True)
     files = {}
     for index, shard in enumerate(shards, 1):
         save_file(shard, folder / (file := f"model-{index:05}-of-{len(shards):05}.safetensors"))
         files |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    config = CONFIG | {"num_hidden_layers": blocks} | ({"quantization_config": quantisation} if quantisation else {})
+    config = config | {"num_hidden_layers": blocks} | ({"quantization_config": quantisation} if quantisation else {})
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -240,10 +279,11 @@ def ask_together(folders: dict[str, Path], questions: Sequence[Callable[[Engine]
 
 def prepare(method: str, options: argparse.Namespace) -> Path:
     checkpoint, arguments = METHODS[method]
-    folder: Path = options.folder / f"{checkpoint}-{options.blocks}"
+    blocks = options.blocks or (48 if is_mixture(checkpoint) else 32)
+    folder: Path = options.folder / f"{checkpoint}-{blocks}"
     if not (folder / "config.json").exists():
         with new_process() as process:
-            process.submit(write_checkpoint, folder, checkpoint, options.blocks).result()
+            process.submit(write_checkpoint, folder, checkpoint, blocks).result()
     if options.tune and arguments in (NMGEN, WITH_HEAD):
         batches = ",".join(map(str, [*BATCHES, PROMPTS * PROMPT_TOKENS]))
         command = [_nmgen_command.PROGRAM, "tune", folder, "--tp=1", f"--batch={batches}", f"--trials={options.tune}"]
@@ -274,11 +314,14 @@ def compare(folders: dict[str, Path], runs: int, profiles: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("methods", nargs="*", metavar="METHOD", help=f"of {', '.join(METHODS)}; all by default")
+    parser.add_argument(
+        "methods", nargs="*", metavar="METHOD", help=f"of {', '.join(METHODS)}; all of one model's by default"
+    )
     parser.add_argument("--tune", type=int, metavar="TRIALS", help="first tune nmgen's layers")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="also say where a step's time goes")
-    parser.add_argument("--blocks", type=int, default=32)
+    parser.add_argument("--mixture", action="store_true", help="by default, take Qwen3-30B-A3B's methods")
+    parser.add_argument("--blocks", type=int, help="in place of the model's own number")
     options = parser.parse_args()
     if unknown := set(options.methods) - set(METHODS):
         parser.error(f"no such method: {', '.join(unknown)}")
@@ -286,7 +329,8 @@ def main() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     FORK_SERVER.set_forkserver_preload(["vllm.entrypoints.llm"])
 
-    folders = {method: prepare(method, options) for method in options.methods or METHODS}
+    usual = [method for method, (checkpoint, _) in METHODS.items() if is_mixture(checkpoint) == options.mixture]
+    folders = {method: prepare(method, options) for method in options.methods or usual}
     for is_sparse in (False, True):  # Each half fits in 80 GB.
         if half := {method: folder for method, folder in folders.items() if folder.name.startswith("24") == is_sparse}:
             compare(half, options.runs, options.profile)

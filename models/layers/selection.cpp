@@ -32,6 +32,7 @@ SourceLayer as_layer(const SourceModel& model, const ModelTensor& tensor, const 
 std::string obstacle(const SourceModel& model, const SourceLayer& layer) {
   if (!layer.weight->dtype()) return fmt::format("its type is {}", layer.weight->type);
   if (layer.info.n == 0 || layer.info.k == 0) return "empty";
+  if (layer.name.ends_with("_proj_bias")) return "the biases of stacked experts";
   if (layer.bias != nullptr && (!layer.bias->dtype() || layer.bias->shape != std::vector{layer.info.n})) {
     return fmt::format("its bias, {}, does not fit", layer.bias->describe());
   }

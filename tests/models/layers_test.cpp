@@ -253,6 +253,27 @@ TEST_CASE("fusing joins only layers that differ in nothing but their outputs") {
         Lines{"1 h.0.gate_proj 96x64 bf16 2:4", "1 h.0.qkv_proj 96x64 bf16 2:4", "1 h.0.up_proj 96x64 bf16 1:4"});
 }
 
+TEST_CASE("GPUs cut the width of experts between groups of scales, or else take whole experts") {
+  const TemporaryFolder folder;
+  put_text(folder / "config.json", R"({"model_type": "mixtral", "hidden_size": 128, "intermediate_size": 384,
+      "num_hidden_layers": 1, "num_attention_heads": 4, "num_local_experts": 6, "num_experts_per_tok": 2,
+      "torch_dtype": "bfloat16"})");
+  const auto shares = [&](int gpus, bool expert_parallel) {
+    Lines lines;
+    ModelChoice choice{.path = folder / "config.json", .only = {"*.experts.*"}, .quant = "w4a16", .gpus = gpus};
+    choice.expert_parallel = expert_parallel;
+    for (const LayerKind& kind : model_layers(choice)) {
+      const ExpertsSpec spec = kind.experts.value();
+      lines.push_back(fmt::format("{} of {} by {}", spec.counts.experts, spec.counts.total, spec.down.k));
+    }
+    return lines;
+  };
+  CHECK(shares(2, false) == Lines{"6 of 6 by 128", "6 of 6 by 256"});
+  CHECK(shares(2, true) == Lines{"3 of 6 by 384"});
+  CHECK(shares(4, false) == Lines{"1 of 6 by 384", "2 of 6 by 384"});
+  CHECK_THROWS_WITH(shares(8, false), contains("cannot be divided between 8 GPUs"));
+}
+
 TEST_CASE("published configs give their models' numbers of block weights") {
   const fs::path configs = NMGEN_SOURCE_DIR "/../shared/data/configs";
   if (!fs::exists(configs)) return skip("the folder of published configs is absent");

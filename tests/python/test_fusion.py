@@ -78,7 +78,8 @@ def test_an_architecture_keeps_its_results_in_fewer_products(device, kinds, name
     import transformers
 
     config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings))
-    dense, sparse = model_pair(with_biases(transformers.AutoModel.from_config(config)).eval().to(device))
+    model = with_biases(transformers.AutoModel.from_config(config)).eval().to(device)
+    dense, sparse = model_pair(model, skip="*.experts.*" if name == "mixtral" else ())
     inputs = torch.randn(2, 3, 8, 8, device=device) if name == "vit" else torch.arange(3, 11, device=device).view(2, 4)
     decoder = {"decoder_input_ids": inputs} if config.is_encoder_decoder else {}
     assert_near(sparse(inputs, **decoder).last_hidden_state, dense(inputs, **decoder).last_hidden_state)

@@ -123,7 +123,7 @@ def test_every_way_to_convert_save_and_load_gives_one_model(name, tmp_path):
 def test_a_stack_is_detected_packed_and_unpacked_exactly(name, saving, tmp_path):
     dense, _ = model_pair(mixture(name).bfloat16())
     dense.model.layers[0].mlp.experts.down_proj.data[1] = 0  # Alone, it would have a sparser pattern.
-    folder = packed(dense, tmp_path, **saving)
+    folder = packed(dense, tmp_path, "--only=*.experts.*", **saving)
     layers = json.loads(run_command("inspect", folder, "--json"))["layers"]
     assert [(own["count"], own["pattern"]) for own in layers if "experts" in own["name"]] == [(EXPERTS, "2:4")] * 3
     found, expected = (load_file(own / "model.safetensors") for own in (unpacked(folder), tmp_path / "dense"))
@@ -166,6 +166,21 @@ def test_experts_that_are_quantised_one_by_one_keep_their_codes(write, quant, tm
     for expert, found in enumerate(layer.gate_up.dense()):
         halves = [decoded[f"model.layers.0.mlp.experts.{expert}.{half}_proj.weight"] for half in ("gate", "up")]
         assert torch.equal(found, torch.cat(halves).half())
+
+
+def test_a_glob_never_selects_the_biases_of_a_stack(tmp_path):
+    folder = packed(mixture("gpt_oss"), tmp_path, "--prune=2:4", "--only=*.experts.*")
+    assert "model.layers.0.mlp.experts.down_proj_bias" in load_file(folder / "nmgen-model.safetensors")
+
+
+def test_a_mixture_shrinks_as_much_as_a_llama():
+    def share(name):
+        model = mixture(name, hidden=256, width=512).bfloat16()
+        before = sum(tensor.nbytes for tensor in model.parameters())
+        nmgen.sparsify_(model, prune="2:4", quant="w4a16")
+        return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / before
+
+    assert share("mixtral") <= share("llama") < 0.25
 
 
 def test_experts_that_differ_load_dense_with_the_reason(tmp_path):

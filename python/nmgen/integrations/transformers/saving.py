@@ -318,7 +318,11 @@ def _without_tied_copies(state: Mapping[str, Tensor], sources: Mapping[str, str]
 
 def save_adapters(model: Any, options: Options, save_as_usual: Callable[[], None]) -> None:
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    if head and options["save_embedding_layers"] == "auto" and any(not own._has_changed for own in sparse_layers(head)):
+    if (
+        head
+        and options["save_embedding_layers"] == "auto"
+        and any(not own._has_changed for own in converted_weights(head))
+    ):
         options["save_embedding_layers"] = False  # The base has this head, and others cannot read a packed copy.
     save_as_usual()
     if options["is_main_process"]:
