@@ -255,7 +255,7 @@ TEST_CASE("fusing joins only layers that differ in nothing but their outputs") {
 
 TEST_CASE("GPUs cut the width of experts between groups of scales, or else take whole experts") {
   const TemporaryFolder folder;
-  put_text(folder / "config.json", R"({"model_type": "mixtral", "hidden_size": 128, "intermediate_size": 384,
+  put_file(folder / "config.json", R"({"model_type": "mixtral", "hidden_size": 128, "intermediate_size": 384,
       "num_hidden_layers": 1, "num_attention_heads": 4, "num_local_experts": 6, "num_experts_per_tok": 2,
       "torch_dtype": "bfloat16"})");
   const auto shares = [&](int gpus, bool expert_parallel) {
