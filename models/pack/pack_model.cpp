@@ -227,7 +227,7 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
   const std::optional<DType> dtype = options.model.dtype;
   if (dtype == DType::fp16 && source.is_folder()) require_fp16_range(model, weights);
 
-  StepCounter counter{progress, "Packing", std::ssize(model.tensors()) + std::ssize(weights)};
+  StepCounter counter{progress, "Packing", std::ssize(model.tensors())};
   for (const SafetensorsFile& shard : source.shards()) {
     PackedHeader header{.source_metadata = model.metadata_of(shard)};
     std::vector<OutputPiece> pieces;
@@ -236,10 +236,11 @@ PackReport pack_model(const PackOptions& options, const Progress& progress) {
       for (auto [found, end] = weights.equal_range(tensor); found != end; ++found) {
         header.layers.push_back(found->second->layer->record());
         pieces.push_back(packed_piece(*found->second));
+        pieces.back().steps = 0;
         stays &= found->second->layer->is_untied();
       }
       if (stays) pieces.push_back(plain_piece(*tensor, biases.contains(tensor) ? dtype : std::nullopt));
-      if (!stays) ++pieces.back().steps;
+      pieces.back().steps = 1;  // For the tensor, however many layers it holds.
     }
     output.write_shard(shard, to_metadata(header), pieces, counter);
   }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._calls import is_hooked
-from .._core import ACTIVE_EXPERTS_KEYS, WeightInfo, gate_up_of
+from .._core import ACTIVE_EXPERTS_KEYS, ExpertKernels, WeightInfo, gate_up_of
 from .._experts.kind import ExpertsKind, Options, activated, experts_kind
 from .._experts.layer import Experts
 from .._experts.product import experts as run_experts
@@ -29,6 +29,13 @@ class Routed(NamedTuple):
 
     kind: ExpertsKind
     active: int
+
+    @property
+    def kernels(self) -> ExpertKernels:
+        return self.kind.kernels(self.active)
+
+    def prepare(self, gpu: int, tokens: int) -> None:
+        self.kernels.prepare(gpu, tokens)
 
 
 class ModelExperts(Experts):

@@ -58,10 +58,9 @@ def tune(
         for arguments in tune_arguments(kinds, batch, trials):
             _run_command(arguments, gpu)
         for kind in kinds:
-            if isinstance(kind, Routed):
-                kind.kind.kernels(kind.active).forget_plans(gpu)
-                continue
             kind.kernels.forget_plans(gpu)
+            if isinstance(kind, Routed):
+                continue
             kind.code_kernels.forget_plans(gpu)
             kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
 
@@ -80,11 +79,8 @@ def warm_up(model: nn.Module, max_batch: int | None = None, *, backward: bool = 
         raise Error(f"max_batch is {rows}, but must be at least 1")
     for gpu, kinds in _kinds_by_gpu(model).items():
         for kind in kinds:
-            if isinstance(kind, Routed):
-                kind.kind.kernels(kind.active).prepare(gpu, rows)
-                continue
             kind.prepare(gpu, rows)
-            if backward:
+            if backward and isinstance(kind, Kind):
                 kind.bare.kernels.prepare(gpu, rows)
                 kind.bare.kernels.prepare_gradient(gpu, rows, kind.gated)
                 kind.kernels.prepare_expand(gpu)

@@ -218,7 +218,6 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, fold
     if not weights or not weights[0].is_cuda:
         return
     gpu, parallel = weights[0].get_device(), vllm_config.parallel_config
-    grouped = [own.kind.kernels(own.active) for own in routed]
     # An encoder's rows are not counted as tokens.
     rows = (
         LARGEST_BATCH_BUCKET
@@ -227,11 +226,13 @@ def _prepare_kernels(model: nn.Module, vllm_config: Any, model_config: Any, fold
     )
     with ThreadPoolExecutor() as threads:
         # Experts get the tokens of every data-parallel rank.
-        work = [threads.submit(own.prepare, gpu, rows * parallel.data_parallel_size) for own in grouped]
+        work = [threads.submit(own.prepare, gpu, rows * parallel.data_parallel_size) for own in routed]
         work += [threads.submit(kind.prepare, gpu, rows) for kind in kinds]
         for done in work:
             done.result()
-    plans = [kind.kernels.plan(gpu, 1) for kind in kinds] + [plan for own in grouped for plan in own.plans(gpu, 1)]
+    plans = [kind.kernels.plan(gpu, 1) for kind in kinds] + [
+        plan for own in routed for plan in own.kernels.plans(gpu, 1)
+    ]
     if any(Plan(*plan).source == "cost_model" for plan in plans):
         logger.info(
             "Some of nmgen's kernels are not tuned. For more speed, run: nmgen tune %s --tp %d --dtype %s%s%s%s",
