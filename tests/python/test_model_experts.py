@@ -72,6 +72,17 @@ def test_sparsify_converts_experts_and_leaves_the_router(name, device):
     assert torch.equal(logits(pickle.loads(pickle.dumps(sparse))), logits(sparse))
 
 
+def test_a_state_dict_and_gradients_pass_through_experts():
+    dense, sparse = model_pair(mixture("gpt_oss"))
+    _, other = model_pair(mixture("gpt_oss"))
+    other.load_state_dict(sparse.state_dict())
+    tokens = torch.arange(3, 11)[None]
+    for model in (dense, other):
+        model(tokens, labels=tokens).loss.backward()
+    for key in ("embed_tokens.weight", "layers.0.mlp.router.weight", "layers.0.mlp.experts.gate_up_proj_bias"):
+        assert_near(*(model.model.get_parameter(key).grad for model in (other, dense)), 1e-4)
+
+
 def test_the_report_has_each_projection_with_its_losses():
     model = mixture("mixtral").bfloat16()
     before = model.model.layers[0].mlp.experts.down_proj.detach().float()

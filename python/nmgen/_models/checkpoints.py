@@ -156,11 +156,12 @@ class SavedState(Checkpoint):
         label, roles = state_dicts.labels_in(first)[name], form.roles(is_down)
         info = state_dicts.stored_info(first, name, label.n // len(roles), label.k)
         mixture = path if expert_place(expert_tensor(path, 0, 0)) else f"{path}.experts"
-        experts = []
+        experts, dense_name, interleaved = [], f"{path}.{form.keys[is_down]}", form.interleaved and not is_down
         for expert in range(len(self.state[name])):
-            experts.append([LayerRecord(expert_tensor(mixture, expert, role), info, "", False) for role in roles])
+            tensors = [expert_tensor(mixture, expert, role) for role in roles]
+            experts.append([LayerRecord(own, info, "", form.transposed, dense_name, interleaved) for own in tensors])
             self._rows |= {record.tensor: (name, expert, half) for half, record in enumerate(experts[-1])}
-        stack = Stack(f"{path}.{form.keys[is_down]}", experts, form.transposed, form.interleaved and not is_down)
+        stack = Stack(dense_name, experts, form.transposed, interleaved)
         self._stack_keys[stack.tensor] = keys
         self._entries.update(keys)
         self.records += stack.records

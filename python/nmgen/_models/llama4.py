@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 
-class Llama4Moe(Llama4TextMoe):
+class Llama4Moe(Llama4TextMoe):  # type: ignore[misc]
     """Gives each token to its one expert."""
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

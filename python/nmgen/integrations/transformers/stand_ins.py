@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core import LayerRecord, expert_tensor, mixtures_among
+from ..._core import LayerRecord, WeightInfo, expert_tensor, mixtures_among
 from ..._experts.stack import ExpertStack, Weights
 from ..._linear import dense_layers
 from ..._linear.gpu_weights import Weight, moved
@@ -101,7 +101,7 @@ def replace_stand_ins(
 
 def _replace_experts(model: Any) -> tuple[dict[str, ExpertStack], dict[str, str]]:
     """The new projections, and for each stored tensor of the others, why it stays dense."""
-    layers, reasons = {}, {}
+    layers, reasons = {}, dict[str, str]()
     for path, module in model.named_modules():
         tensors = [own for own in module._parameters.values() if isinstance(own, StandIn)]
         if stacks := [own.record for own in tensors if isinstance(own.record, Stack)]:
@@ -117,7 +117,7 @@ def _experts_from(dense: DenseExperts, model: Any) -> ModelExperts | str:
     """Or the reason why there is none."""
     if not all(isinstance(own, StandIn) for own in dense.weights):
         return "only some of its experts' layers are packed"
-    form, infos = dense.form, {}
+    form, infos = dense.form, dict[str, WeightInfo]()
     for is_down, own in enumerate(dense.weights):
         stack, roles = own.record, form.roles(bool(is_down))
         wanted = form.transposed, form.interleaved and not is_down, len(roles)

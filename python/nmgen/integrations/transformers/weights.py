@@ -112,7 +112,7 @@ class StoredWeights(Weights):
         )
         model._keys_to_ignore_on_load_unexpected = {PASSED_OVER, *(model._keys_to_ignore_on_load_unexpected or ())}
 
-    def _name_of(self, record: LayerRecord) -> str:
+    def _name_of(self, record: Stored) -> str:
         """`nmgen pack` calls a head that it makes from the embedding `lm_head`, whatever the class calls it."""
         if record.tensor != "lm_head.weight" or record.tensor in self._shapes:
             return record.tensor

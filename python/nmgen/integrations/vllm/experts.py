@@ -17,7 +17,7 @@ from ..._experts.layer import Experts
 from ..._experts.stack import Weights
 from ..._linear.gpu_weights import Weight
 from ..._models.experts import Routed
-from ..._models.stacks import Form, joined
+from ..._models.stacks import Apart, Form, joined
 from ..._read_ahead import read_ahead
 from .tracing import CopyRecorder, Source, Span
 
@@ -39,9 +39,9 @@ class NmgenExpertsMethod(FusedMoEMethodBase):
     def routed(self) -> Routed:
         return Routed(experts_kind(self.experts._key), self.moe.experts_per_token)
 
-    def create_weights(self, layer: Any, **sizes: Any) -> None:  # type: ignore[override]
+    def create_weights(self, layer: Any, **sizes: Any) -> None:
         self._device, self._dtype = torch.get_default_device(), sizes["params_dtype"]
-        self._create_dense = partial(UnquantizedFusedMoEMethod.create_weights, self, layer, **sizes)  # type: ignore[arg-type]
+        self._create_dense = partial(UnquantizedFusedMoEMethod.create_weights, self, layer, **sizes)
         with torch.device("meta"):
             self._create_dense()
 
@@ -76,7 +76,12 @@ class NmgenExpertsMethod(FusedMoEMethodBase):
             reason = "vLLM does not take them as they are stored"
         else:
             self.own_tensors = {*self._biases, *(source.holder_of(f"{own}.weight") for own in _layers_of(mixture))}
-            return self._hold(layer, source, mixture, options)
+            try:
+                return self._hold(layer, source, mixture, options)
+            except Apart as error:
+                if len(self._layers) < len(mixture.experts):  # Another GPU might not agree.
+                    raise
+                reason = str(error)
         if reason:
             logger.warning("The experts of %s stay dense, since %s.", layer.layer_name, reason)
         self._give_back(layer, recorder)
@@ -96,7 +101,7 @@ class NmgenExpertsMethod(FusedMoEMethodBase):
             name = layer.layer_name
             raise Error(f"nmgen reads the checkpoint itself, so it cannot fill {name}; leave out --load-format")
 
-    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:  # type: ignore[override]
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return self.experts.forward(x, topk_ids, topk_weights)  # type: ignore[no-any-return]
