@@ -231,7 +231,9 @@ def _stored_experts(model: Any, stack: Stack, name: str | None) -> list[LayerRec
         mixture = parent if expert_place(expert_tensor(parent, 0, 0)) else places[0][0]
         tensors = (expert_tensor(mixture, expert, role) for _, expert, role in places)
         return [LayerRecord(own, info, "", stack.transposed, name, stack.interleaved) for own in tensors]
-    stored = revert_weight_conversion(model, {stack.tensor: meta_tensor_of(stack)})
+    stored = {}
+    with suppress(ValueError):  # A checkpoint may number the experts of two modules together.
+        stored = revert_weight_conversion(model, {stack.tensor: meta_tensor_of(stack)})
     found = {place[1:]: key for key in stored if (place := expert_place(key)) and stored[key].shape == (info.n, info.k)}
     if stack.transposed or stack.interleaved or len(stored) != len(places) or set(found) != {own[1:] for own in places}:
         raise _Reordered(f"transformers would reorder {stack.tensor} as it loads a packed folder; use save_pretrained")
