@@ -1,7 +1,7 @@
 """Times Llama-3-8B inside vLLM, with nmgen's kernels and with vLLM's own, on the same checkpoints of random weights.
 
-In each run, new engines start side by side, each in a process of its own, and are then timed one at a time. The
-checkpoints take 36 GB in FOLDER, and are kept for next time. With --mixture it is Qwen3-30B-A3B, which takes 17 GB.
+The engines start side by side, each in a process of its own. In each run they are timed one at a time. The checkpoints
+take 36 GB in FOLDER, and are kept for next time. With --mixture it is Qwen3-30B-A3B, which takes 17 GB.
 
     python benchmarks/vllm_speed.py FOLDER [METHOD...] [--tune TRIALS] [--mixture]
 """
@@ -17,9 +17,9 @@ import time
 import timeit
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
@@ -82,6 +82,7 @@ LAPS = 3
 HOST_GAP = 20  # In µs. A GPU that idles for longer is waiting for the host, which a profiler slows.
 FORK_SERVER = multiprocessing.get_context("forkserver")
 Tensors = dict[str, Tensor]
+Ask = Callable[[Callable[["Engine"], Any]], Any]
 
 
 def random_weight(n: int, k: int, is_sparse: bool = False) -> Tensor:
@@ -257,24 +258,25 @@ def on_engine(question: Callable[[Engine], Any]) -> Any:
     return question(Engine.running)
 
 
+def ask(process: ProcessPoolExecutor, question: Callable[[Engine], Any]) -> Any:
+    return process.submit(on_engine, question).result()
+
+
 def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, FORK_SERVER)
 
 
-def ask_together(folders: dict[str, Path], questions: Sequence[Callable[[Engine], Any]]) -> dict[str, list[Any]]:
-    """Starts an engine for each method, and when all are idle, asks them in turn. One that fails is left out."""
-    answers = {}
+@contextmanager
+def engines(folders: dict[str, Path]) -> Iterator[dict[str, Ask]]:
+    """Starts one for each method, and waits until all are idle. One that fails is left out."""
     with ExitStack() as stack:
         processes = {method: stack.enter_context(new_process()) for method in folders}
         starts = {method: processes[method].submit(start, folders[method], METHODS[method][1]) for method in folders}
-        wait(starts.values())
-        for method, process in processes.items():
-            try:
-                starts[method].result()
-                answers[method] = [process.submit(on_engine, question).result() for question in questions]
-            except Exception:
-                print(f"{method} failed: {traceback.format_exc()}", file=sys.stderr, flush=True)
-    return answers
+        for method, started in starts.items():
+            if error := started.exception():
+                print(f"{method} failed:", *traceback.format_exception(error), file=sys.stderr, flush=True)
+                del processes[method]
+        yield {method: partial(ask, process) for method, process in processes.items()}
 
 
 def prepare(method: str, options: argparse.Namespace) -> Path:
@@ -293,15 +295,14 @@ def prepare(method: str, options: argparse.Namespace) -> Path:
 
 
 def compare(folders: dict[str, Path], runs: int, profiles: bool) -> None:
-    figures, scores = defaultdict(list), {}
-    for run in range(1, runs + 1):
-        profile = [Engine.profile] * (profiles and run == runs)
-        for method, answers in ask_together(folders, [Engine.figures, Engine.log_probabilities, *profile]).items():
-            figures[method].append(answers[0])
-            scores[method] = torch.tensor(answers[1])
-            print(f"run {run}, {method}:", *(f"{figure:.2f}" for figure in answers[0]), file=sys.stderr, flush=True)
-            if profile:
-                print(f"\n| {method}: µs a step | batch 1 | 16 | 64 |\n|---|--:|--:|--:|\n{answers[2]}\n")
+    figures = defaultdict(list)
+    with engines(folders) as running:
+        for run, (method, engine) in product(range(1, runs + 1), running.items()):
+            figures[method].append(own := engine(Engine.figures))
+            print(f"run {run}, {method}:", *(f"{figure:.2f}" for figure in own), file=sys.stderr, flush=True)
+        scores = {method: torch.tensor(engine(Engine.log_probabilities)) for method, engine in running.items()}
+        for method, engine in running.items() if profiles else ():
+            print(f"\n| {method}: µs a step | batch 1 | 16 | 64 |\n|---|--:|--:|--:|\n{engine(Engine.profile)}")
 
     print("\n| method | batch 1, ms | 16 | 64 | 16 prompts | log-probabilities from its first peer's |")
     print("|---|--:|--:|--:|--:|--:|")
@@ -335,7 +336,8 @@ def main() -> None:
         if half := {method: folder for method, folder in folders.items() if folder.name.startswith("24") == is_sparse}:
             compare(half, options.runs, options.profile)
     for method in (method for method in folders if method in ("marlin", "nmgen-w4a16")):
-        for (seconds,) in ask_together({method: folders[method]}, [Engine.seconds_to_start]).values():
+        with engines({method: folders[method]}) as running:
+            seconds = running[method](Engine.seconds_to_start)
             print(f"\nAlone, and with its caches full, {method} is ready in {seconds:.1f} s.", flush=True)
 
 
