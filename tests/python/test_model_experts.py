@@ -28,7 +28,7 @@ MIXTURES = {
         "head_dim": 32,
         "intermediate_size_mlp": 32,
     },
-    "nemotron_h": {"n_routed_experts": EXPERTS, "layers_block_type": ["moe", "attention"], "n_group": 1},
+    "nemotron_h": {"n_routed_experts": EXPERTS, "layers_block_type": ["attention", "moe"], "n_group": 1},
 }
 each_mixture = pytest.mark.parametrize("name", MIXTURES)
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
@@ -114,16 +114,22 @@ def test_experts_that_are_not_understood_stay_dense_with_a_reason():
 
 
 @each_mixture
-def test_every_way_to_convert_save_and_load_gives_one_model(name, tmp_path):
+def test_every_way_to_convert_save_and_load_gives_one_model(name, device, tmp_path):
     model = mixture(name)
-    folder = packed(model, tmp_path, "--prune=2:4", "--quant=w8a16-int8,tensor")
-    options = {"prune": "2:4", "quant": "w8a16-int8,tensor"}
-    nmgen.sparsify_(model, **options)
+    options = {"prune": "2:4", "quant": "w8a16-int8,tensor" if name == "mixtral" else "w8a16-int8"}
+    folder = packed(model, tmp_path, "--prune=2:4", f"--quant={options['quant']}")
+    nmgen.sparsify_(model.to(device), **options)
+    nmgen.warm_up(model, 1)
     nmgen.save(model, tmp_path / "saved")
     model.save_pretrained(tmp_path / "shards", max_shard_size="40kB")
     model.save_pretrained(tmp_path / "checkpoint-1")  # As Trainer names it.
-    others = [nmgen.load(folder), from_pretrained(tmp_path / "dense", quantization_config=nmgen.NmgenConfig(**options))]
-    others += [from_pretrained(tmp_path / own) for own in ("packed", "saved", "shards", "checkpoint-1")]
+    others = [
+        from_pretrained(tmp_path / own, device_map=device) for own in ("packed", "saved", "shards", "checkpoint-1")
+    ]
+    others.append(
+        from_pretrained(tmp_path / "dense", device_map=device, quantization_config=nmgen.NmgenConfig(**options))
+    )
+    others.append(nmgen.load(folder, device))
     for other in others:
         assert experts_of(other)._key == experts_of(model)._key
         assert_near(logits(other), logits(model))
@@ -197,6 +203,20 @@ def test_a_mixture_shrinks_as_much_as_a_llama():
 def test_experts_that_differ_load_dense_with_the_reason(tmp_path):
     folder = packed(mixture("mixtral"), tmp_path, "--prune=2:4", "--prune=*.experts.1.*=1:4")
     with pytest.warns(UserWarning, match=r"(?s)stay dense.*differ in pattern"):
+        loaded = nmgen.load(folder)
+    assert_near(logits(loaded), logits(from_pretrained(unpacked(folder))))
+
+
+def test_a_gate_with_another_input_scale_than_its_up_projection_loads_dense(tmp_path):
+    folder = packed(
+        mixture("mixtral").half(), tmp_path, "--quant=w8a8-int8,static", "--input-scale=1", "--only=*.experts.*"
+    )
+    with transformers.modeling_utils.safe_open(file := folder / "nmgen-model.safetensors", "pt") as opened:
+        metadata = {key: text for key, text in opened.metadata().items() if key != "nmgen.checksums"}
+    tensors = {key: own.clone() for key, own in load_file(file).items()}
+    tensors["model.layers.0.block_sparse_moe.experts.2.w1.weight.input_scale"] *= 2
+    save_file(tensors, file, metadata)
+    with pytest.warns(UserWarning, match=r"(?s)stay dense.*experts.2.w1.weight cannot run as one kernel"):
         loaded = nmgen.load(folder)
     assert_near(logits(loaded), logits(from_pretrained(unpacked(folder))))
 
