@@ -127,7 +127,7 @@ Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) c
   const auto tail = std::make_shared<TailFinder>(design.tail);
   const auto add_product = [&](const Design& part, bool is_tail) {
     Instantiation code = instantiate(family, *this, part, activation);
-    if (writes_codes) code.constants.push_back({"writes_codes", true});
+    if (writes_codes) code.constants.emplace_back("writes_codes", true);
     if (is_tail) code.name += "_tail";
     const auto issue = [=, spec = layout->spec(), launch = part.launch](const Call& any_call,
                                                                         const Launcher& launcher) {

@@ -4,11 +4,13 @@
 #include "compress/activations.hpp"
 #include "generator/compiler/nvrtc.hpp"
 #include "nmgen/device.hpp"
+#include "reference/random_weight.hpp"
 #include "runtime/cuda/cuda_device.hpp"
 #include "runtime/linear/linear_op.hpp"
 #include "tests/emulator/emulated_device.hpp"
 #include "tests/kernels/kernel_case.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/values.hpp"
 #include "tuner/workload.hpp"
 
 namespace nmgen {

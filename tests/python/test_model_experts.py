@@ -72,6 +72,17 @@ def test_sparsify_converts_experts_and_leaves_the_router(name, device):
     assert torch.equal(logits(pickle.loads(pickle.dumps(sparse))), logits(sparse))
 
 
+@each_mixture
+def test_a_state_dict_whose_experts_are_dense_loads_whole(name):
+    stored, model = mixture(name), mixture(name)
+    nmgen.sparsify_(stored, prune="2:4", skip="*.experts.*")
+    nmgen.sparsify_(model, prune="2:4")
+    model.load_state_dict(state := stored.state_dict())
+    assert state.keys() == stored.state_dict().keys()
+    assert experts_of(model).down.info.pattern == "dense"
+    assert_near(logits(model), logits(stored))
+
+
 def test_a_state_dict_and_gradients_pass_through_experts():
     dense, sparse = model_pair(mixture("gpt_oss"))
     _, other = model_pair(mixture("gpt_oss"))

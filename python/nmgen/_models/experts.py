@@ -61,6 +61,18 @@ class ModelExperts(Experts):
     def set_extra_state(self, state: Tensor) -> None:
         """The form is the model's."""
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The dense module's weights load too, and lose nothing: the experts take the dense pattern."""
+        names = [prefix + key for key in self.form.keys]
+        if all(name in state for name in names):
+            first, down = (
+                torch.stack([torch.cat(self.form.matrices(expert, is_down)) for expert in state.pop(name)])
+                for name, is_down in zip(names, (False, True), strict=True)
+            )
+            state |= Experts.from_dense(first, down, pattern="dense", gated=self.form.gated).state_dict(prefix=prefix)
+            state[f"{prefix}_extra_state"] = self.get_extra_state()
+        super()._load_from_state_dict(state, prefix, *arguments)
+
 
 class DenseExperts(NamedTuple):
     """A module that is understood in full."""
