@@ -102,6 +102,10 @@ std::optional<Design> GroupedFamily::design(const Target& target, const Tiling& 
   if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
   if (constant_of(*design, "token_tile") != tokens_ || constant_of(*design, "skips") != 0) return std::nullopt;
 
+  // Six warpgroups leave each thread 72 registers. Beside codes and a wider tile, the segment does not fit in them.
+  const bool is_crowded = constant_of(*design, "warpgroups") * constant_of(*design, "turns") * design->resident >= 6;
+  if (is_crowded && tokens_ > 16 && tall_.tensor_step().is_expanded()) return std::nullopt;
+
   Cost& cost = design->cost;
   const int64_t n = problem_->projection.weight.n;
   const int64_t rows = constant_of(*design, "row_tile") * std::max<int64_t>(constant_of(*design, "row_peers"), 1);
