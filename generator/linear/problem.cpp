@@ -25,6 +25,9 @@ auto cost_finder(const LinearProblem& problem, const Target& target) {
     std::optional<Design> design = family.design(problem, target, tiling);
     if (!design || design->shared_bytes > target.shared_bytes()) return std::nullopt;
     design->cost.memory_bytes = memory_bytes;
+    constexpr double staging_cycles = 1600;
+    if (family.access == Access::tensor && problem.tensor_step().x_form != XForm::rows)
+      design->cost.idle_cycles += staging_cycles;
     return design->cost;
   };
 }

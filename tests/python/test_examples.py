@@ -56,7 +56,7 @@ def test_llama_generates_and_reads_as_transformers_does(run, device, tmp_path):
     output = run("llama_speed", config, f"--device={device}", "--batch=3", "--context=8", "--prompt=16")
     assert len(errors(output)) == 8
     assert max(errors(output)) < 5e-2
-    assert compilations() == 8  # Two cases, each for the head, the dense block and each quant.
+    assert compilations() == 10  # Two cases, each for each side's head, the dense block and each quant.
 
 
 def test_bert_encodes_as_transformers_does(run, device, tmp_path):

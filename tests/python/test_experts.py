@@ -150,7 +150,8 @@ def test_experts_survive_state_dicts_pickles_and_changes_of_dtype(device):
     for key, value in state.items():
         emptied.load_state_dict({key: value}, strict=False)
     for other in (zeros, meta, emptied, pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).cpu().to(device)):
-        assert torch.equal(other(*operands), layer(*operands))
+        with torch.no_grad():  # A bias that records gradients would take another path.
+            assert torch.equal(other(*operands), layer(*operands))
     assert torch.equal(nmgen.Experts.from_dense(*tensors).float().down.dense(), tensors[1].float())
 
 

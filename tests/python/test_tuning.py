@@ -18,7 +18,8 @@ def test_the_command_accepts_the_layers_that_tune_names(tmp_path):
     compiled = []
     for _, *arguments in tune_arguments([layer._kind for layer in layers], batch=[1], trials=None):
         compiled.append(json.loads(run_command("compile", *arguments, "--gpu=H100", "--json"))["compiled"])
-    assert compiled == [6, 3]  # For each shape: the product, its gradient, and reading the weight.
+    # For each shape: the product, its gradient, and reading the weight. The band's product also has x transposed.
+    assert compiled == [6, 4]
 
 
 def test_a_model_with_nothing_to_tune_is_an_error():

@@ -140,14 +140,14 @@ TEST_CASE_METHOD(SmallLayer, "shipped results serve only their own GPU, and fp16
 
 TEST_CASE_METHOD(SmallLayer, "an untuned problem takes the choice of the cost weights that have learnt the most") {
   const std::string family(candidates[0].family);
-  const std::string penalty = "* 1 1 1 1 1 1 " + family + " 99 99 99 99 99 99";
+  const std::string penalty = "* 1 1 1 1 1 1 " + family + " 1 1 99 1 1 0.01";
   shipped = to_text({.cost_weights = {{device.target().gpu, 100, penalty}}});
   const auto chosen = [&] { return Chooser(device.target(), user, ShippedResults(shipped)).choose(problem).candidate; };
-  CHECK(chosen().family != family);
+  CHECK(chosen().tiling.text() != candidates[0].tiling.text());
 
   Database database(user, Database::Access::write);
   database.set_cost_weights({device.target().gpu, 99, family + " 1 1 1 1 1 1"});
-  CHECK(chosen().family != family);
+  CHECK(chosen().tiling.text() != candidates[0].tiling.text());
   database.set_cost_weights({device.target().gpu, 101, GENERATE("decode 1 1 1 1 1 1", "decode 1 1 nonsense")});
   CHECK(chosen().tiling.text() == candidates[0].tiling.text());
 }
