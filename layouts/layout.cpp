@@ -51,7 +51,7 @@ bool suits_sparse_atoms(const WeightInfo& info) {
 }
 
 /// The pattern that takes a weight to the tensor cores, if it is not in bands.
-Pattern held_pattern(const WeightInfo& info) {
+Pattern pattern_to_hold(const WeightInfo& info) {
   const Pattern& own = info.pattern;
   if (is_in_atoms(info)) return own;
   if (!is_in_atoms(under({}, info))) return own.is_unstructured ? Pattern{} : own;
@@ -109,7 +109,7 @@ std::shared_ptr<Layout> Layout::chosen_for(const LinearSpec& spec) {
   if (spec.gated && is_in_bands(spec.weight)) seen.weight.pattern.grain_rows = 1;
   if (is_in_bands(seen.weight)) return std::make_shared<Bands>(seen);
   LinearSpec held = seen;
-  held.weight = under(held_pattern(seen.weight), seen.weight);
+  held.weight = under(pattern_to_hold(seen.weight), seen.weight);
   std::shared_ptr<Layout> layout = layout_holding(held);
   layout->layer_ = seen;
   if (layout->takes_only_evens_first() && !seen.weight.quant.quantises_x()) {
@@ -140,6 +140,12 @@ Layout::Layout(const LinearSpec& spec, const Extent& extent)
              .has_x_scale = quant.static_activations,
              .is_normalised = normalised_.has_value(),
              .shares_scales = quant.scales == ScaleShape::block && (!spec.gated || info.n % TensorStep::rows == 0)};
+}
+
+LinearSpec Layout::twin() const {
+  LinearSpec spec = layer_;
+  if (spec_.weight.permuted == layer_.weight.permuted) spec.weight.pattern = held_pattern();
+  return spec;
 }
 
 kernels::NormaliseScales Layout::normaliser(void* bytes) const {

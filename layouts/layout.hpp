@@ -107,6 +107,12 @@ class Layout {
   /// The layer as kernels see it, which has no tall grains if a gate's rows break them up.
   const LinearSpec& spec() const { return layer_; }
 
+  /// The one that it holds the weight under.
+  const Pattern& held_pattern() const { return spec_.weight.pattern; }
+
+  /// The layer that has that pattern as its own, if it runs the same kernels. Otherwise `spec()`.
+  LinearSpec twin() const;
+
   /// They follow the values.
   const kernels::ScaleLayout& scales() const { return scales_; }
   int64_t bytes() const { return wide_rows_ ? wide_rows_->end_offset() : scales_.end_offset() + positions_bytes(); }

@@ -40,15 +40,9 @@ class Chooser::Deliberation {
         own_trials_(chooser.user_.trials(target.gpu, key_)) {}
 
   Choice choice() const {
-    if (auto found = winner(target_, own_trials_, PlanSource::user_database)) return *std::move(found);
-    const std::vector<Trial> shipped = chooser_.shipped_.trials(target_.gpu, key_);
-    if (auto found = winner(target_, shipped, PlanSource::shipped_database)) return *std::move(found);
-    for (const Target& sibling : target_.siblings()) {
-      if (sibling.gpu == target_.gpu) continue;
-      for (const std::vector<Trial>& trials : {chooser_.user_.trials(sibling.gpu, key_), shipped}) {
-        std::optional<Choice> found = winner(sibling, trials, PlanSource::sibling);
-        if (found && carries_over(found->candidate, sibling)) return *std::move(found);
-      }
+    if (auto found = tuned(key_, own_trials_)) return *std::move(found);
+    if (const std::string twin = problem_.twin_key(); twin != key_) {
+      if (auto found = tuned(twin, chooser_.user_.trials(target_.gpu, twin))) return *std::move(found);
     }
     if (auto found = estimated()) return *std::move(found);
     fail("every kernel for {} was wrong or crashed when it was tuned; `nmgen db prune --crashed` forgets the crashes",
@@ -62,6 +56,21 @@ class Chooser::Deliberation {
   }
 
  private:
+  /// The user's winner for that key, or else the shipped one, or else a sibling's.
+  std::optional<Choice> tuned(const std::string& key, std::span<const Trial> users_trials) const {
+    if (auto found = winner(target_, users_trials, PlanSource::user_database)) return found;
+    const std::vector<Trial> shipped = chooser_.shipped_.trials(target_.gpu, key);
+    if (auto found = winner(target_, shipped, PlanSource::shipped_database)) return found;
+    for (const Target& sibling : target_.siblings()) {
+      if (sibling.gpu == target_.gpu) continue;
+      for (const std::vector<Trial>& trials : {chooser_.user_.trials(sibling.gpu, key), shipped}) {
+        std::optional<Choice> found = winner(sibling, trials, PlanSource::sibling);
+        if (found && carries_over(found->candidate, sibling)) return found;
+      }
+    }
+    return std::nullopt;
+  }
+
   /// Of those trials that ran on `measured`. A tiling that won with an earlier version of its kernel is still a better
   /// guess than the cost model's.
   std::optional<Choice> winner(const Target& measured, std::span<const Trial> trials, PlanSource source) const {

@@ -111,9 +111,9 @@ void GroupedProblem::add_constants(Instantiation& code) const {
   code.members.push_back(fmt::format("static constexpr i64 expert_bytes = {};", stack.stride()));
 }
 
-std::string GroupedProblem::key() const {
+std::string GroupedProblem::key_of(const LinearSpec& spec) const {
   std::string text =
-      fmt::format("experts {} experts={} active={}", layout().spec().key_fields(batch), counts.experts, counts.active);
+      fmt::format("experts {} experts={} active={}", spec.key_fields(batch), counts.experts, counts.active);
   if (counts.total != counts.experts) text += fmt::format(" total={}", counts.total);
   return projection.is_down ? text + " down=1" : text;
 }

@@ -62,12 +62,16 @@ class GroupedProblem : public Problem {
   /// Adds what all of its kernels' `Config`s have.
   void add_constants(Instantiation& code) const;
 
-  std::string key() const override;
+  std::string key() const override { return key_of(layout().spec()); }
+  std::string twin_key() const override { return key_of(layout().twin()); }
   std::string variant() const override;
   bool runs_on(const Target& target) const override { return can_run(target, projection.weight.quant); }
   std::vector<Candidate> candidates(const Target& target) const override;
   std::optional<Candidate> find(std::string_view family, std::string_view tiling, const Target& target) const override;
   Recipe recipe(const Candidate& candidate, const Target& target) const override;
+
+ private:
+  std::string key_of(const LinearSpec& spec) const;
 };
 
 /// Makes a kernel's code run inside `wrapper`, which calls it as `Config::run` with arguments of its own making.

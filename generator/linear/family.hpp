@@ -65,7 +65,7 @@ struct LinearFamily {
 /// Beside `wgmma`, an emulated `mma` pays for no more than two groups of tokens, or one if it is sparse.
 inline bool suits_mma(const LinearProblem& problem, const Target& target) {
   return problem.weight.quant.activations != numbers::fp8 || !target.has_wgmma() ||
-         problem.batch <= (problem.weight.pattern.is_dense() ? 16 : 8);
+         problem.batch <= (problem.layout->held_pattern() == two_of_four ? 8 : 16);
 }
 
 /// How many of a pipeline's stages are filled with constant weights while the previous kernel ends. x must queue behind

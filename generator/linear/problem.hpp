@@ -52,6 +52,7 @@ class LinearProblem : public Problem, public LinearSpec {
   size_t workspace_bytes(int64_t m) const;
 
   std::string key() const override { return "linear " + key_fields(batch); }
+  std::string twin_key() const override { return "linear " + layout->twin().key_fields(batch); }
   std::string variant() const override { return std::string(name_of(activation)) + (writes_codes ? " codes" : ""); }
   bool runs_on(const Target& target) const override {
     return can_run(target, weight.quant) && (!writes_codes || target.has_fp8());

@@ -138,6 +138,26 @@ TEST_CASE_METHOD(SmallLayer, "shipped results serve only their own GPU, and fp16
   CHECK(chooser.choose(LinearProblem({{64, 512, DType::fp32, {2, 4}}}, 4)).source == PlanSource::cost_model);
 }
 
+TEST_CASE_METHOD(SmallLayer, "a loosened weight takes the winner of the layer whose kernels it runs") {
+  const auto problem_of = [](std::string_view pattern, std::string_view quant) {
+    return *LinearProblem::of_key(fmt::format("linear n=64 k=512 m=4 pattern={} dtype=bf16 quant={}", pattern, quant));
+  };
+  const auto [own, held, quant] = GENERATE(table<std::string_view, std::string_view, std::string_view>(
+      {{"6:8", "dense", "w4a16"}, {"2:8", "2:4", "w4a16"}, {"16:32", "unstructured:50%", "w8a8-fp8"}}));
+  const LinearProblem loosened = problem_of(own, quant);
+  const LinearProblem twin = problem_of(held, quant);
+  const auto chosen = [&] { return Chooser(device.target(), user, ShippedResults(shipped)).choose(loosened); };
+
+  const Trial twins = trial_of(twin, twin.candidates(device.target()).at(2), device.target(), 1.0);
+  shipped = to_text({{twins}});
+  CHECK(chosen().source == PlanSource::shipped_database);
+  CHECK(chosen().recipe.fingerprint == twins.kernel);
+
+  const Trial owns = trial_of(loosened, loosened.candidates(device.target()).at(1), device.target(), 2.0);
+  store(user, {owns});
+  CHECK(chosen().recipe.fingerprint == owns.kernel);
+}
+
 TEST_CASE_METHOD(SmallLayer, "a GPU with no winner takes that of its nearest sibling, and says so") {
   Trial h200 = verified(2, 0.5);
   h200.gpu = "NVIDIA H200";

@@ -27,7 +27,7 @@ std::vector<Axis> axes(const LinearProblem& problem, const Target& target) {
 /// Where dense fp8 is multiplied as fp16, the compiler holds a step's operands in both forms.
 int widened_registers(const LinearProblem& problem, const Target& target) {
   const bool widens = problem.weight.quant.activations == numbers::fp8 && target.emulates_fp8_mma();
-  return widens && problem.weight.pattern.is_dense() ? 72 : 0;
+  return widens && problem.layout->held_pattern() != two_of_four ? 72 : 0;
 }
 
 std::optional<Design> design(const LinearProblem& problem, const Target& target, const Tiling& tiling) {
