@@ -153,7 +153,8 @@ bool normalises(const WeightInfo& matrix) {
 Coding coding_of(const Quant& quant) {
   if (quant.is_none() || quant.weights->bits == 8 || quant.weights == numbers::int4) return Coding::none;
   if (quant.weights->is_integer) return Coding::integer;
-  return quant.weights == numbers::nf4 || quant.quantises_x() ? Coding::table : Coding::floating;
+  if (quant.weights == numbers::nf4) return Coding::nibbles;
+  return quant.quantises_x() ? Coding::table : Coding::floating;
 }
 
 AtomScales atom_scales_of(const Quant& quant) {
@@ -166,7 +167,7 @@ AtomScales atom_scales_of(const Quant& quant) {
 double plane_instructions(const AtomLayout& layout, bool is_normalised) {
   const int words = 4 * layout.fragments();
   if (layout.operand_bits == 8) return 3.5 * words + 6 * layout.groups();
-  if (layout.coding == Coding::table) return 7.25 * words + 6 * layout.groups();
+  if (layout.coding == Coding::nibbles) return 6.5 * words + 6 * layout.groups();
 
   const kernels::CodePlanes planes = layout.planes();
   std::set<std::pair<int, int>> rotations;
@@ -187,7 +188,7 @@ std::string text_of(const AtomLayout& atoms, bool is_quantised) {
         atoms.value_bits, atoms.operand_bits, atoms.group_columns, atoms.has_scales, atoms.has_zero_points);
   }
   if (atoms.has_planes()) {
-    constexpr std::array codings = {"none", "integer", "floating", "table"};
+    constexpr std::array codings = {"none", "integer", "floating", "table", "nibbles"};
     constexpr std::array scale_types = {"halves", "floats", "e8m0", "e4m3"};
     fields += fmt::format(",\n      .coding = Coding::{}, .is_fp16 = {}, .scale_type = AtomScales::{}",
                           codings.at(static_cast<int>(atoms.coding)), atoms.is_fp16,

@@ -17,7 +17,12 @@ enum class Coding {
   integer,   ///< With half its range added, and low in a 16-bit number.
   floating,  ///< A sign and a magnitude, each where a 16-bit number has its own.
   table,     ///< Three bits that pick a byte, in a nibble of their own, and a fourth at the top of a byte.
+  nibbles,   ///< NF4, renumbered as in `nf4_code_of`.
 };
+
+/// The code that a stored nibble stands for. Nibbles 8 apart have numbers whose bytes agree in their top bits, which
+/// halves the work of choosing between them: see linear/atoms/plane_codes.cuh.
+constexpr u32 nf4_code_of(u32 nibble) { return 0x5678'defa'4321'cb90 >> 4 * nibble & 15; }
 
 constexpr u32 rotate_left(u32 word, int count) { return word << (count & 31) | word >> (-count & 31); }
 
@@ -48,14 +53,22 @@ struct CodePlanes {
   constexpr int window_codes() const { return 8 / bits; }
 
   constexpr CodePlace place(int code) const {
+    if (coding == Coding::nibbles) return {code / 8, 0, code % 8 * 4, code % 8 * 4 + 3};
     if (coding == Coding::table) return {code / 8, 0, code % 8 * 4, code % 4 * 8 + 7 - code % 8 / 4 * 4};
     const CodePlace low = coding == Coding::integer ? integer_place(code / 2) : float_place(code / 2);
     return {low.word, low.rotation, low.low_bit + code % 2 * 16, low.top_bit + code % 2 * 16};
   }
 
+  /// From the bits that are stored. Flipping the top bit of two's complement adds half the range.
+  constexpr u32 portable(u32 stored) const {
+    return coding == Coding::nibbles   ? nf4_code_of(stored)
+           : coding == Coding::integer ? stored ^ 1U << (bits - 1)
+                                       : stored;
+  }
+
   /// They are numbered after the stored ones.
   constexpr int merged_words() const {
-    if (coding == Coding::table) return 0;
+    if (coding == Coding::table || coding == Coding::nibbles) return 0;
     return place(codes - 1).word + 1 - bits;
   }
 
@@ -108,18 +121,19 @@ class BundleCoder {
   };
 
   constexpr explicit BundleCoder(const CodePlanes& planes)
-      : bits_(planes.bits),
-        flipped_(planes.coding == Coding::integer ? 1U << (bits_ - 1) : 0),
+      : format_(planes),
+        bits_(planes.bits),
         word_planes_(planes.planes()),
         plane_count_(planes.merged_words() * word_planes_) {
     for (int code = 0; code < CodePlanes::codes; ++code) places_[code] = planes.place(code);
     for (int i = 0; i < plane_count_; ++i) planes_[i] = planes.plane(i / word_planes_, i % word_planes_);
+    for (u32 nibble = 0; nibble < 16; ++nibble) nibbles_ |= u64{nibble} << 4 * nf4_code_of(nibble);
   }
 
   /// Where there are zeros so far. `split` must follow the last.
   constexpr void add(Words& words, int index, u32 code) const {
     const CodePlace& place = places_[index];
-    code ^= flipped_;
+    code = format_.coding == Coding::nibbles ? nibbles_ >> 4 * code & 15 : format_.portable(code);
     const u32 spread = (code & low_mask()) << place.low_bit | code >> (bits_ - 1) << place.top_bit;
     words.at[place.word] |= rotate_left(spread, -place.rotation);
   }
@@ -140,14 +154,15 @@ class BundleCoder {
   constexpr u32 code(const Words& merged, int index) const {
     const CodePlace& place = places_[index];
     const u32 word = rotate_left(merged.at[place.word], place.rotation);
-    return ((word >> place.low_bit & low_mask()) | (word >> place.top_bit & 1) << (bits_ - 1)) ^ flipped_;
+    return format_.portable((word >> place.low_bit & low_mask()) | (word >> place.top_bit & 1) << (bits_ - 1));
   }
 
  private:
   constexpr u32 low_mask() const { return (1U << (bits_ - 1)) - 1; }
 
+  CodePlanes format_;
   int bits_;
-  u32 flipped_;  ///< Flipping the top bit of two's complement adds half the range.
+  u64 nibbles_ = 0;  ///< That of each NF4 code.
   int word_planes_;
   int plane_count_;
   CodePlace places_[CodePlanes::codes] = {};

@@ -4,6 +4,7 @@
 // counts the words of operands that are made of it, and the even ones are the first row's.
 #pragma once
 
+#include "layouts/planes.cuh"
 #include "linear/atoms/codes.cuh"
 #include "numbers/floats.cuh"
 #include "numbers/small_floats.cuh"
@@ -18,7 +19,7 @@ struct HalfFormat {
 
   static constexpr u32 power_of_two(int exponent) { return (exponent + bias) << mantissa_bits; }
 
-  /// The nearest to zero, or to a normal number of at most 1.
+  /// The nearest to zero, or to a normal number below 2.
   static constexpr u32 nearest(double value) {
     if (value <= 0) return value == 0 ? 0 : 0x8000 | nearest(-value);
     int exponent = 0;
@@ -110,42 +111,53 @@ class FloatCodes {
 };
 
 /// NF4, through tables of the low and high bytes of its numbers, eight in each. An fp32 scale multiplies as two parts.
+///
+/// For a nibble of 8 or more, `permute_bytes` gives its entry's top bit eight times. So the lower table gives a known
+/// byte for an upper nibble, which the upper table's entry cancels, and no code need choose between them.
 template <class T>
 class Nf4Codes {
  public:
   Nf4Codes(u32 first_scale, u32 second_scale) {
-    const float scales[] = {ptx::as_float(first_scale), ptx::as_float(second_scale)};
+    const float scales[] = {ptx::as_float(first_scale) * (1 / stretch), ptx::as_float(second_scale) * (1 / stretch)};
     scales_ = ptx::round_to_pair<T>(scales[0], scales[1]);
     remainders_ =
         ptx::round_to_pair<T>(scales[0] - value_in_word<T>(scales_, 0), scales[1] - value_in_word<T>(scales_, 1));
   }
 
   u32 dequantise(u32 word, int part, int row) const {
-    const int four = part % 4 / 2;
-    const u32 indices = ptx::and_xor(word, 0x77777777, 0) >> 16 * four;
-    const u32 are_upper = ptx::permute_bytes(word << 4 * four, 0, 0xba98);
-    const u32 pair =
-        ptx::permute_bytes(look_up<0>(indices, are_upper), look_up<1>(indices, are_upper), row == 0 ? 0x5140 : 0x7362);
+    const auto four_of = [&](u32 nibbles) { return part % 4 < 2 ? nibbles : ptx::high_half(nibbles); };
+    const u32 lower = four_of(word);
+    const u32 upper = four_of(word ^ 0x88888888);
+    const u32 pair = ptx::permute_bytes(look_up<0>(lower, upper), look_up<1>(lower, upper), row == 0 ? 0x5140 : 0x7362);
     return ptx::multiply_add_pairs<T>(pair, ptx::both_halves(scales_, row),
                                       ptx::multiply_pairs<T>(pair, ptx::both_halves(remainders_, row)));
   }
 
  private:
-  /// One byte of each of four codes' numbers.
+  /// In fp16, the top bits agree only for this multiple of the numbers.
+  static constexpr float stretch = is_same<T, fp16> ? 73 / 64.0F : 1;
+
+  /// One byte of each of four nibbles' numbers. Zero is negative, as its partner is.
   static constexpr u32 table(int byte, int first) {
     u32 bytes = 0;
-    for (int i = 0; i < 4; ++i)
-      bytes |= (HalfFormat<T>::nearest(codecs::Nf4::to_float(first + i)) >> 8 * byte & 0xff) << 8 * i;
+    for (int i = 0; i < 4; ++i) {
+      const u32 number = HalfFormat<T>::nearest(double{stretch} * codecs::Nf4::to_float(nf4_code_of(first + i)));
+      bytes |= ((number == 0 ? 0x8000 : number) >> 8 * byte & 0xff) << 8 * i;
+    }
     return bytes;
   }
 
+  static constexpr u32 top_bits(u32 bytes) { return (bytes >> 7 & 0x01010101) * 0xff; }
+
   template <int Byte>
-  static u32 look_up(u32 indices, u32 are_upper) {
-    constexpr u32 words[] = {table(Byte, 0), table(Byte, 4), table(Byte, 8), table(Byte, 12)};
+  static u32 look_up(u32 lower, u32 upper) {
+    constexpr u32 low[] = {table(Byte, 0), table(Byte, 4)};
+    constexpr u32 high[] = {table(Byte, 8) ^ top_bits(low[0]), table(Byte, 12) ^ top_bits(low[1])};
+    static_assert(top_bits(high[0] | high[1]) == 0);
     // prmt takes one constant. The assembler would make the other anew for each, unless it cannot tell that it is one.
     const u32 ten = ptx::highest_bit(ptx::thread_index() | 1024);
-    return ptx::select_bits(are_upper, ptx::permute_bytes((words[2] ^ 10) ^ ten, words[3], indices),
-                            ptx::permute_bytes((words[0] ^ 10) ^ ten, words[1], indices));
+    return ptx::permute_bytes((low[0] ^ 10) ^ ten, low[1], lower) ^
+           ptx::permute_bytes((high[0] ^ 10) ^ ten, high[1], upper);
   }
 
   u32 scales_;

@@ -69,8 +69,8 @@ struct PlaneWeights : AtomProducts<Scaling, Layout> {
         rotated([&](int stored) { return place.template at<u32>(layout().stored_word_offset(lane, stored)); }, index);
     const CodePlace bits = layout().planes().place(index % CodePlanes::codes);
     constexpr u32 top = 1 << (Layout.value_bits - 1);
-    const bool has_top = (word >> bits.top_bit & 1) != (Layout.coding == Coding::integer);
-    float code = Number<Code>::in_word((word >> bits.low_bit & (top - 1)) | (has_top ? top : 0), 0);
+    const u32 stored = (word >> bits.low_bit & (top - 1)) | (word >> bits.top_bit & 1) * top;
+    float code = Number<Code>::in_word(layout().planes().portable(stored), 0);
 
     const int group = column % Base::columns / Layout.group_columns;
     if constexpr (Layout.has_zero_points)
