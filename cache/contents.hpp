@@ -1,9 +1,11 @@
 // What a database holds, as values. Two of these join as a union, in either order.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -75,5 +77,10 @@ Outcome parse_outcome(std::string_view name);
 
 /// Whether a kernel with such a trial must never run.
 inline bool disqualifies(Outcome outcome) { return outcome == Outcome::wrong || outcome == Outcome::crashed; }
+
+inline bool has_failed(std::string_view kernel, std::span<const Trial> trials) {
+  return std::ranges::any_of(trials,
+                             [&](const Trial& trial) { return disqualifies(trial.outcome) && trial.kernel == kernel; });
+}
 
 }  // namespace nmgen

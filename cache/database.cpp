@@ -108,7 +108,7 @@ struct Database::State {
               const auto&... parameters) {
     std::vector<std::invoke_result_t<Read, const sqlite::Statement&>> records;
     const std::lock_guard lock(mutex);
-    if (!schema::has_table(connection, table.name)) return records;
+    if (!schema::exists(connection)) return records;
     sqlite::Statement row(connection, fmt::format("SELECT {}, {} FROM {} ORDER BY {}", table.columns,
                                                   row_checksums::damage_test(connection, table), source, order));
     const auto last_column = static_cast<int>(std::ranges::count(table.columns, ',') + 1);

@@ -55,9 +55,9 @@ std::string damage_test(const sqlite::Connection& connection, const Table& table
 }
 
 int64_t count_damaged(const sqlite::Connection& connection) {
+  if (!schema::exists(connection)) return 0;
   int64_t damaged = 0;
   for (const Table& table : checked_tables) {
-    if (!schema::has_table(connection, table.name)) continue;
     sqlite::Statement count(
         connection, fmt::format("SELECT count(*) FROM {} WHERE {}", table.name, damage_test(connection, table)));
     count.step();

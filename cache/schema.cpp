@@ -48,17 +48,14 @@ SELECT gpu, problem, family, tiling, kernel, microseconds, software, added FROM 
     ORDER BY microseconds = 0, microseconds, family, tiling, kernel, detail, software) AS place
   FROM contenders)
 WHERE place = 1;
-)";
 
-// A file from an earlier nmgen may lack these.
-constexpr const char* optional_tables = R"(
-CREATE TABLE IF NOT EXISTS cost_weights (
+CREATE TABLE cost_weights (
   gpu     TEXT NOT NULL PRIMARY KEY,
   samples INTEGER NOT NULL,
   weights TEXT NOT NULL
 ) WITHOUT ROWID;
 
-CREATE TABLE IF NOT EXISTS timings (
+CREATE TABLE timings (
   gpu           TEXT NOT NULL,
   problem       TEXT NOT NULL,
   m             INTEGER NOT NULL,
@@ -124,16 +121,9 @@ bool exists(const sqlite::Connection& connection) {
   return version.integer(0) > 0;
 }
 
-bool has_table(const sqlite::Connection& connection, std::string_view name) {
-  return exists(connection) &&
-         sqlite::Statement(connection, "SELECT 1 FROM sqlite_master WHERE name = ?").bind(name).step();
-}
-
 void create_if_missing(const sqlite::Connection& connection) {
-  const bool is_new = !exists(connection);
-  if (is_new) connection.execute(tables);
-  connection.execute(optional_tables);
-  if (!is_new) return;
+  if (exists(connection)) return;
+  connection.execute(tables);
   // A pragma takes no bound parameters.
   connection.execute(
       fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}", application_id, current_version).c_str());

@@ -14,8 +14,6 @@ void check_integrity(const sqlite::Connection& connection);
 /// False for an empty file. Throws if a newer nmgen has upgraded the file since it was opened.
 bool exists(const sqlite::Connection& connection);
 
-bool has_table(const sqlite::Connection& connection, std::string_view name);
-
 /// Inside a transaction.
 void create_if_missing(const sqlite::Connection& connection);
 

@@ -58,7 +58,6 @@ int distance(const ByteTile& a, const ByteTile& b, int bands) {
   return sum;
 }
 
-int width_of(const Pattern& pattern) { return pattern.group * pattern.grain_columns; }
 int offers_of(const Pattern& pattern) { return std::min(width_of(pattern), most_offers); }
 
 class Party {

@@ -76,8 +76,8 @@ struct Recipe {
   std::vector<Step> steps;
   std::string fingerprint;  ///< Changes when the code does, but not with the problem's variant.
 
-  /// Only operations whose steps read an index have it. Attention's builds that, and returns the bytes of workspace
-  /// that they need. That of experts returns the size of the segments that theirs must list.
+  /// Attention's builds any index that the steps read, and returns the bytes of workspace that they need. That of
+  /// experts returns the size of the segments that their index must list. Other operations have none.
   std::function<size_t(const Call&)> prepare;
 };
 

@@ -24,6 +24,11 @@ WeightInfo with_its_zeros(WeightInfo info) {
   return info;
 }
 
+LinearSpec with_its_zeros(LinearSpec spec) {
+  spec.weight = with_its_zeros(spec.weight);
+  return spec;
+}
+
 int64_t table_bytes(int64_t atoms) { return round_up(4 * (atoms + 1), piece_bytes); }
 
 /// The instructions are counted in the SASS of `decode`, for each mask. The loads are its shuffles, and those of
@@ -89,7 +94,7 @@ Bitmaps::Bitmaps(const LinearSpec& spec)
       bitmaps_(bitmaps_of(spec.weight)),
       strips_(ceil_div(spec.weight.n, strip_rows)),
       atoms_count_(round_up(strips_, slab_strips) * bitmaps_.dense.steps()),
-      dense_({.weight = with_its_zeros(spec.weight), .gated = spec.gated}) {
+      dense_(with_its_zeros(spec)) {
   Decoder squeezed = *decoder(Access::tensor);
   std::erase(squeezed.headers, "ptx/wgmma_8bit.cuh");
   squeezed.headers.emplace_back("linear/bitmaps/bitmap_weights.cuh");

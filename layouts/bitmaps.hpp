@@ -13,6 +13,8 @@ class Bitmaps : public Atoms {
   /// They can if each value has whole bytes, and one of them stands for zero everywhere.
   static bool can_hold(const WeightInfo& info);
 
+  const Layout* unsqueezed() const override { return &dense_; }
+
  private:
   static kernels::BitmapLayout bitmaps_of(const WeightInfo& info);
 

@@ -123,6 +123,9 @@ class Layout {
   /// Whether it is the `low()` of those.
   bool holds_low_codes() const { return holds_low_codes_; }
 
+  /// For bitmaps, the same layer's layout with its zeros. Otherwise null.
+  virtual const Layout* unsqueezed() const { return nullptr; }
+
   /// Whether the weight's own positions follow, from the end of the scales.
   bool keeps_positions() const;
 

@@ -118,8 +118,7 @@ bool has_aligned_vectors(const RecordLayout& layout, int words) {
 
 bool Records::suit_tensor_cores(const WeightInfo& info) {
   const Pattern& pattern = info.pattern;
-  return info.quant.is_none() && pattern.grain_columns <= RecordLayout::span_columns &&
-         pattern.group * pattern.grain_columns <= 128;
+  return info.quant.is_none() && pattern.grain_columns <= RecordLayout::span_columns && width_of(pattern) <= 128;
 }
 
 Records::Records(const LinearSpec& spec)

@@ -133,7 +133,7 @@ int64_t choose_groups(Random& random, const WeightInfo& info, std::span<KeptBloc
   const Pattern pattern = info.pattern;
   for (KeptBlocks& group : groups) group = random_blocks(random, pattern.keep, pattern.group);
 
-  const int64_t last_columns = info.k - (std::ssize(groups) - 1) * pattern.group * pattern.grain_columns;
+  const int64_t last_columns = info.k - (std::ssize(groups) - 1) * width_of(pattern);
   const auto last_blocks = static_cast<int>(ceil_div(last_columns, pattern.grain_columns));
   groups.back() = random_blocks(random, pattern.keep, std::max(pattern.keep, last_blocks));
   std::vector<int64_t> columns;

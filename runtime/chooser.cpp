@@ -17,11 +17,6 @@ constexpr double tolerated_misfit = 1.25;
 constexpr size_t most_rivals_of_spill = 16;
 constexpr double slowest_rival_of_spill = 1.5;
 
-bool has_failed(std::string_view kernel, std::span<const Trial> trials) {
-  return std::ranges::any_of(trials,
-                             [&](const Trial& trial) { return disqualifies(trial.outcome) && trial.kernel == kernel; });
-}
-
 /// Its estimate, over that of the cost model's favourite.
 double expected_regret(const Problem& problem, const Candidate& candidate, const Target& target) {
   return candidate.cost.microseconds() / problem.candidates(target).front().cost.microseconds();
@@ -37,25 +32,27 @@ class Chooser::Deliberation {
         problem_(problem),
         target_(target),
         key_(problem.key()),
-        own_trials_(chooser.user_.trials(target.gpu, key_)) {}
+        twin_key_(problem.twin_key()),
+        own_trials_(chooser.user_.trials(target.gpu, key_)),
+        twins_trials_(has_twin() ? chooser.user_.trials(target.gpu, twin_key_) : std::vector<Trial>()) {}
 
   Choice choice() const {
     if (auto found = tuned(key_, own_trials_)) return *std::move(found);
-    if (const std::string twin = problem_.twin_key(); twin != key_) {
-      if (auto found = tuned(twin, chooser_.user_.trials(target_.gpu, twin))) return *std::move(found);
-    }
+    if (auto found = has_twin() ? tuned(twin_key_, twins_trials_) : std::nullopt) return *std::move(found);
     if (auto found = estimated()) return *std::move(found);
     fail("every kernel for {} was wrong or crashed when it was tuned; `nmgen db prune --crashed` forgets the crashes",
          key_);
   }
 
   bool may_run(const Recipe& recipe) const {
-    return !has_failed(recipe.fingerprint, own_trials_) && std::ranges::all_of(recipe.steps, [&](const Step& step) {
-      return target_.multiprocessors_for(step.kernel.cluster) > 0;
-    });
+    if (has_failed(recipe.fingerprint, own_trials_) || has_failed(recipe.fingerprint, twins_trials_)) return false;
+    return std::ranges::all_of(recipe.steps,
+                               [&](const Step& step) { return target_.multiprocessors_for(step.kernel.cluster) > 0; });
   }
 
  private:
+  bool has_twin() const { return twin_key_ != key_; }
+
   /// The user's winner for that key, or else the shipped one, or else a sibling's.
   std::optional<Choice> tuned(const std::string& key, std::span<const Trial> users_trials) const {
     if (auto found = winner(target_, users_trials, PlanSource::user_database)) return found;
@@ -134,7 +131,9 @@ class Chooser::Deliberation {
   const Problem& problem_;
   const Target& target_;
   std::string key_;
+  std::string twin_key_;
   std::vector<Trial> own_trials_;
+  std::vector<Trial> twins_trials_;
 };
 
 Chooser::Chooser(Target target, const std::filesystem::path& user_database, ShippedResults shipped)

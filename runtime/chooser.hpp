@@ -93,8 +93,8 @@ class Chooser {
   Chooser(Target target, const std::filesystem::path& user_database,
           ShippedResults shipped = ShippedResults::built_in());
 
-  /// From the user's database, else the shipped results, else those of a sibling GPU, else the cost model; but never a
-  /// kernel that failed the user's tuning, or whose clusters do not fit.
+  /// From the user's database, else the shipped results, else those of a sibling GPU, else all that for the problem's
+  /// twin, else the cost model; but never a kernel that failed the user's tuning, or whose clusters do not fit.
   Choice choose(const Problem& problem);
 
   /// Chooses likewise, and finds or compiles each kernel but those for which `is_loaded` holds. It writes nothing.

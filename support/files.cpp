@@ -33,13 +33,6 @@ bool is_staging_for(const fs::path& entry, const fs::path& destination) {
   return entry.filename().native().starts_with(destination.filename().string() + std::string(staging_infix));
 }
 
-/// A new file system has a `lost+found`.
-bool is_vacant(const fs::path& folder) {
-  return fs::is_directory(folder) && std::ranges::all_of(fs::directory_iterator(folder), [&](const fs::path& entry) {
-           return entry.filename() == "lost+found" || is_staging_for(entry, folder);
-         });
-}
-
 void require_vacant(const fs::path& folder) {
   if (!is_vacant(folder))
     fail("{} exists and is not an empty folder; remove it, or choose another name", folder.string());
@@ -99,6 +92,12 @@ void check_replaceable(const fs::path& path, StagedOutput::Kind kind, std::span<
 }
 
 }  // namespace
+
+bool is_vacant(const fs::path& folder) {
+  return fs::is_directory(folder) && std::ranges::all_of(fs::directory_iterator(folder), [&](const fs::path& entry) {
+           return entry.filename() == "lost+found" || is_staging_for(entry, folder);
+         });
+}
 
 FileDescriptor::FileDescriptor(const std::filesystem::path& path, int flags)
     : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {

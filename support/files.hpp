@@ -72,6 +72,9 @@ bool is_config(const std::filesystem::path& path);
 /// Says what the standard library could not do, as an `Error`.
 [[noreturn]] void fail_on(const std::filesystem::filesystem_error& error);
 
+/// Whether it is a folder with nothing in it but a new file system's `lost+found`, or what a killed output left.
+bool is_vacant(const std::filesystem::path& folder);
+
 /// A file or folder that is written beside its destination, or inside it if that is an empty folder, and appears there
 /// whole or not at all. What a killed process left behind for the same destination is removed.
 class StagedOutput {

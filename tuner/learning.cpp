@@ -133,11 +133,7 @@ Race race_of(std::span<const Trial> trials, const Target& target) {
   if (trials.front().gpu != target.gpu || !problem || !problem->runs_on(target)) return {};
   Race race{fmt::format("{}x{}", problem->weight.n, problem->weight.k)};
   for (const Trial& trial : trials) {
-    const auto disqualifies_it = [&](const Trial& other) {
-      return disqualifies(other.outcome) && other.kernel == trial.kernel;
-    };
-    if (trial.outcome != Outcome::timed || trial.microseconds == 0) continue;
-    if (std::ranges::any_of(trials, disqualifies_it)) continue;
+    if (trial.outcome != Outcome::timed || trial.microseconds == 0 || has_failed(trial.kernel, trials)) continue;
     if (std::optional<Candidate> candidate = current_candidate(trial, *problem, target)) {
       race.candidates.push_back(*std::move(candidate));
       race.microseconds.push_back(trial.microseconds);

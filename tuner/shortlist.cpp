@@ -124,8 +124,10 @@ std::vector<Entry> Shortlister::entries(const Problem& problem, std::span<const 
 
   const std::vector<Candidate> estimated = hopeful_candidates(problem, device.target());
   const std::vector<Candidate> learnt = model.ordered(estimated, std::max(32, 2 * count));
-  for (const Trial& trial : shipped.trials(gpu, problem.twin_key())) {
-    if (const Candidate* candidate = named_by(trial, estimated)) list.add(*candidate, count);
+  for (const std::string& key : {problem.key(), problem.twin_key()}) {
+    for (const Trial& trial : shipped.trials(gpu, key)) {
+      if (const Candidate* candidate = named_by(trial, estimated)) list.add(*candidate, count);
+    }
   }
   list.add(learnt.front(), count);
   for (const Trial& trial : neighbours_winners) {

@@ -73,16 +73,17 @@ void EdgeSet::for_each_edge(Visit visit) const {
   for (const std::vector<Edge>& block : blocks_) {
     for (const auto [source, target] : block) {
       visit(source, target);
-      if (undirected_) visit(target, source);
+      if (undirected_ && source != target) visit(target, source);
     }
   }
 }
 
 HostGraph EdgeSet::to_graph(int64_t rows, int64_t columns) && {
-  const int64_t edges = (capacity_ - room_) * (undirected_ ? 2 : 1);
-  const int row_bits = std::max(bits_below(rows) - std::min(bits_below(edges / band_edges), widest_digit), 0);
+  const int64_t most_edges = (capacity_ - room_) * (undirected_ ? 2 : 1);
+  const int row_bits = std::max(bits_below(rows) - std::min(bits_below(most_edges / band_edges), widest_digit), 0);
   std::vector<int64_t> places((rows >> row_bits) + 1);
   for_each_edge([&](int32_t, int32_t target) { ++places[target >> row_bits]; });
+  const int64_t edges = std::reduce(places.begin(), places.end());
   std::exclusive_scan(places.begin(), places.end(), places.begin(), int64_t{0});
 
   HostGraph graph{rows, columns, std::vector<int32_t>(edges), std::vector<int32_t>(edges)};

@@ -19,7 +19,6 @@ using kernels::codecs::Fp6;
 using kernels::codecs::Fp8;
 using kernels::codecs::Integer;
 using kernels::codecs::is_zero;
-using kernels::codecs::nearest_integer;
 using kernels::codecs::Nf4;
 using kernels::codecs::without_negative_zero;
 

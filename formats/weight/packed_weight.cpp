@@ -166,9 +166,7 @@ int64_t row_step(const WeightInfo& info) {
                                                                              : 1);
 }
 
-int64_t column_step(const WeightInfo& info) {
-  return std::lcm(info.pattern.group * info.pattern.grain_columns, std::max(info.quant.group, 1));
-}
+int64_t column_step(const WeightInfo& info) { return std::lcm(width_of(info.pattern), std::max(info.quant.group, 1)); }
 
 Permutation identity_permutation(int64_t size) {
   Permutation permutation(size);

@@ -17,6 +17,9 @@ constexpr int most_zeros_percent = 99;
 /// The pattern of the sparse tensor cores.
 constexpr Pattern two_of_four{.keep = 2, .group = 4};
 
+/// The columns of one group.
+constexpr int width_of(const Pattern& pattern) { return pattern.group * pattern.grain_columns; }
+
 constexpr int index_bits(const Pattern& pattern) { return static_cast<int>(std::bit_width(pattern.group - 1U)); }
 
 /// A group's sparsity metadata is ascending indices, or one bit for each block where that is shorter.

@@ -89,8 +89,7 @@ PackedWeight slice_weight(const PackedWeight& weight, IndexRange rows, IndexRang
     fail("cannot take some columns of a permuted weight, since its groups are scattered; slice before pruning");
   require_sliceable(columns, info.k, column_step(info), "columns", info);
   if (info.quant.group_ids) fail("cannot take some columns of a weight with group-ids: its groups are scattered");
-  if (const int step = info.pattern.group * info.pattern.grain_columns;
-      is_quantised && columns.end != info.k && columns.end % step != 0) {
+  if (const int step = width_of(info.pattern); is_quantised && columns.end != info.k && columns.end % step != 0) {
     fail("cannot take columns up to {}: under {} a slice ends at a multiple of {}", columns.end, form_of(info), step);
   }
 
@@ -111,7 +110,7 @@ WeightShard covering_shard(const WeightInfo& info, IndexRange rows, IndexRange c
     rows = {row_at(columns.first), row_at(columns.end)};
     columns = {0, info.k};
   }
-  const int64_t group = info.pattern.group * info.pattern.grain_columns;
+  const int64_t group = width_of(info.pattern);
   return {{rows.first - rows.first % row_step(info), rows.end},
           {columns.first - columns.first % column_step(info), std::min(round_up(columns.end, group), info.k)},
           rows.first};
@@ -182,6 +181,17 @@ std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights)
   return whole.weight();
 }
 
+SharedBytes stack_biases(std::span<const PackedLayer> layers) {
+  if (std::ranges::all_of(layers, [](const PackedLayer& layer) { return layer.bias.bytes.empty(); })) return {};
+  std::vector<std::byte> biases;
+  for (const auto& [weight, bias] : layers) {
+    const size_t start = biases.size();
+    biases.resize(start + weight.info.n * size_of(weight.info.dtype));
+    std::ranges::copy(bias.bytes, biases.data() + start);
+  }
+  return SharedBytes::own(std::move(biases));
+}
+
 PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view gate, std::string_view up) {
   if (first.weight.info.quant.scales == ScaleShape::tensor && second.weight.info.quant.scales == ScaleShape::tensor) {
     first.weight = with_row_scales(first.weight);
@@ -189,9 +199,7 @@ PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view
   }
   if (const std::string reason = stacking_obstacle(first, second, /*gated=*/true, gate, up); !reason.empty())
     fail("{}", reason);
-  std::vector<std::byte> bias(first.bias.bytes.begin(), first.bias.bytes.end());
-  bias.insert(bias.end(), second.bias.bytes.begin(), second.bias.bytes.end());
-  return {stack_weights(std::array{first.weight, second.weight}).value(), SharedBytes::own(std::move(bias))};
+  return {stack_weights(std::array{first.weight, second.weight}).value(), stack_biases(std::array{first, second})};
 }
 
 PackedWeight unstack_weight(const PackedWeight& whole, int64_t first, int64_t n) {

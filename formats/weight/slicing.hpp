@@ -39,6 +39,9 @@ std::string stacking_obstacle(const PackedLayer& first, const PackedLayer& secon
 /// Nothing if there is an obstacle. Unstructured weights take the densest of their patterns.
 std::optional<PackedWeight> stack_weights(std::span<const PackedWeight> weights);
 
+/// A layer with no bias gets zeros, if another has one.
+SharedBytes stack_biases(std::span<const PackedLayer> layers);
+
 /// The rows of the layer `gate`, and then those of `up`. Scales for a whole tensor become one for each row. Throws at
 /// any other obstacle.
 PackedLayer stack_layers(PackedLayer first, PackedLayer second, std::string_view gate, std::string_view up);

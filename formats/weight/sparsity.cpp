@@ -42,7 +42,7 @@ bool has_bits_from(std::span<const std::byte> bytes, int64_t first_bit) {
 /// Only the last group can reach past k.
 void check_padding(const PackedWeight& weight, int64_t band, KeptBlocks last_group, std::string_view name) {
   const WeightInfo& info = weight.info;
-  const int64_t first_column = (info.groups_per_row() - 1) * info.pattern.group * info.pattern.grain_columns;
+  const int64_t first_column = (info.groups_per_row() - 1) * width_of(info.pattern);
   std::vector<int64_t> columns;
   list_columns(info.pattern, {&last_group, 1}, columns);
   const int64_t padding = columns.end() - std::ranges::lower_bound(columns, info.k - first_column);

@@ -68,10 +68,7 @@ Step low_step(const GroupedProblem& problem, const Candidate& candidate, const T
 }  // namespace
 
 GroupedProblem::GroupedProblem(const Projection& its_projection, const ExpertCounts& its_counts, int64_t m)
-    : projection(its_projection),
-      counts(its_counts),
-      stack(projection.weight, projection.gated),
-      batch(batch_buckets[bucket_index(m)]) {
+    : projection(its_projection), counts(its_counts), stack(projection.weight, projection.gated), batch(bucket_of(m)) {
   counts.require_valid();
 }
 

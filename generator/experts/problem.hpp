@@ -10,7 +10,7 @@ namespace nmgen {
 
 /// Whether a call of `m` tokens sorts its pairs. A few seldom share an expert, and save more by that launch.
 constexpr bool sorts_pairs(const ExpertCounts& counts, int64_t m) {
-  const int batch = batch_buckets[bucket_index(m)];
+  const int batch = bucket_of(m);
   return batch > 4 || (batch > 1 && 4 * batch * counts.active > counts.total);
 }
 

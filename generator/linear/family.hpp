@@ -1,4 +1,5 @@
-// What a linear family supplies. Each has one file in families/, and the template `linear/<name>.cuh`.
+// What a linear family supplies. Each has one file in families/, and the template `linear/<name>.cuh`. The
+// candidates of unsqueezing.hpp only wrap those of a family.
 #pragma once
 
 #include <functional>

@@ -18,7 +18,7 @@ struct GradientLaunch : Call {
 class GradientProblem : public Problem {
  public:
   GradientProblem(const WeightInfo& weight, GradientRows its_rows, int64_t m)
-      : layout(Layout::of({weight})), rows(its_rows), batch(batch_buckets[bucket_index(m)]) {}
+      : layout(Layout::of({weight})), rows(its_rows), batch(bucket_of(m)) {}
 
   /// Those that a layer can need. A `gated` one also gives its gate's gradient apart from its up projection's.
   static std::vector<GradientProblem> all(const WeightInfo& weight, bool gated, std::span<const int> batches);

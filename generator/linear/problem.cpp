@@ -7,6 +7,7 @@
 #include "generator/compiler/compiler.hpp"
 #include "generator/linear/family.hpp"
 #include "generator/linear/staging.hpp"
+#include "generator/linear/unsqueezing.hpp"
 #include "generator/problem.hpp"
 #include "linear/expand_arguments.cuh"
 #include "support/errors.hpp"
@@ -150,6 +151,10 @@ void require_runs_on(const Target& target, const WeightInfo& weight) {
                                             : "take a quant with 16-bit activations, such as w4a16");
 }
 
+size_t linear_workspace_bytes(const Layout& layout, int64_t m) {
+  return StagingSpace(layout).bytes(m) + unsqueezing_bytes(layout, m);
+}
+
 std::optional<LinearProblem> LinearProblem::of_key(std::string_view key) try {
   LinearProblem problem(LinearSpec::parse(key), key_number(key, "m"));
   return problem.key() == key ? std::optional(std::move(problem)) : std::nullopt;
@@ -157,18 +162,23 @@ std::optional<LinearProblem> LinearProblem::of_key(std::string_view key) try {
   return std::nullopt;
 }
 
-size_t LinearProblem::workspace_bytes(int64_t m) const { return StagingSpace(*layout).bytes(m); }
-
 std::vector<Candidate> LinearProblem::candidates(const Target& target) const {
-  return all_candidates(linear_families(), *this, target, cost_finder(*this, target));
+  std::vector<Candidate> all = all_candidates(linear_families(), *this, target, cost_finder(*this, target));
+  const auto others = std::ssize(all);
+  std::ranges::move(unsqueezing_candidates(*this, target), std::back_inserter(all));
+  std::ranges::inplace_merge(all, all.begin() + others, {},
+                             [](const Candidate& one) { return one.cost.microseconds(); });
+  return all;
 }
 
 std::optional<Candidate> LinearProblem::find(std::string_view family, std::string_view tiling,
                                              const Target& target) const {
+  if (auto found = find_unsqueezing(*this, family, tiling, target)) return found;
   return find_candidate(family_named(linear_families(), family), tiling, *this, target, cost_finder(*this, target));
 }
 
 Recipe LinearProblem::recipe(const Candidate& candidate, const Target& target) const {
+  if (auto recipe = unsqueezing_recipe(*this, candidate, target)) return *std::move(recipe);
   const LinearFamily family = family_of(candidate, *layout);
   const Design design = family.design(*this, target, candidate.tiling).value();
   const Staging staging(layout, family.access);

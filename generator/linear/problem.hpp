@@ -21,9 +21,16 @@ constexpr size_t bucket_index(int64_t m) {
   return index;
 }
 
+constexpr int bucket_of(int64_t m) { return batch_buckets[bucket_index(m)]; }
+constexpr int fewest_in_bucket(int64_t m) { return m <= 1 ? 1 : batch_buckets[bucket_index(m) - 1] + 1; }
+constexpr std::span<const int> buckets_up_to(int64_t m) { return std::span(batch_buckets).first(bucket_index(m) + 1); }
+
 /// Whether the GPU has the number types that the quant needs.
 bool can_run(const Target& target, const Quant& quant);
 void require_runs_on(const Target& target, const WeightInfo& weight);
+
+/// Enough for every candidate, and for every smaller m.
+size_t linear_workspace_bytes(const Layout& layout, int64_t m);
 
 /// Where activations are quantised, `arguments.x_scales` is null unless the caller has already done that.
 struct LinearLaunch : Call {
@@ -36,7 +43,7 @@ class LinearProblem : public Problem, public LinearSpec {
   /// Throws unless `spec` is valid.
   LinearProblem(const LinearSpec& spec, int64_t m) : LinearProblem(Layout::of(spec), m) {}
   LinearProblem(std::shared_ptr<const Layout> its_layout, int64_t m)
-      : LinearSpec(its_layout->spec()), layout(std::move(its_layout)), batch(batch_buckets[bucket_index(m)]) {}
+      : LinearSpec(its_layout->spec()), layout(std::move(its_layout)), batch(bucket_of(m)) {}
 
   /// Nothing for another operation's key, or one that this version would not write.
   static std::optional<LinearProblem> of_key(std::string_view key);
@@ -48,8 +55,7 @@ class LinearProblem : public Problem, public LinearSpec {
   const TensorStep& tensor_step() const { return layout->decoder(Access::tensor)->step; }
   const kernels::RecordLayout& records() const { return layout->decoder(Access::gather)->records; }
 
-  /// Enough for every candidate, and for every smaller m.
-  size_t workspace_bytes(int64_t m) const;
+  size_t workspace_bytes(int64_t m) const { return linear_workspace_bytes(*layout, m); }
 
   std::string key() const override { return "linear " + key_fields(batch); }
   std::string twin_key() const override { return "linear " + layout->twin().key_fields(batch); }

@@ -1,10 +1,10 @@
 #include "generator/masks/family.hpp"
 
-#include <bit>
 #include <limits>
 
 #include "formats/numbers/number_format.hpp"
 #include "generator/compiler/compiler.hpp"
+#include "generator/linear/tensor_maps.hpp"
 #include "support/errors.hpp"
 #include "support/integers.hpp"
 
@@ -134,8 +134,7 @@ struct SweepIssuer {
 
     kernels::masks::WarpgroupSweepArguments mapped{.sweep = arguments};
     const auto map = [&](const Heads& operand, bool is_of_columns, int box_tokens) {
-      return std::bit_cast<kernels::TensorMap>(
-          launcher.encode(matrices(arguments.call, operand, is_of_columns, box_tokens)));
+      return map_of(matrices(arguments.call, operand, is_of_columns, box_tokens), launcher);
     };
     for (int i = 0; i < 2; ++i) {
       if (i < sweep.shape.own_operands()) mapped.own[i] = map(arguments.own[i], sweep.shape.by_columns, tile_size);

@@ -114,7 +114,7 @@ class Linear {
   static Linear join(Span<Linear> layers);
 
   /// The layer that gives y's columns from `start` up to `stop`. `start` is a multiple of the rows in a sparsity block,
-  /// and in a block of scales.
+  /// and in a block of scales, and of 64 if the quant has wide rows.
   Linear slice_outputs(int64_t start, int64_t stop) const;
 
   /// The layer that takes x's columns from `start` up to `stop`. `start` is a multiple of the columns in a group of the

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "compress/quantise.hpp"
 #include "formats/numbers/codecs.hpp"
 #include "formats/weight/codes.hpp"
 #include "formats/weight/conversion.hpp"
@@ -302,6 +303,7 @@ void CodedMatrix::write_scales(const Rows& rows, const WeightBuilder& builder) c
 Compressed CodedMatrix::compress(const CompressOptions& options, const WriteSlab& write) const {
   PackedWeight whole{.info = {info_.n, info_.k, info_.dtype, options.pattern.value(), options.quant},
                      .group_ids = group_ids_};
+  if (!info_.quant.group_ids) whole = with_quant(whole, options.quant, {});  // Other experts may need them.
   if (options.quant.static_activations)
     set_input_scale(whole, options.input_scale ? *options.input_scale : stored_.input_scale.value());
   const bool splits_mx_scales = options.quant.weights == numbers::fp4 && options.quant.quantises_x();

@@ -9,7 +9,7 @@ namespace nmgen {
 
 struct LayerQuant {
   Quant quant;
-  std::string unreadable;  ///< What it is stored as instead, such as `MXFP4`, if nmgen cannot read that.
+  std::string unreadable;  ///< What it is stored as instead, such as bitsandbytes' fp4, if nmgen cannot read that.
 };
 
 class LayerQuants {

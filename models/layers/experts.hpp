@@ -14,6 +14,10 @@ struct ExpertPlace {
   int64_t expert = 0;
   ExpertRole role = ExpertRole::gate;
 
+  /// The same for all the layers that one kernel runs: a mixture's gates and up projections, or its down projections.
+  using Projection = std::pair<std::string, bool>;
+  Projection projection() const { return {mixture, role == ExpertRole::down}; }
+
   /// The usual name of its weight.
   std::string tensor() const;
 

@@ -17,13 +17,14 @@ bool is_outside_blocks_and_named(std::string_view layer, Words names) {
 
 bool is_token_embedding(std::string_view layer) {
   return is_outside_blocks_and_named(
-      layer, {"embed_tokens", "wte", "word_embeddings", "shared", "embed_in", "embeddings", "tok_embeddings"});
+      layer, {"embed_tokens", "embed", "wte", "word_embeddings", "shared", "embed_in", "embeddings", "tok_embeddings"});
 }
 
 }  // namespace
 
 bool is_language_head(std::string_view layer) {
-  return layer == "output" || is_outside_blocks_and_named(layer, {"lm_head", "embed_out", "output_layer"});
+  return is_one_of(layer, {"output", "head"}) ||
+         is_outside_blocks_and_named(layer, {"lm_head", "embed_out", "output_layer"});
 }
 
 Head find_head(const std::vector<std::string>& matrices, const std::filesystem::path& config) {

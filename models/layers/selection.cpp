@@ -110,14 +110,26 @@ bool fits(const SourceLayer& layer, const Pattern& pattern) {
   }
 }
 
-/// One kernel runs all the experts of a projection, so they take the densest of their patterns, or else none.
-void share_patterns(std::vector<SourceLayer>& layers) {
-  std::map<std::pair<std::string, bool>, std::vector<SourceLayer*>> projections;
-  for (SourceLayer& layer : layers) {
-    if (const auto place = expert_place(layer.name))
-      projections[{place->mixture, place->role == ExpertRole::down}].push_back(&layer);
+/// An expert drops the zero points and group ids that it can do without, unless another needs them.
+void share_quants(std::vector<SourceLayer>& layers) {
+  for (const std::vector<SourceLayer*>& members : projections_among(layers)) {
+    const auto widened = [&](Quant quant) {
+      for (const SourceLayer* other : members) {
+        quant.zero_points |= other->info.quant.zero_points;
+        quant.group_ids |= other->info.quant.group_ids;
+      }
+      return quant;
+    };
+    const Quant shared = widened(members.front()->info.quant);
+    if (std::ranges::any_of(members, [&](const SourceLayer* one) { return widened(one->info.quant) != shared; }))
+      continue;
+    for (SourceLayer* layer : members) layer->info.quant = shared;
   }
-  for (const auto& [projection, members] : projections) {
+}
+
+/// They take the densest of their patterns, or else none.
+void share_patterns(std::vector<SourceLayer>& layers) {
+  for (const std::vector<SourceLayer*>& members : projections_among(layers)) {
     const auto bytes = [](const SourceLayer* layer) { return layer->info.packed_bytes(); };
     Pattern pattern = std::ranges::max(members, {}, bytes)->info.pattern;
     const auto fits_it = [&](const SourceLayer* layer) { return fits(*layer, pattern); };
@@ -161,12 +173,11 @@ void ModelChoice::check_quant_rules(const std::map<std::string, WeightInfo>& cho
   for (const auto& [name, info] : chosen) names.push_back(name);
   chosen_quants(quant_rules, names, "--quant");
 
-  std::map<std::pair<std::string, bool>, std::string> firsts;
+  std::map<ExpertPlace::Projection, std::string> firsts;
   for (const auto& [name, info] : chosen) {
     const auto place = expert_place(name);
     if (!place) continue;
-    const std::string& first =
-        firsts.try_emplace({place->mixture, place->role == ExpertRole::down}, name).first->second;
+    const std::string& first = firsts.try_emplace(place->projection(), name).first->second;
     const WeightInfo& other = chosen.at(first);
     if (info.quant == other.quant || quant_of(name) == quant_of(first)) continue;
     fail(
@@ -280,6 +291,7 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
     }
   }
   choice.check_quant_rules(chosen);
+  share_quants(selection.layers);
   std::ranges::sort(selection.layers, natural_less, &SourceLayer::name);
   std::ranges::sort(selection.skipped, natural_less, &SkippedMatrix::name);
   if (!choice.pattern) detect_patterns(selection.layers, progress);
@@ -289,6 +301,18 @@ LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice
     if (!stays_as_it_is(layer.info)) model.require_no_other_parts(layer.name);
   }
   return selection;
+}
+
+std::vector<std::vector<SourceLayer*>> projections_among(std::vector<SourceLayer>& layers) {
+  std::map<ExpertPlace::Projection, size_t> indices;
+  std::vector<std::vector<SourceLayer*>> projections;
+  for (SourceLayer& layer : layers) {
+    const auto place = expert_place(layer.name);
+    if (!place) continue;
+    const auto [found, is_new] = indices.try_emplace(place->projection(), projections.size());
+    (is_new ? projections.emplace_back() : projections[found->second]).push_back(&layer);
+  }
+  return projections;
 }
 
 void skip_dense_layers(LayerSelection& selection) {

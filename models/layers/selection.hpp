@@ -101,6 +101,9 @@ struct LayerSelection {
 /// Reads every selected weight to find its pattern, unless `choice` names one.
 LayerSelection select_layers(const SourceModel& model, const ModelChoice& choice, const Progress& progress);
 
+/// The experts' layers that one kernel runs, which must therefore agree in pattern, quant and being permuted.
+std::vector<std::vector<SourceLayer*>> projections_among(std::vector<SourceLayer>& layers);
+
 /// Leaves the layers that are sparse or are to be quantised, and any other experts of their mixtures.
 void skip_dense_layers(LayerSelection& selection);
 

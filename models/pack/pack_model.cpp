@@ -75,6 +75,30 @@ void search_for_permutation(const std::vector<std::string>& sharers, Jobs& jobs)
   }
 }
 
+/// A search that gains nothing leaves its layers as they were.
+void permute_all_or_none(std::span<SourceLayer* const> experts, Jobs& jobs) {
+  if (std::ranges::none_of(experts, [](const SourceLayer* layer) { return layer->info.permuted; })) return;
+  for (SourceLayer* layer : experts) {
+    LayerJob& job = jobs.at(layer->name);
+    if (layer->info.permuted || !job.options.prune) continue;
+    job.options.permutation = identity_permutation(layer->info.k);
+    layer->info.permuted = true;
+  }
+}
+
+void warn_of_split_mixtures(std::vector<SourceLayer>& layers) {
+  for (const std::vector<SourceLayer*>& members : projections_among(layers)) {
+    const SourceLayer& first = *members.front();
+    const auto odd =
+        std::ranges::find_if(members, [&](const SourceLayer* one) { return one->info.pattern != first.info.pattern; });
+    if (odd == members.end()) continue;
+    return warn(
+        fmt::format("{} is {} and {} is {}, so no one kernel runs their mixture; give one pattern to all its gates and "
+                    "up projections, and one to its down projections",
+                    first.name, first.info.pattern.text(), (*odd)->name, (*odd)->info.pattern.text()));
+  }
+}
+
 /// Applies the rules of pruning and any search, and leaves only the layers that will be packed, with their final infos.
 Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOptions& options,
                const Progress& progress) {
@@ -94,6 +118,8 @@ Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOp
          source.path().string());
   }
 
+  warn_of_split_mixtures(selection.layers);
+
   Jobs jobs;
   std::vector<ModelLayer> pruned;
   for (SourceLayer& layer : selection.layers) {
@@ -110,6 +136,8 @@ Jobs plan_jobs(const Checkpoint& source, LayerSelection& selection, const PackOp
     search_for_permutation(sharers, jobs);
     counter.advance();
   }
+  for (const std::vector<SourceLayer*>& members : projections_among(selection.layers))
+    permute_all_or_none(members, jobs);
   return jobs;
 }
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import nmgen
 from nmgen import Error
-from nmgen._core import KernelTimes, WeightInfo, split_rule, write_folder
+from nmgen._core import KernelTimes, WeightInfo, is_vacant, split_rule, write_folder
 from nmgen._library import host_bytes
 from nmgen._models.choice.recipes import Recipe
 from nmgen._models.correction import usable_device
@@ -32,7 +32,7 @@ PLOT, RULES = "choice.svg", "choice.txt"
 def compress(options: argparse.Namespace) -> None:
     require_supported()
     output: Path = options.output.resolve()
-    if output.exists() and not _is_vacant(output):
+    if output.exists() and not is_vacant(output):
         raise Error(f"{options.output} exists already; name a folder that is new or empty")
     settings = _settings(options)
     device = usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -82,12 +82,6 @@ def compress(options: argparse.Namespace) -> None:
     else:
         _say(f"Wrote {options.output}, with the trade-off in {PLOT} and the rules in {RULES}")
         print(choice.comparison, choice, sep="\n")
-
-
-def _is_vacant(folder: Path) -> bool:
-    """As `write_folder` will judge it. A killed run may have left its staging there, and a new disk a lost+found."""
-    leftovers = ("lost+found", f"{folder.name}.partial-")
-    return folder.is_dir() and all(entry.name.startswith(leftovers) for entry in folder.iterdir())
 
 
 def _by_glob(rules: list[str]) -> dict[str, str]:

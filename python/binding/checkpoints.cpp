@@ -169,6 +169,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("stacks_among", stacks_among);
   module.def("packed_metadata", packed_metadata);
   module.def("add_checksums", add_checksums, WithoutGil());
+  module.def("is_vacant", is_vacant);
   module.def("write_folder", write_folder);
   module.def("restrict_like", restrict_like);
   module.attr("PACKED_QUANT_METHOD") = std::string(packed_quant_method);

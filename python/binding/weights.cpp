@@ -20,6 +20,7 @@
 #include "formats/weight/unstructured.hpp"
 #include "generator/linear/problem.hpp"
 #include "generator/linear/staging.hpp"
+#include "generator/linear/unsqueezing.hpp"
 #include "layouts/expert_stack.hpp"
 #include "python/binding/binding.hpp"
 #include "support/errors.hpp"
@@ -116,7 +117,12 @@ BytesOut mask_of(const PackedWeight& weight) {
   return tensor_of(SharedBytes::own(std::move(mask)));
 }
 
-bool always_stages_x(const WeightInfo& info) { return StagingSpace(*Layout::of({info})).is_always_used(); }
+/// The most rows of x that need no workspace if they are aligned.
+int64_t most_unstaged_rows(const WeightInfo& info) {
+  const auto layout = Layout::of({info});
+  if (StagingSpace(*layout).is_always_used()) return 0;
+  return layout->unsqueezed() != nullptr ? largest_squeezed_batch : std::numeric_limits<int64_t>::max();
+}
 
 PackedWeight of_parts(const std::vector<BytesIn>& tensors, const WeightInfo& info, std::string_view name) {
   PackedWeight weight{info};
@@ -208,11 +214,7 @@ auto shard_of(const WeightInfo& info, Pair rows, Pair columns) {
 
 void bind_weights(nb::module_& module) {
   nb::class_<NumberFormat>(module, "NumberFormat")
-      .def_ro("name", &NumberFormat::name)
       .def_ro("tensor_type", &NumberFormat::tensor_type)
-      .def_ro("bits", &NumberFormat::bits)
-      .def_ro("is_integer", &NumberFormat::is_integer)
-      .def_ro("lowest", &NumberFormat::lowest)
       .def_ro("largest", &NumberFormat::largest);
   module.def("number_formats", [] {
     std::map<std::string_view, NumberFormat> formats;
@@ -237,7 +239,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("quant", [](Info info) { return info.quant.text(info.dtype); })
       .def_prop_ro("activations", [](Info info) { return name_of(info.quant.activations); })
       .def_prop_ro("is_static", [](Info info) { return info.quant.static_activations; })
-      .def_prop_ro("always_stages_x", always_stages_x)
+      .def_prop_ro("most_unstaged_rows", most_unstaged_rows)
       .def_prop_ro("outliers", [](Info info) { return info.quant.outliers; })
       .def_prop_ro("parts", describe_parts)
       .def_prop_ro("ties_rows", ties_rows)

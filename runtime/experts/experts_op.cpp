@@ -109,7 +109,7 @@ const ResolvedPlan& ExpertsOp::resolve(Device& device, int64_t m, int index) {
 }
 
 void ExpertsOp::prepare(Device& device, int64_t max_m) {
-  const auto buckets = std::span(batch_buckets).first(bucket_index(max_m) + 1);
+  const auto buckets = buckets_up_to(max_m);
   std::vector<std::vector<std::shared_ptr<const Problem>>> by_bucket;
   std::vector<const Problem*> pointers;
   for (const int m : buckets) {

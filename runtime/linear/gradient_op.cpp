@@ -30,7 +30,7 @@ GradientLaunch bind(const WeightInfo& weight, const GradientCall& call) {
 }
 
 void GradientOp::prepare(Device& device, int64_t max_m, bool gated) {
-  plans_.prepare(device, GradientProblem::all(weight_, gated, std::span(batch_buckets).first(bucket_index(max_m) + 1)));
+  plans_.prepare(device, GradientProblem::all(weight_, gated, buckets_up_to(max_m)));
 }
 
 void GradientOp::run(Device& device, const GradientCall& call) {

@@ -12,25 +12,18 @@
 namespace nmgen {
 namespace {
 
-/// Scales for a whole tensor become one for each row, and a layer with no bias gets zeros if another has one.
+/// Scales for a whole tensor become one for each row.
 PackedLayer side_by_side(std::vector<PackedLayer> layers) {
   std::vector<PackedWeight> weights;
-  std::vector<std::byte> biases;
-  bool has_bias = false;
   for (size_t i = 0; i < layers.size(); ++i) {
-    auto& [weight, bias] = layers[i];
-    weights.push_back(weight = with_row_scales(weight));
+    weights.push_back(layers[i].weight = with_row_scales(layers[i].weight));
     if (i > 0) {
       const std::string reason = stacking_obstacle(layers[i - 1], layers[i], /*gated=*/false,
                                                    fmt::format("layer {}", i - 1), fmt::format("layer {}", i));
       if (!reason.empty()) fail("{}", reason);
     }
-    const size_t start = biases.size();
-    biases.resize(start + weight.info.n * size_of(weight.info.dtype));
-    std::ranges::copy(bias.bytes, biases.data() + start);
-    has_bias = has_bias || !bias.bytes.empty();
   }
-  return {stack_weights(weights).value(), has_bias ? SharedBytes::own(std::move(biases)) : SharedBytes()};
+  return {stack_weights(weights).value(), stack_biases(layers)};
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "runtime/linear/linear_op.hpp"
 
-#include "generator/linear/staging.hpp"
+#include "generator/linear/unsqueezing.hpp"
 #include "runtime/plan.hpp"
 
 namespace nmgen {
@@ -63,7 +63,7 @@ LinearLaunch bind(const LinearSpec& spec, const LinearCall& call) {
 
 size_t LinearOp::workspace_bytes(int64_t m) const {
   require_batch(m);
-  return m > 0 ? StagingSpace(*layout_).bytes(m) : 0;
+  return m > 0 ? linear_workspace_bytes(*layout_, m) : 0;
 }
 
 const ResolvedPlan& LinearOp::resolve(Device& device, int64_t m) {
@@ -71,7 +71,7 @@ const ResolvedPlan& LinearOp::resolve(Device& device, int64_t m) {
 }
 
 void LinearOp::prepare(Device& device, int64_t max_m) {
-  const auto buckets = std::span(batch_buckets).first(bucket_index(max_m) + 1);
+  const auto buckets = buckets_up_to(max_m);
   std::vector<LinearProblem> problems;
   problems.reserve(buckets.size());
   for (const int m : buckets) problems.emplace_back(layout_, m);
@@ -82,7 +82,10 @@ void LinearOp::prepare(Device& device, int64_t max_m) {
 void LinearOp::run(Device& device, const LinearCall& call) {
   if (call.m == 0) return;  // Empty operands may well be null.
   const LinearLaunch launch = bind(layout_->spec(), call);
-  resolve(device, call.m).plan.run(launch);
+  const ResolvedPlan& own = resolve(device, call.m);
+  // A plan is right for any m, so a call that has no room to unsqueeze takes one that never does.
+  const bool lacks_room = own.info.family == unsqueezed_family && launch.workspace.size() < workspace_bytes(call.m);
+  (lacks_room ? resolve(device, largest_squeezed_batch) : own).plan.run(launch);
 }
 
 const Plan& LinearOp::expansion(Device& device) {

@@ -1,4 +1,4 @@
-// What the host passes to linear/expand.cuh.
+// What the host passes to linear/expand.cuh, and with no rows to linear/bitmaps/unsqueeze.cuh.
 #pragma once
 
 #include "base.cuh"

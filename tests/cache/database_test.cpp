@@ -204,15 +204,6 @@ TEST_CASE_METHOD(StoredDatabase, "the oldest cubins make way for new ones, and t
   CHECK(database.cubins().size() == 2);
 }
 
-TEST_CASE_METHOD(StoredDatabase, "a file without the optional tables is read, and gains them when it is written") {
-  run_sql("DROP TABLE timings; DROP TABLE cost_weights");
-  const Database reader(path, Access::read);
-  CHECK((reader.contents() == Contents{{stored_trial}}));
-  CHECK(reader.cost_weights("H100").samples == 0);
-  Database(path, Access::write).set_cost_weights({"H100", 5, "text"});
-  CHECK(reader.cost_weights("H100").weights == "text");
-}
-
 TEST_CASE("many writers make and fill one database at once") {
   const TemporaryFolder folder;
   const auto path = folder / "new/tuning.db";

@@ -59,6 +59,12 @@ TEST_CASE("repeated edges can be kept") {
   CHECK(read_graph(folder / "graph", false, {}, Repeats::kept) == HostGraph{2, 2, {1, 1, 0}, {0, 0, 1}});
 }
 
+TEST_CASE("a self-loop is its own reverse") {
+  const TemporaryFolder folder;
+  put_file(folder / "graph", "0 0\n0 1\n");
+  CHECK(read_graph(folder / "graph", true, {}, Repeats::kept) == HostGraph{2, 2, {0, 1, 0}, {0, 0, 1}});
+}
+
 TEST_CASE("a long edge list is sorted whatever its ids, line ends and compression") {
   const int nodes = GENERATE(2, 300, 5000, 1 << 30);
   Random random(nodes);

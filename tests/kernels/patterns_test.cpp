@@ -60,7 +60,10 @@ void check_uneven_weights(Device& device) {
                                    {"none", 520, 16, "warpgroup"},
                                    {"w8a16-int8,group=32", 520, 5, "decode"},
                                    {"w8a8-fp8,block", 520, 16, "warpgroup"},
-                                   {"w8a8-int8", 520, 2, "plain"}};
+                                   {"w8a8-int8", 520, 2, "plain"},
+                                   {"none", 200, 513, "unsqueezed"},
+                                   {"w8a16-int8,group=32", 200, 513, "unsqueezed"},
+                                   {"w8a8-fp8,block", 200, 513, "unsqueezed"}};
   for (const auto& [quant, k, m, family, tiling] : all) {
     const PackedWeight weight = uneven_weight(70, k, DType::bf16, quant);
     const LinearProblem problem({weight.info}, m);
@@ -91,7 +94,28 @@ void check_pairs(Device& device) {
   check_cases(device, cases);
 }
 
+/// The copy has the tables and scales that staging and the epilogue read.
+void check_unsqueezing(Device& device) {
+  std::vector<KernelCase> cases;
+  const auto add = [&](const char* pattern, const char* quant, bool is_permuted, bool is_gated) {
+    const WeightInfo info{70, 136, DType::fp16, Pattern::parse(pattern), Quant::parse(quant, DType::fp16), is_permuted};
+    cases.push_back(
+        fixed_case(LinearProblem({info, Activation::silu, is_gated}, 520), 520, device.target(), "unsqueezed"));
+    cases.back().constant_weights = cases.back().bias = true;
+  };
+  add("70%", "none", false, true);
+  add("4:8", "w8a16-fp8", true, false);
+  add("50%", "w8a8-int8,static", true, true);
+  add("50%", "w8a8-int8,outliers", false, false);
+  check_cases(device, cases);
+}
+
 }  // namespace
+
+TEST_CASE("an unsqueezed weight gives the same results on the emulator") {
+  emulator::EmulatedDevice device(GENERATE(Target::named("H100"), Target::named("A100")));
+  check_unsqueezing(device);
+}
 
 TEST_CASE("unstructured and loosened weights match the reference on an emulated Hopper") {
   emulator::EmulatedDevice device(Target::named("H100"));
@@ -113,6 +137,7 @@ TEST_CASE("unstructured and loosened weights match the reference on the GPU", "[
   const Context context;
   check_uneven_weights(current_device());
   check_pairs(current_device());
+  check_unsqueezing(current_device());
   check_cases(current_device(), draw_held(current_device().target(), /*in_every_family=*/true));
 }
 

@@ -313,6 +313,7 @@ TEST_CASE_METHOD(ListedModel, "a form that is not read is refused by name, and n
       {plain + config(R"("load_in_8bit": true)"), "bitsandbytes' 8-bit type"},
       {plain + config(R"("quant_algo": "NVFP4_SVD")"), "NVFP4_SVD"},
       {plain + config(R"("quant_method": "awq", "bits": 3)"), "AWQ of 3 bits"},
+      {plain + config(R"("quant_method": "awq", "bits": 8)"), "AWQ of 8 bits"},
       {plain + config(R"("quant_method": "gptq", "bits": 1)"), "1-bit integers"},
       {plain + config(R"("quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin")"), "format 'marlin'"},
       {plain + config(R"("quant_method": "awq", "bits": 4, "version": "GEMV")"), "AWQ in the format 'gemv'"},

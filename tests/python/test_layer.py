@@ -43,7 +43,7 @@ def test_the_pattern_is_read_from_the_values_at_awkward_sizes(device, keep, grou
 @torch.no_grad()
 def test_a_layer_that_rearranges_aligned_input_gets_its_workspace(device, dtype, pattern, is_rearranged):
     sparse = SparseLinear.from_linear(nn.Linear(K, N, device=device, dtype=dtype), prune=pattern)
-    assert sparse._kind.always_stages_x == is_rearranged
+    assert (sparse._kind.most_unstaged_rows == 0) == is_rearranged
     x = torch.randn(300, K, device=device, dtype=dtype)
     assert_near(sparse(x), exact(sparse, x))
 

@@ -233,10 +233,21 @@ def test_stacked_fp8_experts_keep_their_codes(transposed, tmp_path):
         assert torch.equal(next(own for name, own in plain.items() if name.endswith(f"experts.{key}")).float(), values)
 
 
+def gptq_with_one_plain_layer(model, folder):
+    """Calibration leaves an expert that it never reaches with its columns in order."""
+    plain = foreign.gptq(model, folder / "plain", symmetric=True)
+    decoded = foreign.gptq(model, folder, desc_act=True)
+    layer, file = "model.layers.0.mlp.experts.1.up_proj.", "model.safetensors"
+    own = {name: tensor for name, tensor in load_file(folder / "plain" / file).items() if name.startswith(layer)}
+    save_file(load_file(folder / file) | own, folder / file)
+    return decoded | {f"{layer}weight": plain[f"{layer}weight"]}
+
+
 @pytest.mark.parametrize(
     ("write", "quant"),
     [
         (foreign.gptq, "w4a16"),
+        (gptq_with_one_plain_layer, "w4a16,zero-points,group-ids"),
         (foreign.awq, "w4a16"),
         (foreign.block_fp8, "w8a8-fp8,block"),
         (partial(foreign.compressed_tensors, quant_format="pack-quantized", weights=INT4), "w4a16"),
@@ -254,6 +265,14 @@ def test_experts_that_are_quantised_one_by_one_keep_their_codes(write, quant, tm
         halves = [decoded[f"model.layers.0.mlp.experts.{expert}.{half}_proj.weight"] for half in ("gate", "up")]
         assert torch.equal(found, torch.cat(halves).half())
         assert torch.equal(layer.down.dense()[expert], decoded[f"model.layers.0.mlp.experts.{expert}.down_proj.weight"])
+
+
+def test_an_expert_that_gains_nothing_by_permuting_stays_in_its_mixture(tmp_path):
+    model = mixture("qwen3_moe")
+    model.model.layers[0].mlp.experts.gate_up_proj.data[1] = 0
+    folder = packed(model, tmp_path, "--prune=2:4", "--permute")
+    assert experts_of(nmgen.load(folder)).gate_up.info.permuted
+    assert_near(logits(nmgen.load(folder)), logits(from_pretrained(unpacked(folder))))
 
 
 def test_stacks_that_are_not_understood_are_reported(tmp_path):

@@ -156,6 +156,11 @@ TEST_CASE_METHOD(SmallLayer, "a loosened weight takes the winner of the layer wh
   const Trial owns = trial_of(loosened, loosened.candidates(device.target()).at(1), device.target(), 2.0);
   store(user, {owns});
   CHECK(chosen().recipe.fingerprint == owns.kernel);
+
+  Trial failed = trial_of(twin, twin.candidates(device.target()).at(1), device.target(), 2.0);
+  failed.outcome = Outcome::wrong;
+  store(user, {failed});
+  CHECK(chosen().recipe.fingerprint == twins.kernel);
 }
 
 TEST_CASE_METHOD(SmallLayer, "a GPU with no winner takes that of its nearest sibling, and says so") {
@@ -222,6 +227,34 @@ TEST_CASE_METHOD(SmallLayer,
   call.workspace_bytes = 4096;
   plan.run(bind(operands.spec, call));
   CHECK(device.launched().size() == 3);
+}
+
+TEST_CASE("a call with no room to unsqueeze its weight takes a plan that needs none") {
+  const TemporaryFolder folder;
+  emulator::EmulatedDevice device;
+  const LinearOperands operands(device,
+                                {{64, 128, DType::bf16, Pattern::parse("50%"), Quant::parse("w8a8-fp8", DType::bf16)}});
+  const LinearWorkload workload(operands, 513);
+  const std::vector<Candidate> candidates = workload.problem().candidates(device.target());
+  const Candidate& unsqueezed = *std::ranges::find(candidates, "unsqueezed", &Candidate::family);
+  store(folder / "user.db", {trial_of(workload.problem(), unsqueezed, device.target(), 1.0)});
+
+  LinearOp op(operands.spec, folder / "user.db");
+  LinearCall call{.weights = operands.weights.get(), .x = workload.x(), .y = workload.y(), .m = 513};
+  const auto workspace = device.allocate(op.workspace_bytes(513));
+  call.workspace = workspace.get();
+  call.workspace_bytes = op.workspace_bytes(513) - 1;
+  op.run(device, call);
+  CHECK(device.launched().size() == 2);
+
+  call.workspace_bytes = op.workspace_bytes(513);
+  op.run(device, call);
+  CHECK(device.launched().at(2) == "nmgen_unsqueeze_64x128");
+
+  const Plan& plan = op.resolve(device, 513).plan;
+  CHECK_THAT(workload.check(plan).fault, no_fault());
+  call.workspace_bytes -= 1;
+  CHECK_THROWS_WITH(plan.run(bind(operands.spec, call)), contains("needs a workspace"));
 }
 
 TEST_CASE("a lone row of x is staged if it ends inside a piece, which a copy would read past") {

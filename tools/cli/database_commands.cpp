@@ -14,9 +14,8 @@ namespace nmgen {
 namespace {
 
 std::vector<Trial> winners_in(const Database& database) {
-  std::vector<Trial> trials = database.contenders();
-  const auto same_problem = [](const Trial& a, const Trial& b) { return a.gpu == b.gpu && a.problem == b.problem; };
-  trials.erase(std::unique(trials.begin(), trials.end(), same_problem), trials.end());
+  std::vector<Trial> trials;
+  for (const std::vector<Trial>& podium : podiums(database.contents().trials, 0)) trials.push_back(podium.front());
   std::ranges::sort(trials, [](const Trial& a, const Trial& b) {
     return a.gpu != b.gpu ? a.gpu < b.gpu : natural_less(a.problem, b.problem);
   });

@@ -95,7 +95,7 @@ std::array<std::vector<PackedLayer>, 2> projections_in(const PackedReader& model
 
 /// The backward pass takes one expert at a time, which may have any share of the tokens.
 void add_backward(std::vector<std::shared_ptr<const Problem>>& problems, const ExpertsOp& op, int most_tokens) {
-  const auto buckets = std::span(batch_buckets).first(bucket_index(most_tokens) + 1);
+  const auto buckets = buckets_up_to(most_tokens);
   for (const int m : buckets)
     problems.push_back(std::make_shared<LinearProblem>(LinearSpec{op.stack(0).layout()->spec().weight}, m));
   for (const int projection : {0, 1}) {

@@ -5,10 +5,10 @@
 #include <map>
 #include <set>
 
-#include "formats/graph/graph_file.hpp"
 #include "formats/weight/packed_weight.hpp"
 #include "formats/weight/slicing.hpp"
 #include "generator/linear/gradient.hpp"
+#include "generator/linear/unsqueezing.hpp"
 #include "generator/norm/problem.hpp"
 #include "models/checkpoint/packed_model.hpp"
 #include "models/layers/head.hpp"
@@ -24,33 +24,17 @@
 namespace nmgen {
 namespace {
 
-std::vector<LayerKind> layers_under_each(ModelChoice model, std::span<const Pattern> patterns) {
-  if (patterns.empty()) return model_layers(model, ProgressBar().callback());
-  std::vector<LayerKind> layers;
-  for (const Pattern& pattern : patterns) {
-    model.pattern = pattern;
-    std::ranges::move(model_layers(model), std::back_inserter(layers));
-  }
-  return layers;
-}
-
 void require_right(const Verdict& verdict, std::string_view layer, int64_t m) {
   if (!verdict.fault.empty()) fail("{} gave a wrong result at m={}: {}", layer, m, verdict.fault);
 }
 
-/// It has a bias only if they all do.
 PackedLayer joined(const PackedReader& model, std::span<const std::string> names) {
+  std::vector<PackedLayer> layers;
   std::vector<PackedWeight> weights;
-  std::vector<std::byte> bias;
-  for (const std::string& name : names) {
-    const PackedLayer layer = model.layer(name);
-    weights.push_back(layer.weight);
-    bias.insert(bias.end(), layer.bias.bytes.begin(), layer.bias.bytes.end());
-  }
+  for (const std::string& name : names) weights.push_back(layers.emplace_back(model.layer(name)).weight);
   const std::optional<PackedWeight> whole = stack_weights(weights);
   if (!whole) fail("{} cannot run as one kernel with the layers that share its input; add --no-fuse", names.front());
-  if (std::ssize(bias) != whole->info.n * size_of(whole->info.dtype)) bias.clear();
-  return {*whole, SharedBytes::own(std::move(bias))};
+  return {*whole, stack_biases(layers)};
 }
 
 /// Runs each layer of a packed model with its own weights and bias.
@@ -123,6 +107,10 @@ class Layers : public Subject {
         if (layer.epilogue != options_.epilogue) {
           problems.push_back(std::make_shared<LinearProblem>(options_.spec({.info = layer.info}), m));
         }
+      }
+      if (const LinearProblem without_room(options_.spec(layer), largest_squeezed_batch);
+          unsqueezing_bytes(*without_room.layout, options_.buckets().back()) > 0) {
+        problems.push_back(std::make_shared<LinearProblem>(without_room));
       }
       for (const GradientProblem& problem :
            GradientProblem::all(layer.info, layer.epilogue.gated, options_.buckets())) {
@@ -228,54 +216,6 @@ std::unique_ptr<Subject> layers_subject(const ProblemOptions& options) {
   auto plain = std::make_unique<Layers>(options, std::move(layers));
   if (mixtures.empty()) return plain;
   return std::make_unique<LayersAndExperts>(std::move(plain), experts_subject(options, mixtures));
-}
-
-std::unique_ptr<Subject> subject_of(const ProblemOptions& options) {
-  if (options.top_k.slots > 0) return top_k_subject(options);
-  if (options.masks.is_chosen) return masks_subject(options);
-  return is_graph_file(options.model.path) ? graph_subject(options) : layers_subject(options);
-}
-
-std::vector<int> ProblemOptions::buckets() const {
-  if (batches.empty()) return {batch_buckets.begin(), batch_buckets.end()};
-  std::set<int> chosen;
-  for (const int64_t m : batches) chosen.insert(batch_buckets[bucket_index(m)]);
-  return {chosen.begin(), chosen.end()};
-}
-
-std::vector<LayerKind> ProblemOptions::distinct_layers() const {
-  std::vector<LayerKind> distinct;
-  for (LayerKind& kind : layers_under_each(model, patterns)) {
-    if (kind.epilogue == Epilogue{}) kind.epilogue = epilogue;
-    if (experts.count > 0) kind.experts = experts.spec(kind.info, epilogue.activation);
-    with_context(kind.name, [&] {  // Refuses a bad one before any work is done.
-      if (kind.info.permuted) require_permutable(kind.info.quant);
-      spec(kind).require_valid();
-    });
-    const auto same = std::ranges::find_if(distinct, [&](const LayerKind& other) {
-      return other.info == kind.info && other.epilogue == kind.epilogue && other.experts == kind.experts;
-    });
-    if (same == distinct.end()) {
-      distinct.push_back(std::move(kind));
-    } else {
-      if (same->name != kind.name) same->name += ", " + kind.name;
-      same->count += kind.count;
-      same->members.insert(same->members.end(), kind.members.begin(), kind.members.end());
-      same->sources.insert(same->sources.end(), kind.sources.begin(), kind.sources.end());
-    }
-  }
-  const auto is_fp32 = [](const LayerKind& kind) { return kind.info.dtype == DType::fp32; };
-  if (fp32 != Fp32Products::accurate && std::ranges::none_of(distinct, is_fp32)) {
-    warn(fmt::format("--{}-fp32 changes nothing, since no layer is fp32; --dtype fp32 makes them so",
-                     fp32 == Fp32Products::exact ? "exact" : "fast"));
-  }
-  return distinct;
-}
-
-std::string weight_text(const WeightInfo& weight, bool gated) {
-  const std::string quant = weight.quant.is_none() ? "" : ' ' + weight.quant.text(weight.dtype);
-  return fmt::format("{}x{} {} {}{}{}{}", weight.n, weight.k, weight.pattern.text(), name_of(weight.dtype), quant,
-                     weight.permuted ? " permuted" : "", gated ? " gated" : "");
 }
 
 }  // namespace nmgen

@@ -113,9 +113,7 @@ Contestant GroupedWorkload::contestant(const Plan& plan) const {
 
 Verdict GroupedWorkload::check(const Plan& plan) const {
   const ExpertCounts& counts = problem_.counts;
-  const size_t bucket = bucket_index(m_);
-  std::vector<int32_t> awkward =
-      random_routes(counts, bucket == 0 ? 1 : batch_buckets[bucket - 1] + 1, Routing::skewed, 2);
+  std::vector<int32_t> awkward = random_routes(counts, fewest_in_bucket(m_), Routing::skewed, 2);
   for (size_t pair = 1; pair < awkward.size(); pair += 5) awkward[pair] = pair % 2 == 0 ? counts.experts : -1;
   if (Verdict ragged = check(plan, awkward); !ragged.fault.empty()) return ragged;
   return check(plan, random_routes({counts.experts, counts.active}, m_, Routing::uniform, 3));

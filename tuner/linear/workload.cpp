@@ -117,9 +117,7 @@ Contestant LinearWorkload::timed(const Plan& plan, bool on_codes) const {
 }
 
 Verdict LinearWorkload::check(const Plan& plan) const {
-  const size_t bucket = bucket_index(m_);
-  const int64_t fewest = bucket == 0 ? 1 : batch_buckets[bucket - 1] + 1;
-  if (fewest < m_) {
+  if (const int64_t fewest = fewest_in_bucket(m_); fewest < m_) {
     if (Verdict ragged = check(plan, fewest, false); !ragged.fault.empty()) return ragged;
   }
   if (takes_codes()) {
@@ -127,7 +125,7 @@ Verdict LinearWorkload::check(const Plan& plan) const {
   }
   if (operands_.one_signed != nullptr) {
     const int64_t rows = std::min<int64_t>(m_, LinearOperands::distinct_rows);
-    const Verdict positive = LinearWorkload(*operands_.one_signed, rows).check(plan, rows, false);
+    const Verdict positive = LinearWorkload(*operands_.one_signed, m_).check(plan, rows, false);
     if (!positive.fault.empty()) return {positive.relative_error, "on operands of one sign, " + positive.fault};
   }
   return check(plan, m_, false);

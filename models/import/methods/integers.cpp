@@ -63,7 +63,7 @@ Description read_awq_config(const Json& json) {
                          "quant_method method w_bit q_group_size zero_point version format checkpoint_format dynamic");
   Quant quant{.weights = number_type(json, either_key(json, "bits", "w_bit"), false),
               .zero_points = flag(json, "zero_point", !flag(json, "sym"))};
-  if (quant.weights->bits % 4 != 0) refuse(fmt::format("AWQ of {} bits", quant.weights->bits));
+  if (quant.weights->bits != 4) refuse(fmt::format("AWQ of {} bits", quant.weights->bits));
   read_group_size(json, either_key(json, "group_size", "q_group_size"), quant);
   return {.schemes = {{quant}}};
 }

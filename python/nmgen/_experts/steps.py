@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._calls import OUTSIDE_CUDA_GRAPHS
 from .._linear import compute
 from .._linear.kind import Kind, kind_named
 from .kind import ExpertsKind, activated
@@ -96,7 +97,7 @@ def _lone_kind(kind: str) -> Kind:
     return Kind.of(layout_of(kind).stored, "none", False)
 
 
-@torch.library.custom_op("nmgen::expert_products", mutates_args=())
+@torch.library.custom_op("nmgen::expert_products", mutates_args=(), **OUTSIDE_CUDA_GRAPHS)
 def products_operator(rows: Tensor, starts: Tensor, packed: Tensor, kind: str, transposed: bool) -> Tensor:
     """Each row times its expert's Wᵀ, or W if `transposed`. Expert e has the rows from `starts[e]` to the next start,
     and any after the last give zeros."""

@@ -48,7 +48,7 @@ def linear(
     x_address = x.data_ptr()
     kernels = kind.kernels if y_scale is None else kind.code_kernels
     workspace = None
-    if kind.always_stages_x or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
+    if m > kind.most_unstaged_rows or (x_address | kind.x_row_bytes) % ROW_ALIGNMENT:
         workspace = packed.new_empty(kernels.workspace_bytes(m))
     gpu = packed.get_device()
     kernels.run(

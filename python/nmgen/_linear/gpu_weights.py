@@ -58,7 +58,7 @@ def moved(weight: Weight, device: torch.device) -> Weight:
 def stacked(weights: Sequence[Weight]) -> Weight | None:
     """The rows of all in one weight, or None if they differ in what those would share, or in their GPU."""
     on_gpus = [weight for weight in weights if isinstance(weight, GpuWeight)]
-    if not on_gpus or len(on_gpus) < len(weights):  # Calibration leaves on the GPU only what it had no need to correct.
+    if not on_gpus or len(on_gpus) < len(weights):  # Wide rows are on the host, as is what a fusion gave back.
         return PackedWeight.stacked([*map(on_host, weights)])
     device = on_gpus[0].device
     if any(weight.device != device for weight in on_gpus):

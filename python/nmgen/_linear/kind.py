@@ -53,7 +53,7 @@ class Kind:
         self.code_dtype = None if codes is None else SAFETENSORS_DTYPES[codes.tensor_type]
         self.is_static = self.info.is_static
         self.has_outliers = self.info.outliers > 0
-        self.always_stages_x = self.info.always_stages_x
+        self.most_unstaged_rows = self.info.most_unstaged_rows
         self.activation = activation
         self.layout_bytes = self.info.layout_bytes
         self.x_row_bytes = self.k * self.dtype.itemsize

@@ -132,8 +132,9 @@ class SparseLinear(SavedModule, nn.Linear):
         def read() -> Tensor:
             if layers is not None:
                 return kept.dense_of(layers.values(packed.device)[place].detach(), layers.places[place], kind)
-            whole = expand_operator(packed, kind.key) if torch.compiler.is_compiling() else compute.expand(packed, kind)
-            return whole[rows].contiguous()
+            if torch.compiler.is_compiling():
+                return expand_operator(packed, kind.key)[rows].contiguous()
+            return compute.expand(packed, kind, rows).contiguous()
 
         if torch.compiler.is_compiling():  # The compiler drops this unless the values are used.
             return read()

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._attention.operands import Kind
 from .._attention.tuning import GraphRun
+from .._linear.read_only import FixedBytes
 from .._runs import Run, listener
 from .running import evaluating
 
@@ -26,7 +27,8 @@ def recorded_runs(model: nn.Module, inputs: Inputs) -> list[Run]:
     """It runs the model in its present mode, and puts back its buffers and the random generators."""
     runs: list[Run] = []
     modes = {module: module.training for module in model.modules()}
-    buffers = {buffer: buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
+    changeable = [own for own in model.buffers() if not nn.parameter.is_lazy(own) and not isinstance(own, FixedBytes)]
+    buffers = {buffer: buffer.clone() for buffer in changeable}
     gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
     with evaluating(model), torch.random.fork_rng(list(gpus)):
         token = listener.set(runs.append)

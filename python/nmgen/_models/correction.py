@@ -1,6 +1,7 @@
 """Compresses a model block after block, each by the inputs that the compressed blocks before it give."""
 
 import functools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -62,9 +63,19 @@ class Correction:
             for blocks in list(block_lists(self._model, self._waiting)):
                 if chain := chain_of(blocks, batches, self._device):
                     self._follow(chain)
+            self._warn_if_slow()
             for layers in list(in_portions(self._waiting)):
                 self._stage(f"from-{next(iter(layers))}", functools.partial(self._in_whole_model, layers, batches))
         return self._whole
+
+    def _warn_if_slow(self) -> None:
+        has_gpu = self._device is not None and self._device.type == "cuda"
+        if has_gpu and self._waiting and all(own.is_cpu for own in self._model.parameters()):
+            warnings.warn(
+                f"{next(iter(self._waiting))} is in no list of blocks that can run apart, so the whole model runs on "
+                "the CPU to calibrate it; if the model fits on the GPU, move it there first",
+                stacklevel=4,
+            )
 
     def _follow(self, chain: Chain) -> None:
         states = chain.states
@@ -127,7 +138,7 @@ class Correction:
 
     def _in_whole_model(self, layers: Layers, batches: Sequence[Batch]) -> Corrected:
         """For layers in no chain of blocks. They are measured in the original model."""
-        hessians = hessians_of(inputs_of(layers, batch, Tensor.clone) for batch in batches)
+        hessians = hessians_of(inputs_of(layers, batch, copier_to(self._device)) for batch in batches)
         require_reached(layers, hessians)
         return Corrected(self._compress(layers, self._matrices(layers), hessians), {})
 
@@ -147,6 +158,11 @@ class Correction:
                 found[key] = _on_host(how.projection(key, stack.to(self._device), layer.form, bool(place), hessians))
                 found[key].weights(key)  # A gate that cannot join its up projection fails now, not after all blocks.
         return found
+
+
+def copier_to(device: torch.device | None) -> Callable[[Tensor], Tensor]:
+    """For a layer's inputs, whose Hessian is formed where they lie."""
+    return functools.partial(Tensor.to, device=device, copy=True)
 
 
 def usable_device(given: torch.device | str | int) -> torch.device:

@@ -24,7 +24,7 @@ def convert_norms(model: nn.Module, features: Collection[int]) -> None:
 
 def warm_up_norms(model: nn.Module) -> None:
     for module in model.modules():
-        if "_plain_norm" in vars(type(module)) and _suits_kernel(module, x := _weight_of(module)):
+        if "_plain_norm" in vars(type(module)) and _suits_kernel(module, x := _weight_of(module)) and x.is_cuda:
             rms_norm(x, x, 1.0)
 
 

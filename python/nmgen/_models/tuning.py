@@ -16,7 +16,7 @@ from .._core import LARGEST_BATCH_BUCKET, Error, WeightInfo, chosen_quants, prun
 from .._experts.steps import prepare_backward
 from .._library import dtype_name
 from .._linear.dense_layers import shape_of
-from .._linear.kind import Kind
+from .._linear.kind import Kind, kind_named
 from .._linear.layer import sparse_layers
 from .adapters import Adapters
 from .attention import Inputs, attention_layers, recorded_runs, tune_attention, warm_up_attention
@@ -83,6 +83,7 @@ def tune(
                 continue
             kind.code_kernels.forget_plans(gpu)
             kind.bare.kernels.forget_plans(gpu)  # It runs when gradients are recorded, and may have the same winners.
+            kind_named(kind.unfrozen_key).kernels.forget_plans(gpu)
 
 
 def _tune_attention(model: nn.Module, inputs: Inputs, trials: int | None, is_required: bool) -> None:

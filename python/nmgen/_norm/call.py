@@ -80,7 +80,8 @@ def has_kernel(
 
 
 def _check(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
-    dtype_name(x.dtype)
+    if x.dtype not in DTYPES.values():
+        raise Error(f"a norm takes float32, float16 or bfloat16, and x is {x.dtype}")
     if x.dim() == 0 or x.shape[-1] == 0:
         raise Error(f"x is {list(x.shape)}, so it has no features to normalise")
     row = x.shape[-1:]

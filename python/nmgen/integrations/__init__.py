@@ -1,1 +1,1 @@
-"""nmgen inside other libraries. Each is imported only by its host."""
+"""nmgen inside other libraries."""

@@ -53,12 +53,16 @@ struct BitmapWeights : TileProducts<typename Dense::Scaling, typename Dense::Ope
     return atom;
   }
 
-  static Fragments decode_at(const u8* memory, const Atom& atom) {
-    u32 words[masks * Bitmap::words];
+  /// The lane's share of the dense atom's values.
+  static void dense_words(const u8* memory, const Atom& atom, u32* words) {
     u32 first = atom.offset + bitmaps().values_offset() - Bitmap::lead_bytes;
 #pragma unroll
     for (int i = 0; i < masks; ++i) atom.bitmaps[i].expand(memory, first, Zero * 0x01010101, words + i * Bitmap::words);
+  }
 
+  static Fragments decode_at(const u8* memory, const Atom& atom) {
+    u32 words[masks * Bitmap::words];
+    dense_words(memory, atom, words);
     Fragments fragments = {};
 #pragma unroll
     for (int i = 0; i < fragment_words; ++i) {

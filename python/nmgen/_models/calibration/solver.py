@@ -36,7 +36,7 @@ class Sweep(NamedTuple):
         order = torch.cat([columns[:whole].view(-1, width)[runs].flatten(), columns[whole:]])
         # With H = R Rᵀ and R upper triangular, R⁻¹ is the Cholesky factor of H⁻¹.
         backwards = order.flip(0)
-        factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
+        factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
         roots = factor.diagonal().clone()
         feedback = torch.linalg.solve_triangular(factor, roots.diag(), upper=True, left=False)
         return Sweep(order, feedback, roots.square())
@@ -73,7 +73,7 @@ def corrected(
             raise Error(f"{name} has a weight that is not finite; mend the weight, or skip the layer")
         columns = torch.tensor(permutation or range(info.k), device=matrix.device)
         if permutation:
-            before, damped = before[columns], damped[columns[:, None], columns]
+            before, damped = before[columns], damped[columns][:, columns]
 
         weights, kept = before, before != 0
         non_zeros = int(kept.sum())

@@ -22,7 +22,7 @@ from ..calibration.hessians import Hessian, hessians_of
 from ..calibration.inputs import Layers, inputs_of, module_of, require_reached
 from ..comparison import COSTED_ROWS, LayerCall, batch_for, layer_calls
 from ..compression import Compression
-from ..correction import in_portions
+from ..correction import copier_to, in_portions
 from ..experts import DenseExperts
 from ..journal import FolderJournal
 from ..running import WideProducts, evaluating
@@ -120,7 +120,7 @@ class _Probe:
     @functools.cached_property
     def _hessians(self) -> dict[str, Hessian]:
         batches = (batch_for(self._model, given) for given in self._calibration)
-        hessians = hessians_of(inputs_of(self._layers, batch, Tensor.clone) for batch in batches)
+        hessians = hessians_of(inputs_of(self._layers, batch, copier_to(self._device)) for batch in batches)
         require_reached(self._layers, hessians)
         return hessians
 

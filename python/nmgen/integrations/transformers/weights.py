@@ -30,7 +30,7 @@ from ..._core import (
 from ..._experts.stack import ExpertStack
 from ..._library import dtype_name
 from ..._linear import dense_layers
-from ..._linear.gpu_weights import GpuWeight, Weight, compress_on_device
+from ..._linear.gpu_weights import Weight, compress_on_device, on_host
 from ..._linear.layer import SparseLinear
 from ..._linear.packing import parts_of
 from ..._models.adapters import Adapters
@@ -309,8 +309,7 @@ class _InMemory(Checkpoint):
         self.weights: dict[str, Weight] = {}
 
     def read(self, record: LayerRecord, wanted: torch.dtype) -> PackedWeight:
-        weight = self.weights[record.tensor]
-        return weight.on_host() if isinstance(weight, GpuWeight) else weight
+        return on_host(self.weights[record.tensor])
 
     def packed(self, record: LayerRecord, dtype: torch.dtype) -> Weight:
         is_unchanged = record.info.dtype == dtype_name(dtype)
