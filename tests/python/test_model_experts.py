@@ -5,6 +5,7 @@ import json
 import pickle
 import warnings
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -233,21 +234,25 @@ def test_stacked_fp8_experts_keep_their_codes(transposed, tmp_path):
         assert torch.equal(next(own for name, own in plain.items() if name.endswith(f"experts.{key}")).float(), values)
 
 
-def gptq_with_one_plain_layer(model, folder):
+def gptq_with_one_plain_expert(model, folder):
     """Calibration leaves an expert that it never reaches with its columns in order."""
     plain = foreign.gptq(model, folder / "plain", symmetric=True)
-    decoded = foreign.gptq(model, folder, desc_act=True)
-    layer, file = "model.layers.0.mlp.experts.1.up_proj.", "model.safetensors"
-    own = {name: tensor for name, tensor in load_file(folder / "plain" / file).items() if name.startswith(layer)}
-    save_file(load_file(folder / file) | own, folder / file)
-    return decoded | {f"{layer}weight": plain[f"{layer}weight"]}
+    with mock.patch("torch.randperm", lambda k: torch.arange(k).roll(5)):  # A gate and its up have one order.
+        decoded = foreign.gptq(model, folder, desc_act=True)
+
+    def of_expert(tensors):
+        return {name: tensor for name, tensor in tensors.items() if ".experts.1." in name}
+
+    file = folder / "model.safetensors"
+    save_file(load_file(file) | of_expert(load_file(folder / "plain" / file.name)), file)
+    return decoded | of_expert(plain)
 
 
 @pytest.mark.parametrize(
     ("write", "quant"),
     [
         (foreign.gptq, "w4a16"),
-        (gptq_with_one_plain_layer, "w4a16,zero-points,group-ids"),
+        (gptq_with_one_plain_expert, "w4a16,zero-points,group-ids"),
         (foreign.awq, "w4a16"),
         (foreign.block_fp8, "w8a8-fp8,block"),
         (partial(foreign.compressed_tensors, quant_format="pack-quantized", weights=INT4), "w4a16"),
