@@ -16,8 +16,8 @@ class WidenedCodes {
   static constexpr u32 both = 0x10001;
   static constexpr u32 power = (is_fp16 ? 0x6400 : 0x4300) * both;  ///< 1024 or 128.
 
-  /// bf16 has room for only seven bits, so there the top bit of an int8 chooses what is subtracted.
-  static constexpr bool is_split = is_same<Code, int8> && !is_fp16;
+  /// No power in bf16 has room for eight bits. There a byte alone is its value times 2^-133, as in SubnormalCodes.
+  static constexpr bool is_subnormal = is_same<Code, int8> && !is_fp16;
 
   /// In fp16, the second row's 4-bit codes stay four bits higher, in a power that is a sixteenth. That saves shifts.
   static constexpr u32 sixteenth = 4 << 10;
@@ -27,7 +27,7 @@ class WidenedCodes {
 
  public:
   WidenedCodes(u32 scales, u32 zero_points) : scales_(scales), zero_points_(zero_points) {
-    if constexpr (!is_split)
+    if constexpr (!is_subnormal)
       zero_points_ = HasZeroPoints ? ptx::subtract_pairs<T>(zero_points, zero_codes | 0x8000 * both) : zero_codes;
   }
 
@@ -38,10 +38,11 @@ class WidenedCodes {
       const u32 high = part == 1 ? word : word << 8;
       pair = ptx::and_xor(high, 0x8000 * both, high >> (is_fp16 ? 1 : 4) & (is_fp16 ? 0x3f80 : 0x07f0) * both);
       pair = ptx::multiply_pairs<T>(pair, (is_fp16 ? 0x5c00 : 0x7b80) * both);
-    } else if constexpr (is_split) {
-      const u32 low = word >> 8 * part;
-      pair = ptx::subtract_pairs<T>(ptx::and_xor(low, 0x7f * both, power),
-                                    ptx::and_xor(low, 0x80 * both, power | 0x80 * both));
+    } else if constexpr (is_subnormal) {
+      // Times 2^126 and less 1 is the code over 128. Both steps are exact, and spare the pipe of logic and shifts.
+      pair =
+          ptx::multiply_add_pairs<T>(ptx::permute_bytes(word, 0, 0x4240 + 0x0101 * part), 0x7e80 * both, 0xbf80 * both);
+      pair = ptx::multiply_pairs<T>(pair, power);
       if constexpr (HasZeroPoints) pair = ptx::subtract_pairs<T>(pair, ptx::both_halves(zero_points_, row));
     } else {
       pair = is_same<Code, int8> ? ptx::permute_bytes(word, power, 0x5250 + 0x0101 * part)

@@ -21,6 +21,10 @@ class WarpgroupMainloop {
 
   static constexpr int lead = Weights::fetches_ahead && (slabs == 2 || Config::stages >= 6 * Config::turns) ? 1 : 0;
 
+  /// Fetching a bitmap is a long chain of shuffles, with too few warps to hide it. The assembler mixes it into the
+  /// expansion of the atom before, if it follows that, and if a barrier before both shows that the lanes are together.
+  static constexpr bool fetches_first = lead > 0 && RaggedWeights<Weights>;
+
   /// A product in flight still reads the metadata that was fetched for it, and any codes that were expanded. The loop
   /// must come round to the same registers, since a move between them would serialise the products.
   static constexpr int buffers = Weights::x_tiles == 1 && Weights::products_read_fetched ? lead + 2 : 2;
@@ -58,16 +62,21 @@ class WarpgroupMainloop {
   void multiply_atom(Accum& accum, int atom, bool follows_another, bool fetches) {
     const int slab = atom % slabs;
     if (lead == 0) fetch(atom);
+    if (fetches_first && fetches) {
+      await(atom + lead);
+      ptx::sync_warp();
+    }
 #pragma unroll
     for (int tile = 0; tile < Weights::x_tiles; ++tile) {
       auto& expanded = expanded_[(atom * Weights::x_tiles + tile) % buffers];
       Weights::expand(fetched_[atom % buffers], tile, expanded);
+      if (fetches_first && fetches) read(atom + lead);
       Weights::template start_products<false>(accum[slab], stages_.atoms[multiplying_.stage][first_strip_ + 4 * slab],
                                               fetched_[atom % buffers], expanded, stages_.x[multiplying_.stage], tile);
       ptx::commit_products();
       if (tile == Weights::x_tiles - 1) {
         if (slab == slabs - 1) multiplying_.advance();
-        if (lead > 0 && fetches) fetch(atom + lead);
+        if (lead > 0 && !fetches_first && fetches) fetch(atom + lead);
       }
       ptx::wait_for_products<1>();
       if (follows_another && slab == 0 && tile == 0) releaser_.release();
@@ -75,9 +84,18 @@ class WarpgroupMainloop {
   }
 
   void fetch(int atom) {
+    await(atom);
+    read(atom);
+  }
+
+  void await(int atom) {
+    if (atom % slabs != 0) return;
+    ptx::wait(&barriers_.full[fetching_.stage], fetching_.parity);
+    if (Weights::gathers_x) ptx::publish_to_tma();  // Products read as TMA does.
+  }
+
+  void read(int atom) {
     const int slab = atom % slabs;
-    if (slab == 0) ptx::wait(&barriers_.full[fetching_.stage], fetching_.parity);
-    if (slab == 0 && Weights::gathers_x) ptx::publish_to_tma();  // Products read as TMA does.
     fetched_[atom % buffers] = Weights::fetch(stages_.atoms[fetching_.stage][Scheduler::strip(slab)], lane_);
     if (slab == slabs - 1) fetching_.advance();
   }
