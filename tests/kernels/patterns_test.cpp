@@ -142,15 +142,15 @@ TEST_CASE("unstructured and loosened weights match the reference on the GPU", "[
 }
 
 TEST_CASE("unstructured weights' default kernels compile with no flaw") {
-  const auto check = [](const char* gpu, const char* quant, int64_t m) {
+  const auto check = [](const char* gpu, const char* quant, int64_t m, int64_t n = 4096) {
     const Target target = Target::named(gpu);
-    const LinearProblem problem({{4096, 4096, DType::bf16, Pattern::parse("50%"), Quant::parse(quant, DType::bf16)}},
-                                m);
+    const LinearProblem problem({{n, 4096, DType::bf16, Pattern::parse("50%"), Quant::parse(quant, DType::bf16)}}, m);
     INFO(gpu << " " << problem.key());
     const Recipe recipe = problem.recipe(problem.candidates(target).front(), target);
     CHECK_THAT(Nvrtc::newest().compile(recipe.steps.back().kernel, target).flaw, no_fault());
   };
   check("H100", "none", 1);
+  check("H100", "none", 64, 28672);
   check("H100", "none", 1024);
   check("H100", "w8a8-fp8", 256);
   check("A100", "w8a16-int8", 256);

@@ -15,7 +15,10 @@ constexpr double least_equal_speed = 0.95;
 
 double microseconds_of(const WeightInfo& weight, int64_t batch) {
   static const Target target = Target::named("H100");
-  return LinearProblem({weight}, batch).candidates(target).front().cost.microseconds();
+  constexpr double slowness_of_memory = 4 / 3.15;  // `Cost` takes a rate that suits ranking one layer's candidates.
+  Cost cost = LinearProblem({weight}, batch).candidates(target).front().cost;
+  cost.memory_bytes *= slowness_of_memory;
+  return cost.microseconds();
 }
 
 /// From those that change no weight to those that remove more.

@@ -51,7 +51,8 @@ class WarpgroupMainloop {
     // The assembler would serialise every product for a period that is cut short while one is in flight.
     if constexpr (atoms % period != 0) ptx::wait_for_products<0>();
 #pragma unroll
-    for (int i = looped; i < atoms; ++i) multiply_atom(accum, i, i > 0, i + lead < atoms);
+    for (int i = looped; i < atoms - lead; ++i) multiply_atom(accum, i, i > 0, true);
+    if constexpr (lead > 0) multiply_atom(accum, atoms - 1, atoms > 1, false);
     ptx::wait_for_products<0>();
     for (auto& slab : accum) ptx::pin(slab);
     releaser_.release();
