@@ -1,7 +1,7 @@
 """Times one layer of experts, back to back, with random routes that change at each call.
 
-With --vllm it also times vLLM 0.26's Marlin and Triton kernels, and Humming's as vLLM calls them. Each gets the best of
-its settings: for Triton, vLLM's choice and those that it ships for an H200; for Humming, with and without PDL.
+With --vllm it also times vLLM 0.26's Marlin and Triton kernels, and Humming's as vLLM calls them. Triton gets the
+best of vLLM's choice and those that it ships for an H200.
 
     python benchmarks/experts_speed.py [MODEL] [--trials N] [--vllm] [--profile]
 """
@@ -144,17 +144,17 @@ def humming(model: Model) -> Iterator[Layer]:
         for layer, tuning in zip(layers, tunings, strict=True)
     )
 
-    def run(x: Tensor, ids: Tensor, weights: Tensor, use_pdl: bool) -> Tensor:
+    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         pairs = ids.numel()
         tile = next(own["block_shape"][0] for least, most, own in tunings[0] if least < pairs <= most)
         routes = moe_align_block_size(ids, tile, model.experts, ignore_invalid_experts=True)
         shared = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), routes, strict=True))
-        shared |= {"valid_shape_m": pairs, "use_pdl": use_pdl}
+        shared |= {"valid_shape_m": pairs}
         inner = x.new_empty(pairs, model.width)
         torch.ops._C.silu_and_mul(inner, gate_up(x, top_k=model.active, **shared))
         return moe_fused_mul_sum(down(inner, top_k=1, **shared).view(*ids.shape, -1), weights)
 
-    yield from (partial(run, use_pdl=use_pdl) for use_pdl in (False, True))
+    yield run
 
 
 def triton(model: Model, is_fp8: bool) -> Iterator[Layer]:

@@ -9,6 +9,7 @@ and that of `2:4/1x2` is nmgen's 2:4. A case that fails does not stop the others
 
 import argparse
 import copy
+import json
 import statistics
 import subprocess
 import traceback
@@ -38,6 +39,7 @@ NVFP4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "
 
 Call = Callable[..., Tensor]
 Copies = Sequence[Call]
+Peer = Callable[[Tensor, Sequence[int]], list[Copies]]  # From a weight and the batches to each of its settings.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Case:
     pattern: str
     quant: str
     bits: float  # For each dense weight, with positions and scales.
-    peer: Callable[[Tensor], list[Copies]] | str  # It gives the peer's settings, or is another pattern of nmgen's.
+    peer: Peer | str  # Or another pattern of nmgen's.
     takes_codes: bool = False
 
     @property
@@ -64,21 +66,27 @@ def in_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return (matrix.float() / scale).to(torch.float8_e4m3fn), scale.repeat(len(matrix), 1)
 
 
-def humming(codes: dict[str, object], activations: str, weight: Tensor) -> list[Copies]:
+def humming(codes: dict[str, object], activations: str, weight: Tensor, batches: Sequence[int]) -> list[Copies]:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     layer = HummingLayer(*weight.shape, dict(codes), {"dtype": activations}, torch_dtype=weight.dtype).cuda()
     layer.load_from_unquantized(weight)
     layer.transform()
     layers = [copy.deepcopy(layer) for _ in copies_for(weight, 3 if codes is INT3 else 4)]
-    return [[partial(layer, use_pdl=use_pdl) for layer in layers] for use_pdl in (False, True)]
+    # It would compile a kernel for every span of batches. The call's `use_pdl` reaches only the one that quantises x.
+    spans = [
+        span for span in get_heuristics_config(layer.humming_config) if any(span[0] < m <= span[1] for m in batches)
+    ]
+    tunings = {pdl: json.dumps([[*ends, own | {"use_pdl": pdl}] for *ends, own in spans]) for pdl in (False, True)}
+    return [[partial(layer, use_pdl=pdl, tuning_config=tuning) for layer in layers] for pdl, tuning in tunings.items()]
 
 
-def cublas(weight: Tensor) -> list[Copies]:
+def cublas(weight: Tensor, _: Sequence[int]) -> list[Copies]:
     return [[partial(nn.functional.linear, weight=weight.clone()) for _ in copies_for(weight, 16)]]
 
 
-def cublas_fp8(weight: Tensor) -> list[Copies]:
+def cublas_fp8(weight: Tensor, _: Sequence[int]) -> list[Copies]:
     def multiply(rows: slice | tuple[int, int], codes: Tensor, scales: Tensor, x: Tensor, x_scales: Tensor) -> Tensor:
         return torch._scaled_mm(x, codes.t(), x_scales[rows], scales[rows].t(), out_dtype=weight.dtype)
 
@@ -174,7 +182,7 @@ def measure(case: Case, n: int, k: int, batches: Sequence[int], back_to_back: bo
     """nmgen's time, the best of the peer's and the floor, at each batch."""
     weight = nn.init.normal_(torch.empty(n, k, device="cuda", dtype=torch.bfloat16), std=k**-0.5)
     sides = [converted(weight, pattern, case, back_to_back) for pattern in case.patterns]
-    sides += [] if isinstance(case.peer, str) else [(calls, weight) for calls in case.peer(weight)]
+    sides += [] if isinstance(case.peer, str) else [(calls, weight) for calls in case.peer(weight, batches)]
     rows = []
     for m in batches:
         x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
