@@ -169,13 +169,15 @@ def floor_microseconds(weight_bytes: float) -> float:
 
 def converted(weight: Tensor, pattern: str, case: Case, back_to_back: bool) -> tuple[Copies, Tensor]:
     """nmgen's layers, and the weight that they stand for."""
-    model = nn.Sequential(nn.Linear(*weight.shape[::-1], bias=False, device="meta"))
-    model[0].weight = nn.Parameter(weight)
-    nmgen.sparsify_(model, prune=None if pattern == "dense" else pattern, quant=case.quant)
-    layers = [copy.deepcopy(model[0]) for _ in copies_for(weight, case.bits)]
-    for layer in layers if back_to_back else ():
-        layer._holder._declare_constant()  # As in a model, where a layer may read its weight before the last has ended.
-    return layers, model[0].weight.clone()
+    layers = []
+    for _ in copies_for(weight, case.bits):  # Converting on the GPU is far quicker than a copy, which goes by the host.
+        model = nn.Sequential(nn.Linear(*weight.shape[::-1], bias=False, device="meta"))
+        model[0].weight = nn.Parameter(weight)
+        nmgen.sparsify_(model, prune=None if pattern == "dense" else pattern, quant=case.quant)
+        if back_to_back:  # As in a model, where a layer may read its weight before the last has ended.
+            model[0]._holder._declare_constant()
+        layers.append(model[0])
+    return layers, layers[0].weight.clone()
 
 
 def measure(case: Case, n: int, k: int, batches: Sequence[int], back_to_back: bool) -> list[tuple[float, float, float]]:

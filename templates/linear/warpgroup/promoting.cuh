@@ -58,10 +58,6 @@ class PromotingMainloop {
   static_assert(period % run_blocks == 0 && period % step_blocks == 0);
   static_assert(Config::stages / Config::turns >= 2 * ceil_div(run_blocks, step_blocks), "two runs hold their stages");
 
-  /// As in warpgroup/mainloop.cuh. A run of such weights is one step.
-  static constexpr bool fetches_first = RaggedWeights<Weights> && Config::stages >= 4 * Config::turns;
-  static_assert(!fetches_first || run_blocks * step_blocks == 1);
-
  public:
   using Accum = float[slabs][Config::token_tile / 2];
 
@@ -73,10 +69,6 @@ class PromotingMainloop {
     Tile tile{accum, weights, row + lane_row(lane_)};
     tile.next_scales = scales_of(tile, 0, 0);
     ptx::pin(tile.part);
-    if constexpr (fetches_first) {
-      await_step(true);
-      read_step(0, 0);
-    }
 #pragma unroll 1
     for (int first = 0; first + period <= k_blocks; first += period) multiply<period>(tile, first);
     if constexpr (k_blocks % period > 0) {
@@ -86,7 +78,6 @@ class PromotingMainloop {
     ptx::wait_for_products<0>();
     release<(k_blocks - 1) % run_blocks + 1>();
     promote(tile, slabs - 1);
-    if constexpr (fetches_first) state_.advance();
   }
 
  private:
@@ -132,20 +123,18 @@ class PromotingMainloop {
     auto& expanded = expanded_[Config::expands_early ? run.buffer : 0];
     const auto expand = [&](int i) { Weights::expand(fetched[i], run.k_block(i), expanded[i]); };
     int stages[run_blocks];
-    if constexpr (fetches_first) {
-      // After the last step it fetches that one again, since a branch would part the two.
-      const bool has_next_step = run.slab == slabs - 1 && first + run.offset + 1 < k_blocks;
-      stages[0] = state_.stage;
-      if (has_next_step) state_.advance();
-      await_step(has_next_step);
-    } else {
-      fetch_run(run, stages);
-    }
+    Cursor cursor = state_;
+    run.for_each([&](int i) {
+      if (run.slab == 0 && run.k_block(i) == 0) ptx::wait(&barriers_.full[cursor.stage], cursor.parity);
+      stages[i] = cursor.stage;
+      fetched[i] = Weights::fetch(stages_.atoms[cursor.stage][Scheduler::strip(run.slab)], lane_);
+      if (run.k_block(i) == step_blocks - 1) cursor.advance();
+    });
+    if (run.slab == slabs - 1) state_ = cursor;
 
-    if constexpr (!Config::expands_early) ptx::wait_for_products<0>();
-    run.for_each(expand);
-    if constexpr (fetches_first) read_step((run.slab + 1) % slabs, 1 - run.buffer);
-    if constexpr (Config::expands_early) ptx::wait_for_products<0>();
+    if constexpr (Config::expands_early) run.for_each(expand);
+    ptx::wait_for_products<0>();
+    if constexpr (!Config::expands_early) run.for_each(expand);
     promote(tile, (run.slab + slabs - 1) % slabs);
 
     order_.wait();
@@ -162,27 +151,6 @@ class PromotingMainloop {
     tile.scales = tile.next_scales;
     tile.next_scales =
         scales_of(tile, (run.slab + 1) % slabs, first + run.offset + (run.slab + 1) / slabs * run_blocks);
-  }
-
-  /// Notes the stage of each of its k-blocks.
-  void fetch_run(const Run& run, int (&stages)[run_blocks]) {
-    Cursor cursor = state_;
-    run.for_each([&](int i) {
-      if (run.slab == 0 && run.k_block(i) == 0) ptx::wait(&barriers_.full[cursor.stage], cursor.parity);
-      stages[i] = cursor.stage;
-      fetched_[run.buffer][i] = Weights::fetch(stages_.atoms[cursor.stage][Scheduler::strip(run.slab)], lane_);
-      if (run.k_block(i) == step_blocks - 1) cursor.advance();
-    });
-    if (run.slab == slabs - 1) state_ = cursor;
-  }
-
-  void await_step(bool is_new) {
-    if (is_new) ptx::wait(&barriers_.full[state_.stage], state_.parity);
-    ptx::sync_warp();
-  }
-
-  void read_step(int slab, int buffer) {
-    fetched_[buffer][0] = Weights::fetch(stages_.atoms[state_.stage][Scheduler::strip(slab)], lane_);
   }
 
   /// The k-block may be past the last.
