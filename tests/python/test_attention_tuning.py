@@ -70,6 +70,15 @@ def test_a_run_leaves_the_model_and_the_generator_as_they_were():
     assert model.norm.num_batches_tracked == 0
 
 
+def test_a_run_copies_no_packed_weight():
+    model = nn.Sequential(nn.Linear(256, 256, bias=False))
+    nmgen.sparsify_(model, quant="w8a16-int8")
+    model.forward = lambda: None
+    with torch.profiler.profile(profile_memory=True) as profile:
+        attention.recorded_runs(model, ())
+    assert all(event.cpu_memory_usage < 256 * 256 for event in profile.events())
+
+
 def test_the_command_is_given_each_attention_with_its_whole_graph():
     commands = []
 

@@ -114,6 +114,10 @@ def test_gradients_reach_the_input_the_routing_weights_and_the_biases(device, co
         assert_near(own, wanted)
 
 
+def test_no_cuda_graph_takes_the_products_whose_launches_follow_the_routes():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.nmgen.expert_products.default.tags
+
+
 def test_recording_gradients_changes_no_bit_and_saves_only_the_operands(device):
     layer, saved = nmgen.Experts.from_dense(*dense_experts(device, torch.bfloat16)[:2]), []
     x, ids, weights = routed(9, device, torch.bfloat16)

@@ -140,3 +140,12 @@ def test_a_head_that_is_the_only_copy_of_the_embedding_is_refused(tmp_path):
     save_file(tensors, tmp_path / "dense/model.safetensors")
     with pytest.raises(AssertionError, match="may also be the model's embedding"):
         run_command("pack", tmp_path / "dense", "-o", tmp_path / "packed", f"--head={HEAD}")
+
+
+def test_deepseek_v4s_is_found_in_its_config(tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 64, "q_lora_rank": 128, "num_attention_heads": 4, "vocab_size": 1024}
+    sizes |= {"o_groups": 2, "o_lora_rank": 64, "compress_ratios": [0], "num_hidden_layers": 1}
+    sizes |= {"n_routed_experts": 4, "n_shared_experts": 1, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"} | sizes))
+    lines = run_command("inspect", tmp_path / "config.json", "--head=w4a16").splitlines()
+    assert any(line.startswith("head ") and "w4a16" in line for line in lines)

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import subprocess
 import warnings
 from functools import partial
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import _nmgen_command
 import foreign_checkpoints as foreign
 import nmgen
 from nmgen._models.experts import model_experts
@@ -278,6 +280,13 @@ def test_an_expert_that_gains_nothing_by_permuting_stays_in_its_mixture(tmp_path
     folder = packed(model, tmp_path, "--prune=2:4", "--permute")
     assert experts_of(nmgen.load(folder)).gate_up.info.permuted
     assert_near(logits(nmgen.load(folder)), logits(from_pretrained(unpacked(folder))))
+
+
+def test_rules_that_split_a_mixture_are_warned_of(tmp_path):
+    mixture("qwen3_moe").save_pretrained(tmp_path / "dense")
+    rules = "--prune=2:4", "--prune=*.up_proj=4:8"
+    command = [_nmgen_command.PROGRAM, "pack", tmp_path / "dense", "-o", tmp_path / "packed", *rules]
+    assert "no one kernel runs their mixture" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_stacks_that_are_not_understood_are_reported(tmp_path):

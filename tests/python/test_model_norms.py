@@ -205,3 +205,13 @@ def test_a_model_that_is_warmed_up_compiles_no_norm(runs, monkeypatch):
     monkeypatch.setenv("NMGEN_NO_COMPILE", "1")
     assert logits(model).isfinite().all()
     assert len(runs) == 5
+
+
+def test_a_model_that_was_made_for_inference_warms_up_on_a_cpu():
+    with torch.inference_mode():
+        model = tiny_model("llama")
+        nmgen.sparsify_(model, prune="2:4")
+        before = logits(model)
+    nmgen.warm_up(model)
+    with torch.inference_mode():
+        assert torch.equal(logits(model), before)

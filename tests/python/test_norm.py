@@ -65,3 +65,8 @@ def test_it_is_one_operator_when_compiled(device):
 def test_a_wrong_argument_is_named(options, message):
     with pytest.raises(nmgen.Error, match=message):
         nmgen.norm(torch.ones(3, K), **options)
+
+
+def test_float64_is_refused_as_a_norm():
+    with pytest.raises(nmgen.Error, match="a norm takes float32"):
+        nmgen.norm(torch.ones(3, K, dtype=torch.float64))

@@ -57,6 +57,13 @@ TEST_CASE_METHOD(DatabaseCommands, "databases and their text merge in any order 
   } while (std::ranges::next_permutation(sources).found);
 }
 
+TEST_CASE_METHOD(DatabaseCommands, "the list names the winner that runs, and not a faster one of an older kernel") {
+  Trial outdated = real(0, 1);
+  outdated.kernel = "older";
+  const std::string list = output_of({"db", "list", "--db", make("a.db", {{outdated, real(1, 5)}})});
+  CHECK_THAT(list, contains(real(1, 5).tiling + '\n') && !contains(outdated.tiling + '\n'));
+}
+
 TEST_CASE_METHOD(DatabaseCommands, "no command's output replaces a database, its journal or its export") {
   const std::string other = make("other.db", {{real(0, 1)}});
   const std::string database = make("tuning", {{real(1, 2)}});
