@@ -102,21 +102,23 @@ class RaggedShare {
       : first(ptx::thread_index() % warp_size * slab_strips),
         weights_(weights - sizeof(Words4)),
         entry_(Weights::table_entry(weights, smaller(tile_strip + first, (strips - 1) & -slab_strips), first_step) +
-               slab_strips),
-        start_(ptx::read_index(entry_ - slab_strips)),
-        end_(ptx::read_index(entry_)) {}
+               2 * slab_strips),
+        start_(ptx::read_index(entry_ - 2 * slab_strips)),
+        length_(ptx::read_index(entry_ - slab_strips) - start_),
+        next_end_(ptx::read_index(entry_)) {}
 
   /// Of the next step.
-  int bytes() const { return (end_ - start_) * int{sizeof(Words4)}; }
+  int bytes() const { return length_ * int{sizeof(Words4)}; }
 
   template <class Rank>
   void load_step(u8* to, int /*step*/, ptx::Barrier* full, Rank /*rank_of*/, ptx::CachePolicy policy) {
     constexpr int entries_ahead = 32;  // Atoms follow the table, so there is no end to pass.
-    const int next_end = ptx::read_index(entry_ += slab_strips);
-    ptx::prefetch_to_l2(entry_ + entries_ahead);
     ptx::tma_load_bytes(to, weights_ + i64{start_} * sizeof(Words4), bytes(), full, policy);
-    start_ = end_;
-    end_ = next_end;
+    // No value is handed on as it is, since that move would follow the read, and wait for it in every step.
+    start_ += length_;
+    length_ = next_end_ - start_;
+    next_end_ = ptx::read_index(entry_ += slab_strips);
+    ptx::prefetch_to_l2(entry_ + entries_ahead);
   }
 
   const int first;
@@ -125,7 +127,8 @@ class RaggedShare {
   const u8* weights_;
   const int* entry_;
   int start_;
-  int end_;
+  int length_;
+  int next_end_;
 };
 
 /// The producer's threads that load weights. Each arrives at the stage's barrier.
