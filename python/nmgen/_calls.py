@@ -12,7 +12,9 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 
 # The options of an operator that `reduce-overhead` mode must not record. PyTorch 2.7 lacks the tag.
-OUTSIDE_CUDA_GRAPHS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+OUTSIDE_CUDA_GRAPHS: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 
 
 def is_traced(x: Tensor) -> bool:

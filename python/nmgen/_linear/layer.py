@@ -132,9 +132,9 @@ class SparseLinear(SavedModule, nn.Linear):
         def read() -> Tensor:
             if layers is not None:
                 return kept.dense_of(layers.values(packed.device)[place].detach(), layers.places[place], kind)
-            if torch.compiler.is_compiling():
-                return expand_operator(packed, kind.key)[rows].contiguous()
-            return compute.expand(packed, kind, rows).contiguous()
+            is_compiling = torch.compiler.is_compiling()
+            own = expand_operator(packed, kind.key)[rows] if is_compiling else compute.expand(packed, kind, rows)
+            return own.contiguous()
 
         if torch.compiler.is_compiling():  # The compiler drops this unless the values are used.
             return read()
