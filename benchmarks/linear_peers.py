@@ -170,7 +170,7 @@ def floor_microseconds(weight_bytes: float) -> float:
 def converted(weight: Tensor, pattern: str, case: Case, back_to_back: bool) -> tuple[Copies, Tensor]:
     """nmgen's layers, and the weight that they stand for."""
     layers = []
-    for _ in copies_for(weight, case.bits):  # Converting on the GPU is far quicker than a copy, which goes by the host.
+    for _ in copies_for(weight, case.bits):  # Each is converted on the GPU, since a copy goes by the host.
         model = nn.Sequential(nn.Linear(*weight.shape[::-1], bias=False, device="meta"))
         model[0].weight = nn.Parameter(weight)
         nmgen.sparsify_(model, prune=None if pattern == "dense" else pattern, quant=case.quant)

@@ -144,7 +144,7 @@ Layout::Layout(const LinearSpec& spec, const Extent& extent)
 
 LinearSpec Layout::twin() const {
   LinearSpec spec = layer_;
-  if (spec_.weight.permuted == layer_.weight.permuted) spec.weight.pattern = held_pattern();
+  if (!takes_only_evens_first()) spec.weight.pattern = held_pattern();
   return spec;
 }
 

@@ -124,11 +124,13 @@ std::vector<Entry> Shortlister::entries(const Problem& problem, std::span<const 
 
   const std::vector<Candidate> estimated = hopeful_candidates(problem, device.target());
   const std::vector<Candidate> learnt = model.ordered(estimated, std::max(32, 2 * count));
-  for (const std::string& key : {problem.key(), problem.twin_key()}) {
+  const auto add_shipped = [&](const std::string& key) {
     for (const Trial& trial : shipped.trials(gpu, key)) {
       if (const Candidate* candidate = named_by(trial, estimated)) list.add(*candidate, count);
     }
-  }
+  };
+  add_shipped(problem.key());
+  if (problem.twin_key() != problem.key()) add_shipped(problem.twin_key());
   list.add(learnt.front(), count);
   for (const Trial& trial : neighbours_winners) {
     if (const Candidate* candidate = named_by(trial, estimated)) list.add_if_shared(*candidate, count);

@@ -107,9 +107,17 @@ def sparse_names(model):
     return {name for name, module in model.named_modules() if isinstance(module, nmgen.SparseLinear)}
 
 
-def run_command(*arguments):
+def _finished(arguments):
     command = [_nmgen_command.PROGRAM, *map(str, arguments)]
-    result = subprocess.run(command, env=_nmgen_command.environment(), capture_output=True, text=True)
+    return subprocess.run(command, env=_nmgen_command.environment(), capture_output=True, text=True)
+
+
+def messages(*arguments):
+    return _finished(arguments).stderr
+
+
+def run_command(*arguments):
+    result = _finished(arguments)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

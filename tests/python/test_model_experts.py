@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import subprocess
 import warnings
 from functools import partial
 from unittest import mock
@@ -14,12 +13,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import _nmgen_command
 import foreign_checkpoints as foreign
 import nmgen
 from nmgen._models.experts import model_experts
 from nmgen._models.tuning import kinds_by_device, planned_kinds, tune_arguments
-from support import assert_near, logits, model_pair, run_command
+from support import assert_near, logits, messages, model_pair, run_command
 
 HIDDEN, WIDTH, EXPERTS = 64, 96, 4
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
@@ -285,8 +283,7 @@ def test_an_expert_that_gains_nothing_by_permuting_stays_in_its_mixture(tmp_path
 def test_rules_that_split_a_mixture_are_warned_of(tmp_path):
     mixture("qwen3_moe").save_pretrained(tmp_path / "dense")
     rules = "--prune=2:4", "--prune=*.up_proj=4:8"
-    command = [_nmgen_command.PROGRAM, "pack", tmp_path / "dense", "-o", tmp_path / "packed", *rules]
-    assert "no one kernel runs their mixture" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "no one kernel runs their mixture" in messages("pack", tmp_path / "dense", "-o", tmp_path / "packed", *rules)
 
 
 def test_stacks_that_are_not_understood_are_reported(tmp_path):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import _nmgen_command
 import foreign_checkpoints as foreign
 import nmgen
-from support import assert_near, logits, run_command, run_in_new_process, sparse_names, tiny_model
+from support import assert_near, logits, messages, run_command, run_in_new_process, sparse_names, tiny_model
 from test_checkpoint_forms import BRAIN, HALF, INT4, compressed, small_model
 
 
@@ -133,11 +131,6 @@ def written(tmp_path_factory):
 def kinds(path, *options):
     layers = json.loads(run_command("inspect", "--json", path, *options))["layers"]
     return {(layer["pattern"], layer["quant"]) for layer in layers if layer["quant"] != "none"}
-
-
-def messages(*arguments):
-    command = [_nmgen_command.PROGRAM, *map(str, arguments)]
-    return subprocess.run(command, env=_nmgen_command.environment(), capture_output=True, text=True).stderr
 
 
 def assert_decodes(source: Path, decoded: Path, expected, quant):
