@@ -40,10 +40,15 @@ class StepScores {
   /// From products to scores, with -inf for those that the mask leaves out.
   void finish(float (&products)[count]) const {
     if constexpr (Config::bias) add_bias(products);
+    leave_out(products, -infinity());
+  }
+
+  template <class T>
+  void leave_out(T (&products)[count], T mark) const {
     if (step_.pattern == 0) return;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      if ((bits_[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) products[i] = -infinity();
+      if ((bits_[half_of(i)] >> (i / 4 * 2 + i % 2) & 1) == 0) products[i] = mark;
     }
   }
 

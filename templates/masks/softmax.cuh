@@ -9,9 +9,9 @@ namespace kernels::masks {
 
 template <class Config>
 class OnlineSoftmax {
+ public:
   static constexpr int count = StepScores<Config>::count;
 
- public:
   /// `unit` takes a score to base 2.
   OnlineSoftmax(const Operands& call, const Item& item, float unit) : call_(call), item_(item), unit_(unit) {}
 
@@ -20,18 +20,15 @@ class OnlineSoftmax {
   /// From a step's products to the weights of its values.
   void weigh(float (&scores)[count], const StepScores<Config>& step) {
     step.finish(scores);
-    raise_tops(scores, [](float top, int /*half*/) { return top; });
-    exponentiate(scores, [&](float score, int half) { return (score - tops_[half]) * unit_; });
+    float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < count; ++i) largest[i % 4] = ptx::larger(largest[i % 4], scores[i]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) raise_top(half, ptx::larger(largest[2 * half], largest[2 * half + 1]));
+    exponentiate(scores, [&](int i) { return (scores[i] - tops_[half_of(i)]) * unit_; });
     const u64 key = step.dropout_key();
 #pragma unroll
     for (int i = 0; i < count; ++i) scores[i] = step.is_dropped(key, i) ? 0 : scores[i];
-  }
-
-  /// For products of codes, whose scales differ from lane to lane: `factors` take each row's to base 2, and the unit is
-  /// 1. The top weight is 2^`headroom`.
-  void weigh_coded(float (&scores)[count], const float (&factors)[2], float headroom) {
-    raise_tops(scores, [&](float top, int half) { return top * factors[half] - headroom; });
-    exponentiate(scores, [&](float score, int half) { return score * factors[half] - tops_[half]; });
   }
 
   /// What brings a sum of the earlier steps to the last one's top.
@@ -64,33 +61,27 @@ class OnlineSoftmax {
     store_strip<Config>(call_.out, rows, item_, sums, factors);
   }
 
- private:
-  /// `as_top` takes a lane's largest score of a row to the units of the tops.
-  void raise_tops(const float (&scores)[count], auto&& as_top) {
-    float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < count; ++i) largest[i % 4] = ptx::larger(largest[i % 4], scores[i]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float top = as_top(ptx::larger(largest[2 * half], largest[2 * half + 1]), half);
-      top = ptx::larger(top, ptx::exchange(top, 1));
-      top = ptx::larger(ptx::larger(top, ptx::exchange(top, 2)), tops_[half]);
-      corrections_[half] = ptx::fast_exp2((tops_[half] - top) * unit_);
-      tops_[half] = top;
-    }
+ protected:
+  /// Takes the lane's largest score of a row, and returns the row's new top.
+  float raise_top(int half, float largest) {
+    float top = ptx::larger(largest, ptx::exchange(largest, 1));
+    top = ptx::larger(ptx::larger(top, ptx::exchange(top, 2)), tops_[half]);
+    corrections_[half] = ptx::fast_exp2((tops_[half] - top) * unit_);
+    return tops_[half] = top;
   }
 
-  void exponentiate(float (&scores)[count], auto&& exponent_of) {
+  void exponentiate(float (&weights)[count], auto&& exponent_of) {
     float totals[4] = {totals_[0] * corrections_[0], 0, totals_[1] * corrections_[1], 0};
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      scores[i] = ptx::fast_exp2(exponent_of(scores[i], half_of(i)));
-      totals[i % 4] += scores[i];
+      weights[i] = ptx::fast_exp2(exponent_of(i));
+      totals[i % 4] += weights[i];
     }
     totals_[0] = totals[0] + totals[1];
     totals_[1] = totals[2] + totals[3];
   }
 
+ private:
   const Operands& call_;
   const Item& item_;
   const float unit_;

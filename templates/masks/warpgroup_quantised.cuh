@@ -4,7 +4,7 @@
 // sums are in units of the last tile's scale of v, which makes that one fused multiply-add with their correction.
 #pragma once
 
-#include "masks/softmax.cuh"
+#include "masks/coded_softmax.cuh"
 #include "masks/warpgroup/consumer.cuh"
 #include "ptx/wgmma_8bit.cuh"
 
@@ -17,7 +17,6 @@ class QuantisedConsumer : public Consumer<Config> {
   using Sums = float[Config::width / 2];
   using Weights = Words4[tile_size / 32];
   static constexpr int count = tile_size / 2;
-  static constexpr float headroom = 8;  ///< The top weight is 256, so that small ones are not lost below fp8's range.
   static_assert(Config::step == tile_size && Config::panels == 1);
 
  public:
@@ -28,7 +27,7 @@ class QuantisedConsumer : public Consumer<Config> {
     const int own_stage = own_.acquire();
     const Item item = Base::item_in(own_stage);
     const RowScale* rows = call.row_scales_of(item.sequence, item.head) + item.first_token;
-    OnlineSoftmax<Config> softmax(call, item, 1);
+    CodedSoftmax<Config> softmax(call, item);
     Sums sums = {};
     if (item.steps == 0) {
       own_.release();
@@ -39,7 +38,7 @@ class QuantisedConsumer : public Consumer<Config> {
   }
 
  private:
-  void sweep(const Item& item, const auto& queries, const RowScale* rows, OnlineSoftmax<Config>& softmax, Sums& sums) {
+  void sweep(const Item& item, const auto& queries, const RowScale* rows, CodedSoftmax<Config>& softmax, Sums& sums) {
     const Operands& call = this->arguments_.call;
     const TileScales* tiles = call.tile_scales_of(item.sequence, static_cast<u32>(item.head) / call.group());
     const float row_factors[] = {rows[own_token(0)].scale * call.scale * log2_e,
@@ -66,15 +65,13 @@ class QuantisedConsumer : public Consumer<Config> {
       follows_another ? Base::template await<1>(dots) : Base::template await<0>(dots);
       first_.release();
 
-      float scores[count];
-#pragma unroll
-      for (int i = 0; i < count; ++i) scores[i] = static_cast<float>(dots[i]);
-      step.finish(scores);
-      softmax.weigh_coded(scores, {row_factors[0] * key_scale, row_factors[1] * key_scale}, headroom);
-      if (follows_another) {
-        this->await_after(scores, part);
+      auto exponents = softmax.raise_tops(dots, step, {row_factors[0] * key_scale, row_factors[1] * key_scale});
+      if (follows_another) {  // The exponentials bind, so all the work that can is left to go between them.
+        this->await_after(exponents.offsets, part);
         add(part);
       }
+      float scores[count];
+      softmax.weigh(dots, exponents, scores);
       for (int half = 0; half < 2; ++half)
         corrections[half] = softmax.correction(2 * half) * ptx::fast_divide(unit, value_scale);
       unit = value_scale;

@@ -121,6 +121,13 @@ void add_outliers(MaskInputs& inputs) {
   for (size_t i = 5; i < inputs.q.size(); i += inputs.head_dim) inputs.q[i] *= 128;
 }
 
+/// Key j is ±1 by the bits of j, and each query is a key. So one score of each row is far above the rest.
+void make_huge_matches(MaskInputs& inputs) {
+  const auto feature = [&](size_t i) { return (i / inputs.head_dim >> i % 8 & 1) == 0 ? -1.0F : 1.0F; };
+  for (size_t i = 0; i < inputs.q.size(); ++i) inputs.q[i] = feature(i) * 0x1p20F;
+  for (size_t i = 0; i < inputs.k.size(); ++i) inputs.k[i] = feature(i) * 0x1p20F;
+}
+
 constexpr MaskOptions everything{
     .head_dim = 24, .dtype = DType::bf16, .bias = true, .fp32_bias = true, .dropout = true};
 
@@ -140,6 +147,13 @@ std::vector<MaskCase> wgmma_cases() {
        {{260, 420}, comb, 1, 2, 1},
        1,
        add_outliers},
+      {{.head_dim = 64, .dtype = DType::bf16, .quantised = true},
+       Pass::forward,
+       family,
+       "step=128",
+       {{256, 256}, causal},
+       1,
+       make_huge_matches},
   };
 }
 
