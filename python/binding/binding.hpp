@@ -14,7 +14,7 @@ void bind_weights(nb::module_& module);
 void bind_device_weights(nb::module_& module);
 void bind_codebook(nb::module_& module);
 void bind_kernels(nb::module_& module);
-void bind_kept_gradient(nb::module_& module);
+void bind_kept_values(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_times(nb::module_& module);
 void bind_norm(nb::module_& module);

@@ -25,7 +25,7 @@ void bind(nb::module_& module) {
   bind_device_weights(module);
   bind_codebook(module);
   bind_kernels(module);
-  bind_kept_gradient(module);
+  bind_kept_values(module);
   bind_experts(module);
   bind_times(module);
   bind_norm(module);

@@ -149,6 +149,10 @@ class KeptGradientKernel:
         self, gpu: int, stream: int, dy: int, x: int, places: int, result: int, m: int, dy_stride: int, x_stride: int, /
     ) -> None: ...
 
+class ScatterKernel:
+    def __init__(self, dtype: str, values_dtype: str, piece: int, has_wide_slots: bool, /) -> None: ...
+    def run(self, gpu: int, stream: int, values: int, slots: int, layout: int, pieces: int, /) -> None: ...
+
 class Kernels:
     def __init__(
         self,

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._core import Error, KeptGradientKernel, PackedWeight
+from .._core import Error, KeptGradientKernel, PackedWeight, ScatterKernel
 from .._library import dtype_name
 from . import compute
 from .gpu_weights import compress_on_device
@@ -27,7 +27,7 @@ PARAMETER = "kept_values"
 MOST_VALUES = 2**31 - 1
 PLACE_COLUMNS = 32
 PIECE_BYTES = 16
-WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {2: torch.int16, 4: torch.int32}
 DIGIT_BITS = 14
 LEAST_CODE = 0x400  # With any digit added, these are the top 16 bits of a normal number of any dtype.
 
@@ -120,11 +120,27 @@ def write(packed: Tensor, values: Tensor, slots: Tensor, kind: Kind) -> None:
     """Autograd does not see it, since no result depends on what the layout held before."""
     if len(slots) == 0:
         return
-    rounded = values.detach().to(kind.dtype, copy=values.storage_offset() != 0)
-    size = rounded.nbytes // len(slots)
-    word = WORDS[min(size, 8)]
-    pieces = packed.data[: len(packed) // size * size].view(word).view(-1, size // word.itemsize)
-    pieces.index_put_((slots,), rounded.view(word).view(len(slots), -1))
+    values, piece = values.detach(), len(values) // len(slots)
+    if not packed.is_cuda:
+        size = piece * kind.dtype.itemsize
+        pieces = packed.data[: len(packed) // size * size].view(kind.dtype).view(-1, piece)
+        pieces.index_put_((slots,), values.to(kind.dtype).reshape(-1, piece))
+        return
+
+    is_read_in_place = values.is_contiguous() and values.data_ptr() % (piece * values.itemsize) == 0
+    if not is_read_in_place or values.dtype not in (kind.dtype, torch.float32):
+        values = values.to(kind.dtype, memory_format=torch.contiguous_format, copy=True)
+    gpu = packed.get_device()
+    stream = torch._C._cuda_getCurrentRawStream(gpu)
+    kernel = scatter_kernel(kind.dtype, values.dtype, piece, slots.dtype)
+    kernel.run(gpu, stream, values.data_ptr(), slots.data_ptr(), packed.data_ptr(), len(slots))
+
+
+@functools.cache
+def scatter_kernel(
+    dtype: torch.dtype, values_dtype: torch.dtype, piece: int, slots_dtype: torch.dtype
+) -> ScatterKernel:
+    return ScatterKernel(dtype_name(dtype), dtype_name(values_dtype), piece, slots_dtype is torch.int64)
 
 
 def gradient(dy: Tensor, x: Tensor, places: Tensor, count: int, dtype: torch.dtype) -> Tensor:

@@ -127,8 +127,7 @@ def warm_up(
                 kind.bare.kernels.prepare(gpu, rows)
                 kind.bare.kernels.prepare_gradient(gpu, rows, kind.gated)
                 kind.kernels.prepare_expand(gpu)
-    if backward:
-        prepare_unfrozen(model)
+    prepare_unfrozen(model, backward)
     warm_up_norms(model)
 
 

@@ -49,10 +49,14 @@ def freeze_(model: nn.Module) -> None:
         layer._holder._freeze()
 
 
-def prepare_unfrozen(model: nn.Module) -> None:
-    """Compiles and loads the kernels of the kept values' gradients."""
+def prepare_unfrozen(model: nn.Module, backward: bool) -> None:
+    """Compiles and loads the kernels that write the kept values to their layout, and those of their gradients."""
     for layer in sparse_layers(model):
-        if layer._holder._kept is not None and layer._packed.is_cuda:
+        kept = layer._holder._kept
+        if kept is None or not layer._packed.is_cuda:
+            continue
+        kept.write(layer._packed, layer._kind)
+        if backward:
             kernel = gradient_kernel(layer.out_features, layer.in_features, layer._kind.dtype, layer.kept_values.dtype)
             kernel.prepare(layer._packed.get_device())
 

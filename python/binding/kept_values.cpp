@@ -1,9 +1,10 @@
-// The launches of the kept values' gradient.
+// The launches that train a layer's kept values.
 #include <nanobind/stl/string_view.h>
 
 #include "python/binding/binding.hpp"
 #include "python/binding/gpu_calls.hpp"
 #include "runtime/linear/kept_gradient_op.hpp"
+#include "runtime/linear/scatter_op.hpp"
 
 namespace nmgen::python {
 namespace {
@@ -27,13 +28,30 @@ class KeptGradientKernel {
   KeptGradientOp op_;
 };
 
+/// A ScatterOp, likewise.
+class ScatterKernel {
+ public:
+  ScatterKernel(std::string_view dtype, std::string_view values_dtype, int piece, bool has_wide_slots)
+      : op_({parse_dtype(dtype), parse_dtype(values_dtype), piece, has_wide_slots}) {}
+
+  void run(int gpu, uintptr_t stream, uintptr_t values, uintptr_t slots, uintptr_t layout, int64_t pieces) {
+    op_.run(OnGpu(gpu).device(), {pointer(values), pointer(slots), pointer(layout), pieces}, pointer(stream));
+  }
+
+ private:
+  ScatterOp op_;
+};
+
 }  // namespace
 
-void bind_kept_gradient(nb::module_& module) {
+void bind_kept_values(nb::module_& module) {
   nb::class_<KeptGradientKernel>(module, "KeptGradientKernel")
       .def(nb::init<int64_t, int64_t, std::string_view, std::string_view>())
       .def("prepare", &KeptGradientKernel::prepare, WithoutGil())
       .def("run", &KeptGradientKernel::run, WithoutGil());
+  nb::class_<ScatterKernel>(module, "ScatterKernel")
+      .def(nb::init<std::string_view, std::string_view, int, bool>())
+      .def("run", &ScatterKernel::run, WithoutGil());
 }
 
 }  // namespace nmgen::python
