@@ -34,17 +34,13 @@ struct MaskWorkspace {
       part = reinterpret_cast<T*>(start + used);
       used += round_up(call.batch * count_in_sequence * sizeof(T), alignment);
     };
-    const auto take_codes = [&](Heads& codes, int heads, int64_t tokens) {
-      codes = {nullptr, heads * tokens * coded_features, coded_features, tokens * coded_features};
-      take(codes.data, codes.sequence_bytes);
-    };
     if (has_terms) take(call.row_terms, call.heads * rows / RowTerms::rows);
     if (has_codes) {
-      take_codes(call.codes.q, call.heads, rows);
-      take_codes(call.codes.k, call.key_heads, columns);
-      take_codes(call.codes.v, call.key_heads, columns);
+      for (Heads* codes : {&call.codes.k, &call.codes.v}) {
+        *codes = {nullptr, call.key_heads * columns * coded_features, coded_features, columns * coded_features};
+        take(codes->data, codes->sequence_bytes);
+      }
       take(call.codes.smoothing, call.key_heads);
-      take(call.codes.row_scales, call.heads * rows);
       take(call.codes.tile_scales, call.key_heads * columns / tile_size);
     }
     return used;
@@ -95,10 +91,8 @@ std::vector<Step> preparing_steps(const MaskOptions& options, const MaskWorkspac
     constexpr int teams = 32;
     add(mask_kernel("masks::find_smoothing", "masks/quantise.cuh", teams * coded_features / 8, options), 1,
         teams * 3 * coded_features * sizeof(float), [](const Operands& call) -> int64_t { return call.key_heads; });
-    add(mask_kernel("masks::quantise_tiles", "masks/quantise.cuh", 128, options), 3, 16, [](const Operands& call) {
-      const MaskShape& shape = call.mask.shape;
-      return int64_t{call.heads} * shape.lines(false) + int64_t{2} * call.key_heads * shape.lines(true);
-    });
+    add(mask_kernel("masks::quantise_tiles", "masks/quantise.cuh", 128, options), 3, 16,
+        [](const Operands& call) { return int64_t{2} * call.key_heads * call.mask.shape.lines(true); });
   }
   return steps;
 }
@@ -113,6 +107,7 @@ Kernel sweep_kernel(const MaskSweep& sweep, const MaskOptions& options, bool pdl
                                                {"width", shape.width},
                                                {"slice_width", shape.slice_width},
                                                {"panels", shape.panels},
+                                               {"own_panels", shape.own_panels()},
                                                {"own_operands", shape.own_operands()},
                                                {"own_tokens", sweep.own_tokens},
                                                {"step", sweep.step},
@@ -153,7 +148,7 @@ struct SweepIssuer {
     const int64_t planes_in_l2 =
         shape.by_columns ? heads_in_l2 / call.group() : std::max<int64_t>(heads_in_l2, 1) * call.group();
     const auto together = static_cast<int>(std::clamp<int64_t>(planes_in_l2, 1, planes));
-    if (workspace.has_codes) return {call, {call.codes.q}, {call.codes.k, call.codes.v}, {call.out}, items, together};
+    if (workspace.has_codes) return {call, {call.q}, {call.codes.k, call.codes.v}, {call.out}, items, together};
     if (shape.is_forward) return {call, {call.q}, {call.k, call.v}, {call.out}, items, together};
     if (!shape.by_columns)
       return {call, {call.q, call.out_gradient}, {call.k, call.v}, {call.q_gradient}, items, together};
@@ -163,10 +158,11 @@ struct SweepIssuer {
   /// To TMA, a token's codes are one panel of 16-bit values.
   TiledMatrix matrices(const Operands& call, const Heads& operand, bool is_of_columns, int box_tokens) const {
     const int tokens = call.mask.shape.tokens(is_of_columns);
+    const bool are_codes = workspace.has_codes && is_of_columns;
     return {.data = operand.data,
             .element_bytes = 2,
-            .rows = workspace.has_codes ? round_up(tokens, tile_size) : tokens,
-            .columns = workspace.has_codes ? panel_features : d,
+            .rows = are_codes ? round_up(tokens, tile_size) : tokens,
+            .columns = are_codes ? panel_features : d,
             .row_bytes = operand.token_bytes,
             .box_rows = box_tokens,
             .box_columns = panel_features,

@@ -14,9 +14,11 @@ struct MaskSweepShape {
   bool by_columns = false;
   int width = 0;        ///< d, rounded up to whole panels.
   int slice_width = 0;  ///< The results' features that one item makes. All of k's and v's would not fit in registers.
-  int panels = 0;       ///< Of one token in shared memory.
+  int panels = 0;       ///< Of one streamed token in shared memory.
 
   int own_operands() const { return is_forward ? 1 : 2; }
+  int own_panels() const { return width / 64; }
+  int own_bytes(int tokens) const { return own_operands() * tokens * own_panels() * 128; }
   int tile_bytes(int tokens) const { return tokens * panels * 128; }
 
   /// The axis that says how many tokens a step streams.

@@ -78,23 +78,21 @@ struct Smoothing {
   float balance[coded_features];
 };
 
-struct alignas(8) RowScale {
+struct alignas(8) ValueScale {
   float scale;
-  float offset;  ///< The query's score for the mean key.
+  float inverse;
 };
 
-struct TileScales {
+struct alignas(16) TileScales {
   float keys[4];  ///< Of those that lane t of four meets.
-  float values;
+  ValueScale values;
 };
 
 /// What masks/quantise.cuh leaves in the workspace. Each head has whole tiles.
 struct Codes {
-  Heads q;  ///< int8
   Heads k;  ///< int8
   Heads v;  ///< fp8. Each tile is transposed, so that its "tokens" are features.
   Smoothing* smoothing = nullptr;
-  RowScale* row_scales = nullptr;
   TileScales* tile_scales = nullptr;
 };
 
@@ -126,10 +124,6 @@ struct Operands {
   constexpr int group() const { return heads / key_heads; }
   constexpr int plane(int sequence, int head) const { return sequence * heads + head; }
   constexpr int key_plane(int sequence, int key_head) const { return sequence * key_heads + key_head; }
-
-  RowScale* row_scales_of(int sequence, int head) const {
-    return codes.row_scales + i64{plane(sequence, head)} * mask.shape.lines(false) * tile_size;
-  }
 
   TileScales* tile_scales_of(int sequence, int key_head) const {
     return codes.tile_scales + i64{key_plane(sequence, key_head)} * mask.shape.lines(true);

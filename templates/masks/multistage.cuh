@@ -124,7 +124,7 @@ class MultistageSweep {
   const SweepArguments& arguments_;
   Sweep<Config> sweep_;
   const int lane_ = ptx::thread_index() % warp_size;
-  const int key_head_ = item().head / arguments_.call.group();
+  const int key_head_ = item().key_head(arguments_.call);
   int stage_ = 0;
 };
 

@@ -15,6 +15,9 @@ struct Item {
   int first_token;
   int slice;
   int steps;
+
+  /// By rows.
+  int key_head(const Operands& call) const { return static_cast<u32>(head) / call.group(); }
 };
 
 /// `step` streamed tokens.

@@ -6,6 +6,7 @@
 
 #include "masks/coded_softmax.cuh"
 #include "masks/warpgroup/consumer.cuh"
+#include "masks/warpgroup/query_codes.cuh"
 #include "ptx/wgmma_8bit.cuh"
 
 namespace kernels::masks {
@@ -26,23 +27,23 @@ class QuantisedConsumer : public Consumer<Config> {
     const Operands& call = this->arguments_.call;
     const int own_stage = own_.acquire();
     const Item item = Base::item_in(own_stage);
-    const RowScale* rows = call.row_scales_of(item.sequence, item.head) + item.first_token;
+    const QueryScales rows = quantise_queries<Config>(shared().own[own_stage][0], call, item);
+    this->publish();
     CodedSoftmax<Config> softmax(call, item);
     Sums sums = {};
     if (item.steps == 0) {
       own_.release();
     } else {
-      sweep(item, shared().own[own_stage][0], rows, softmax, sums);
+      sweep(item, shared().own[own_stage][0], rows.scales, softmax, sums);
     }
-    softmax.store(sums, {rows[own_token(0)].offset, rows[own_token(1)].offset});
+    softmax.store(sums, rows.offsets);
   }
 
  private:
-  void sweep(const Item& item, const auto& queries, const RowScale* rows, CodedSoftmax<Config>& softmax, Sums& sums) {
-    const Operands& call = this->arguments_.call;
-    const TileScales* tiles = call.tile_scales_of(item.sequence, static_cast<u32>(item.head) / call.group());
-    const float row_factors[] = {rows[own_token(0)].scale * call.scale * log2_e,
-                                 rows[own_token(1)].scale * call.scale * log2_e};
+  void sweep(const Item& item, const auto& queries, const float (&scales)[2], CodedSoftmax<Config>& softmax,
+             Sums& sums) {
+    const float to_base_2 = score_unit<Config>(this->arguments_.call);
+    const float row_factors[] = {scales[0] * to_base_2, scales[1] * to_base_2};
     Weights weights;
     float unit = 0;
     float corrections[2];
@@ -55,13 +56,14 @@ class QuantisedConsumer : public Consumer<Config> {
       int dots[count];
       Sums part;
       const int stage = first_.acquire();
-      const TileScales& scales = tiles[static_cast<u32>(shared().steps[stage].first_token) / tile_size];
-      const float key_scale = scales.keys[ptx::thread_index() % 4], value_scale = scales.values;
+      const Step place = shared().steps[stage];
+      const float key_scale = shared().scales[stage].keys[ptx::thread_index() % 4];
+      const ValueScale values = shared().scales[stage].values;
       this->take_turn();
       this->template start_dots<int8>(dots, queries, shared().streamed[0][stage]);
       if (follows_another) start_part(part, weights);
       this->pass_turn();
-      const StepScores<Config> step = this->step_in(stage, item);
+      const StepScores<Config> step(this->arguments_.call, item, place, &shared().patterns[stage]);
       follows_another ? Base::template await<1>(dots) : Base::template await<0>(dots);
       first_.release();
 
@@ -72,9 +74,8 @@ class QuantisedConsumer : public Consumer<Config> {
       }
       float scores[count];
       softmax.weigh(dots, exponents, scores);
-      for (int half = 0; half < 2; ++half)
-        corrections[half] = softmax.correction(2 * half) * ptx::fast_divide(unit, value_scale);
-      unit = value_scale;
+      for (int half = 0; half < 2; ++half) corrections[half] = softmax.correction(2 * half) * (unit * values.inverse);
+      unit = values.scale;
       round_weights(scores, weights);
     };
     take_step(false);

@@ -24,7 +24,7 @@ std::optional<MaskDesign> design(const MaskProblem& problem, const Target& targe
   MaskDesign found;
   for (const MaskSweepShape& shape : MaskSweepShape::all_of(problem, target)) {
     const int step = tiling[shape.step_axis()];
-    const int shared_bytes = shape.own_operands() * shape.tile_bytes(own_tokens) + 4 * shape.tile_bytes(step);
+    const int shared_bytes = shape.own_bytes(own_tokens) + 4 * shape.tile_bytes(step);
     const int registers = shape.accumulators(step) + 64 + (problem.options.bias ? step / 2 : 0);
     const int resident = resident_blocks(target, threads, registers, shared_bytes);
     if (resident == 0) return std::nullopt;

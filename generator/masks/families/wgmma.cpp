@@ -16,10 +16,10 @@ std::vector<Axis> axes(const MaskProblem& problem, const Target& target) {
 }
 
 int shared_bytes_of(const MaskSweepShape& shape, int step, int own_stages, int stages) {
-  constexpr int barriers_and_places = 512;
+  constexpr int barriers_and_places = 640;
   const int terms = shape.by_columns ? step / RowTerms::rows : 1;
   const int stage = 2 * shape.tile_bytes(step) + sizeof(kernels::masks::Pattern) + terms * sizeof(RowTerms);
-  return own_stages * shape.own_operands() * shape.tile_bytes(tile_size) + stages * stage + barriers_and_places;
+  return own_stages * shape.own_bytes(tile_size) + stages * stage + barriers_and_places;
 }
 
 /// A second stage of own tiles hides the start of an item, but is not worth a third of streamed ones.
@@ -45,7 +45,10 @@ std::optional<MaskSweep> sweep_of(const MaskSweepShape& shape, const MaskProblem
                    .shared_bytes = shared_bytes_of(shape, step, own_stages, stages),
                    .uses_tma = true,
                    .is_persistent = tiling["persistent"] == 1,
-                   .constants = {{"own_stages", own_stages}, {"stages", stages}, {"pingpong", tiling["pingpong"]}}};
+                   .constants = {{"own_stages", own_stages},
+                                 {"stages", stages},
+                                 {"pingpong", tiling["pingpong"]},
+                                 {"quantised", problem.options.quantised}}};
 }
 
 std::optional<MaskDesign> design(const MaskProblem& problem, const Target& target, const Tiling& tiling) {

@@ -44,6 +44,12 @@ class Consumer {
     if constexpr (Config::pingpong) ptx::arrive_at_warps(2 - warpgroup_, consumer_threads);
   }
 
+  /// Shows the products what the warpgroup has written to shared memory.
+  void publish() const {
+    ptx::publish_to_tma();
+    ptx::sync_warps(3 + warpgroup_, ptx::warpgroup_size);
+  }
+
   /// Starts the dot product of each own token with each streamed one.
   template <class T, class Sum, int Count>
   void start_dots(Sum (&dots)[Count], const typename Shared::OwnTile& own,

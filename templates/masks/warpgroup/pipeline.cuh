@@ -28,13 +28,14 @@ struct Ring {
 
 template <class Config>
 struct Pipeline {
-  using OwnTile = Tile<tile_size, Config::panels>;
+  using OwnTile = Tile<tile_size, Config::own_panels>;
   using StreamedTile = Tile<Config::step, Config::panels>;
 
   OwnTile own[Config::own_stages][Config::own_operands];
   StreamedTile streamed[2][Config::stages];
   Pattern patterns[Config::stages];
   RowTerms terms[Config::stages][Config::by_columns ? Config::step / RowTerms::rows : 1];
+  TileScales scales[Config::stages];
   Step steps[Config::stages];
   Item items[Config::own_stages];
   Ring<Config::own_stages> own_ring;
@@ -78,7 +79,7 @@ class SweepProducer {
     for_each_item(arguments_.sweep.items, [&](int number) {
       Sweep<Config> sweep(arguments_.sweep, number);
       const Item& item = sweep.item();
-      const int key_head = Config::by_columns ? 0 : static_cast<u32>(item.head) / call.group();
+      const int key_head = Config::by_columns ? 0 : item.key_head(call);
       load_own(item);
 #pragma unroll 1
       for (int left = item.steps; left > 0; --left, state_.advance()) {
@@ -89,9 +90,11 @@ class SweepProducer {
   }
 
  private:
-  static void load(auto& tile, const TensorMap& map, int sequence, int token, int head, ptx::Barrier* full) {
+  template <int Tokens, int Panels>
+  static void load(Tile<Tokens, Panels>& tile, const TensorMap& map, int sequence, int token, int head,
+                   ptx::Barrier* full) {
 #pragma unroll
-    for (int panel = 0; panel < Config::panels; ++panel) {
+    for (int panel = 0; panel < Panels; ++panel) {
       ptx::tma_load_stacked(tile.panels[panel], map, panel * (panel_bytes / 2), token, head, sequence, full);
     }
   }
@@ -119,13 +122,18 @@ class SweepProducer {
       ptx::Barrier* full = &shared.rings[i].full[stage];
       const int pattern_bytes = i == 0 && step.pattern != 0 ? sizeof(Pattern) : 0;
       const int term_bytes = i == 0 && Config::by_columns ? sizeof shared.terms[stage] : 0;
+      const int scale_bytes = i == 0 && Config::quantised ? sizeof(TileScales) : 0;
       ptx::wait(&shared.rings[i].empty[stage], state_.parity ^ 1);
       if (i == 0) shared.steps[stage] = step;
-      ptx::arrive_expecting(full, sizeof(typename Shared::StreamedTile) + pattern_bytes + term_bytes);
+      ptx::arrive_expecting(full, sizeof(typename Shared::StreamedTile) + pattern_bytes + term_bytes + scale_bytes);
       load(shared.streamed[i][stage], arguments_.streamed[i], sequence, step.first_token, head, full);
       if (pattern_bytes > 0) load_bytes(&shared.patterns[stage], call.mask.pattern(step.pattern), pattern_bytes, full);
       if (term_bytes > 0)
         load_bytes(shared.terms[stage], call.terms_of(sequence, head, step.first_token), term_bytes, full);
+      if (scale_bytes > 0) {
+        const TileScales* scales = call.tile_scales_of(sequence, head) + static_cast<u32>(step.first_token) / tile_size;
+        load_bytes(&shared.scales[stage], scales, scale_bytes, full);
+      }
     }
   }
 
