@@ -11,17 +11,16 @@ void csr_forward(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments, team.piece);
+  Incoming<Config> incoming[Config::batch];
+  const auto load = batch_loader(operands, team, incoming);
   ptx::wait_for_previous_kernel();
+  walk.start_batch(load);
 
   const RowScorer<Config> scorer(operands, team, team.piece.row);
   const DropoutFactors<Config> dropout(operands.dropout, team);
   Softmax softmax;
   typename Team<Config>::Floats sum;
-  walk.for_each_batch([&](const Edge* edges) {
-    Incoming<Config> incoming[Config::batch];
-#pragma unroll
-    for (int i = 0; i < Config::batch; ++i) incoming[i].load(operands, team, edges[i]);
-
+  walk.finish(load, [&](const Edge* edges) {
     float scores[Config::batch];
     float top = no_score();
 #pragma unroll
@@ -78,7 +77,10 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments, team.piece);
+  Incoming<Config> incoming[Config::batch];
+  const auto load = batch_loader(operands, team, incoming);
   ptx::wait_for_previous_kernel();
+  walk.start_batch(load);
 
   // A row with no edge reads nothing, since a NaN in its own operands is no part of any result.
   const int row = walk.is_empty() ? -1 : team.piece.row;
@@ -87,11 +89,7 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   const auto gradient = team.scaled(1, team.load(operands.out_gradient, row));
   const float offset = softmax_offset(arguments, team, row, gradient);
   const DropoutFactors<Config> dropout(operands.dropout, team);
-  walk.for_each_batch([&](const Edge* edges) {
-    Incoming<Config> incoming[Config::batch];
-#pragma unroll
-    for (int i = 0; i < Config::batch; ++i) incoming[i].load(operands, team, edges[i]);
-
+  walk.finish(load, [&](const Edge* edges) {
     float weights[Config::batch];
     float of_sums[Config::batch];
 #pragma unroll

@@ -8,7 +8,7 @@ namespace kernels {
 
 template <class Config>
 void merge(const AttentionArguments& arguments) {
-  constexpr int in_flight = 8;
+  constexpr int in_flight = 16;
   constexpr int width = Config::sums * Config::d;
   constexpr int head_threads = width / Config::vector;
   using Floats = Packed<fp32, Config::vector>;
@@ -38,12 +38,18 @@ void merge(const AttentionArguments& arguments) {
       parts[i] = *reinterpret_cast<const Floats*>(arguments.partial_sums + place * width + feature);
       if constexpr (Config::is_forward) totals[i] = arguments.partial_totals[place];
     }
+    if constexpr (Config::is_forward) {
+      float top = no_score();
+#pragma unroll
+      for (const SoftmaxTotals& own : totals) top = ptx::larger(top, own.top);
+      const float decay = softmax.raise_to(top);
+      for (float& sum : sums) sum *= decay;
+    }
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
-      const float decay = Config::is_forward ? softmax.raise_to(totals[i].top) : 1;
       const float weight = Config::is_forward ? softmax.add(totals[i].top, totals[i].total) : 1;
 #pragma unroll
-      for (int j = 0; j < Config::vector; ++j) sums[j] = sums[j] * decay + parts[i][j] * weight;
+      for (int j = 0; j < Config::vector; ++j) sums[j] += parts[i][j] * weight;
     }
   }
 

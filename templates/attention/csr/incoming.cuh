@@ -13,6 +13,7 @@ using RowWalk =
 template <class Config>
 class Incoming {
   using Slice = typename Team<Config>::Slice;
+  using Bias = typename Config::Bias;
 
  public:
   template <bool HasAddend>
@@ -30,8 +31,8 @@ class Incoming {
     const int id = Config::self_loops && !edge.exists() ? -1 : edge.id;
     if constexpr (Config::edge_key) key.of_edge = team.load(operands.edge_key, id);
     if constexpr (Config::edge_value) value.of_edge = team.load(operands.edge_value, id);
-    if (Config::bias && edge.exists())
-      bias_ = static_cast<const typename Config::Bias*>(operands.bias)[team.place(edge.id)];
+    if constexpr (Config::bias)
+      bias_ = edge.exists() ? static_cast<const Bias*>(operands.bias)[team.place(edge.id)] : Bias{};
   }
 
   float plus_bias(float sum) const { return Config::bias ? sum + ptx::to_float(bias_) : sum; }
@@ -40,8 +41,16 @@ class Incoming {
   Operand<Config::edge_value> value = {};
 
  private:
-  typename Config::Bias bias_ = {};
+  Bias bias_ = {};
 };
+
+template <class Config>
+auto batch_loader(const AttentionOperands& operands, const Team<Config>& team, Incoming<Config>* incoming) {
+  return [&operands, &team, incoming](const Edge* edges) {
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) incoming[i].load(operands, team, edges[i]);
+  };
+}
 
 /// An edge's weight times that weight's gradient, which is what a loss on the weights gives its score directly.
 template <class Config>
