@@ -8,6 +8,7 @@ python benchmarks/attention_masks.py [--autotune] [--forward]
 
 import argparse
 import functools
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ def heads_first(q: Tensor, k: Tensor, v: Tensor, mask: nmgen.AttentionMask, quan
 
 
 def peak_gigabytes(run: Callable[[], object]) -> float:
+    gc.collect()  # What it would free during the run would be taken off the peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
