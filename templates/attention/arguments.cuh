@@ -40,7 +40,7 @@ struct Features {
   const u8* data;
   int stride_bytes;
 
-  const u8* of(int node) const { return data + i64{node} * stride_bytes; }
+  const u8* of(int node) const { return data + u64{static_cast<u32>(node)} * static_cast<u32>(stride_bytes); }
 };
 
 /// What a softmax keeps of a row. In the caller's statistics, `total` is its reciprocal.

@@ -11,16 +11,16 @@ void csr_forward(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments, team.piece);
-  Incoming<Config> incoming[Config::batch];
-  const auto load = batch_loader(operands, team, incoming);
   ptx::wait_for_previous_kernel();
-  walk.start_batch(load);
 
   const RowScorer<Config> scorer(operands, team, team.piece.row);
   const DropoutFactors<Config> dropout(operands.dropout, team);
   Softmax softmax;
   typename Team<Config>::Floats sum;
-  walk.finish(load, [&](const Edge* edges) {
+  walk.for_each_batch([&](const Edge* edges) {
+    Incoming<Config> incoming[Config::batch];
+    Incoming<Config>::load_batch(operands, team, edges, incoming);
+
     float scores[Config::batch];
     float top = no_score();
 #pragma unroll
@@ -77,10 +77,7 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   const AttentionOperands& operands = arguments.operands;
   const Team<Config> team(arguments.index);
   RowWalk<Config> walk(arguments, team.piece);
-  Incoming<Config> incoming[Config::batch];
-  const auto load = batch_loader(operands, team, incoming);
   ptx::wait_for_previous_kernel();
-  walk.start_batch(load);
 
   // A row with no edge reads nothing, since a NaN in its own operands is no part of any result.
   const int row = walk.is_empty() ? -1 : team.piece.row;
@@ -89,7 +86,10 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   const auto gradient = team.scaled(1, team.load(operands.out_gradient, row));
   const float offset = softmax_offset(arguments, team, row, gradient);
   const DropoutFactors<Config> dropout(operands.dropout, team);
-  walk.finish(load, [&](const Edge* edges) {
+  walk.for_each_batch([&](const Edge* edges) {
+    Incoming<Config> incoming[Config::batch];
+    Incoming<Config>::load_batch(operands, team, edges, incoming);
+
     float weights[Config::batch];
     float of_sums[Config::batch];
 #pragma unroll

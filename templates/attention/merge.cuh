@@ -8,7 +8,7 @@ namespace kernels {
 
 template <class Config>
 void merge(const AttentionArguments& arguments) {
-  constexpr int in_flight = 16;
+  constexpr int in_flight = 8;
   constexpr int width = Config::sums * Config::d;
   constexpr int head_threads = width / Config::vector;
   using Floats = Packed<fp32, Config::vector>;

@@ -20,13 +20,15 @@ int most_lanes(const AttentionOptions& options) {
   return std::min<int>(std::bit_ceil<unsigned>(vectors_in_head(options)), kernels::warp_size);
 }
 
-/// `frugal` lets the compiler trade loads in flight for resident warps. `half_waves` says how finely rows are cut.
+/// `frugal` lets the compiler trade loads in flight for resident warps. `half_waves` and `uncut` say how finely rows
+/// are cut.
 std::vector<Axis> axes(const AttentionProblem& problem, const Target& /*target*/) {
   const int widest = most_lanes(problem.options);
   return {{"lanes", widest > 1 ? std::vector{widest, widest / 2} : std::vector{1}},
           {"batch", {2, 4, 8}},
           {"frugal", {0, 1}},
-          {"half_waves", {1, 2, 4}}};
+          {"half_waves", {1, 2, 4}},
+          {"uncut", problem.graph.edges <= 1 << 18 ? std::vector{16, 8, 4} : std::vector{16}, 16}};
 }
 
 std::optional<AttentionDesign> design(const AttentionProblem& problem, const Target& target, const Tiling& tiling) {
@@ -45,8 +47,8 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const int64_t pieces = ceil_div(tiling["half_waves"] * target.multiprocessors * 512, options.heads * lanes);
   const auto sweep = [&](std::string_view function, Over over) {
     return Sweep{.function = function,
-                 .index = {over, static_cast<int>(pieces), /*uncut=*/16, batch},
-                 .constants = {{"lanes", lanes}, {"vector", vector}, {"batch", batch}},
+                 .index = {over, static_cast<int>(pieces), tiling["uncut"], batch},
+                 .constants = {{"lanes", lanes}, {"vector", vector}, {"batch", batch}, {"frugal", tiling["frugal"]}},
                  .threads = threads,
                  .piece_threads = lanes,
                  .resident = 1 - tiling["frugal"]};
@@ -59,7 +61,8 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const Cost cost{.l2_bytes = 1.3 * edge_heads * gathered * std::max(options.head_dim * size_of(options.dtype), 8),
                   .cycles = warp_edges * (20 + 4 * chunks * vector + 2 * std::log2(lanes)) / 4,
                   .round_trips = warp_edges / std::min(batch, 4) / resident_warps,
-                  .idle_cycles = 4000.0 + 100 * std::abs(tiling["half_waves"] * lanes / most_lanes(options) - 1) +
+                  .idle_cycles = 4000.0 + 100 * std::abs(tiling["half_waves"] - 2 * lanes / most_lanes(options)) +
+                                 100 * std::abs(tiling["uncut"] - (problem.graph.edges <= 1 << 15 ? 8 : 16)) +
                                  100 * tiling["frugal"]};
   if (problem.pass == Pass::forward) return AttentionDesign{{sweep("csr_forward", Over::rows)}, cost};
   return AttentionDesign{{sweep("csr_row_gradients", Over::rows), sweep("csr_column_gradients", Over::columns)}, cost};

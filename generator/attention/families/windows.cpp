@@ -43,10 +43,11 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
                                      .piece_threads = threads,
                                      .shared_bytes = shared_bytes,
                                      .resident = resident}},
-                         .cost = {.l2_bytes = 2 * busiest_tiles * tile_bytes,
+                         .cost = {.l2_bytes = 2.2 * busiest_tiles * tile_bytes,
                                   .cycles = busiest_tiles * tile_cycles,
                                   .round_trips = busiest_tiles * Tile::width / step / (resident * (stages - 1)),
-                                  .idle_cycles = 12000.0 + 100 * tiling["half_waves"]}};
+                                  .idle_cycles = 12000.0 + 100 * tiling["half_waves"] +
+                                                 100 * std::abs(tiling["uncut"] - (busiest_tiles < 4 ? 2 : 8))}};
 }
 
 }  // namespace

@@ -13,7 +13,6 @@ using RowWalk =
 template <class Config>
 class Incoming {
   using Slice = typename Team<Config>::Slice;
-  using Bias = typename Config::Bias;
 
  public:
   template <bool HasAddend>
@@ -24,15 +23,14 @@ class Incoming {
     float operator[](int i) const { return HasAddend ? of_node[i] + of_edge[i] : of_node[i]; }
   };
 
-  /// It only starts the loads, so that a batch's are all in flight together.
-  void load(const AttentionOperands& operands, const Team<Config>& team, const Edge& edge) {
-    key.of_node = team.load(operands.k, edge.column);
-    value.of_node = Config::scoring == Scoring::dot ? team.load(operands.v, edge.column) : key.of_node;
-    const int id = Config::self_loops && !edge.exists() ? -1 : edge.id;
-    if constexpr (Config::edge_key) key.of_edge = team.load(operands.edge_key, id);
-    if constexpr (Config::edge_value) value.of_edge = team.load(operands.edge_value, id);
-    if constexpr (Config::bias)
-      bias_ = edge.exists() ? static_cast<const Bias*>(operands.bias)[team.place(edge.id)] : Bias{};
+  /// It only starts the loads, so that a batch's are all in flight together. The assembler would put off those of the
+  /// values until keys had come, so they go first, and it cannot move a load across the warp's barrier.
+  static void load_batch(const AttentionOperands& operands, const Team<Config>& team, const Edge* edges, Incoming* to) {
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) to[i].load_value(operands, team, edges[i]);
+    if (!Config::frugal && Config::scoring == Scoring::dot) ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < Config::batch; ++i) to[i].load_key(operands, team, edges[i]);
   }
 
   float plus_bias(float sum) const { return Config::bias ? sum + ptx::to_float(bias_) : sum; }
@@ -41,16 +39,23 @@ class Incoming {
   Operand<Config::edge_value> value = {};
 
  private:
-  Bias bias_ = {};
-};
+  static int id_of(const Edge& edge) { return Config::self_loops && !edge.exists() ? -1 : edge.id; }
 
-template <class Config>
-auto batch_loader(const AttentionOperands& operands, const Team<Config>& team, Incoming<Config>* incoming) {
-  return [&operands, &team, incoming](const Edge* edges) {
-#pragma unroll
-    for (int i = 0; i < Config::batch; ++i) incoming[i].load(operands, team, edges[i]);
-  };
-}
+  void load_value(const AttentionOperands& operands, const Team<Config>& team, const Edge& edge) {
+    if constexpr (Config::scoring == Scoring::dot) value.of_node = team.load(operands.v, edge.column);
+    if constexpr (Config::edge_value) value.of_edge = team.load(operands.edge_value, id_of(edge));
+  }
+
+  void load_key(const AttentionOperands& operands, const Team<Config>& team, const Edge& edge) {
+    key.of_node = team.load(operands.k, edge.column);
+    if constexpr (Config::scoring != Scoring::dot) value.of_node = key.of_node;
+    if constexpr (Config::edge_key) key.of_edge = team.load(operands.edge_key, id_of(edge));
+    if (Config::bias && edge.exists())
+      bias_ = static_cast<const typename Config::Bias*>(operands.bias)[team.place(edge.id)];
+  }
+
+  typename Config::Bias bias_ = {};
+};
 
 /// An edge's weight times that weight's gradient, which is what a loss on the weights gives its score directly.
 template <class Config>

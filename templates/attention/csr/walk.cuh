@@ -39,39 +39,28 @@ class EdgeWalk {
   EdgeWalk(const AttentionArguments& arguments, const Piece& piece)
       : index_(arguments.index), loops_(arguments.operands.loops), piece_(piece), begin_(piece.begin) {
     if (Config::self_loops && piece.row >= 0 && piece.row < loops_.count && is_first_of_row(index_, piece)) --begin_;
-    // A warp's teams shuffle together, so all take as many batches as the longest needs. Pieces are sorted by length.
-    end_ = begin_ + static_cast<int>(ptx::warp_maximum(piece_.end - begin_));
-    next_ = begin_;
-    fetch(next_);
+    fetch(begin_);
   }
 
   bool is_empty() const { return begin_ == piece_.end; }
 
-  /// Gives `load` the next batch. The first can thus be on its way together with the row's own operands.
-  void start_batch(auto load) {
+  /// A warp's teams shuffle together, so all make as many calls as the longest needs. Pieces are sorted by length.
+  template <class Visit>
+  void for_each_batch(Visit visit) {
+    const int longest = static_cast<int>(ptx::warp_maximum(piece_.end - begin_));
+#pragma unroll 1
+    for (int done = 0; done < longest; done += batch) {
+      const int first = begin_ + done;
+      Edge edges[batch];
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      edges_[i] = {next_ + i, shared_out(columns_, i), NeedsIds ? shared_out(ids_, i) : -1};
-      if (Config::self_loops && edges_[i].column == piece_.row) edges_[i].column = -1;
+      for (int i = 0; i < batch; ++i) {
+        edges[i] = {first + i, shared_out(columns_, i), NeedsIds ? shared_out(ids_, i) : -1};
+        if (Config::self_loops && edges[i].column == piece_.row) edges[i].column = -1;
+      }
+      if (is_added(first)) edges[0] = {loops_.first_id + piece_.row, piece_.row, loops_.first_id + piece_.row};
+      fetch(first + batch);
+      visit(edges);
     }
-    if (is_added(next_)) edges_[0] = {loops_.first_id + piece_.row, piece_.row, loops_.first_id + piece_.row};
-    fetch(next_ += batch);
-    load(edges_);
-  }
-
-  /// Visits the batch that was started, and then starts and visits each of the others.
-  void finish(auto load, auto visit) {
-#pragma unroll 1
-    while (true) {
-      visit(edges_);
-      if (next_ >= end_) return;
-      start_batch(load);
-    }
-  }
-
-  void for_each_batch(auto visit) {
-#pragma unroll 1
-    while (next_ < end_) start_batch(visit);
   }
 
  private:
@@ -97,9 +86,6 @@ class EdgeWalk {
   const SelfLoops& loops_;
   Piece piece_;
   int begin_;
-  int next_;
-  int end_;
-  Edge edges_[batch];
   int columns_[batch / readers];
   int ids_[batch / readers];
 };
