@@ -73,7 +73,7 @@ struct alignas(16) RowTerms {
 constexpr int coded_features = 128;
 
 /// For one head of k. Keys lose their mean and are divided by the balance, and queries are multiplied by it.
-struct alignas(16) Smoothing {
+struct Smoothing {
   float mean[coded_features];
   float balance[coded_features];
 };

@@ -30,11 +30,9 @@ class CodedSoftmax : public OnlineSoftmax<Config> {
   /// `factors` take each row's products to base 2.
   Exponents raise_tops(Dots& dots, const StepScores<Config>& step, const float (&factors)[2]) {
     step.leave_out(dots, left_out);
-    int largest[16];  // Short chains, since the instruction takes long.
+    int largest[4] = {dots[0], dots[1], dots[2], dots[3]};
 #pragma unroll
-    for (int i = 0; i < Base::count; ++i) largest[i % 16] = i < 16 ? dots[i] : larger(largest[i % 16], dots[i]);
-#pragma unroll
-    for (int i = 4; i < 16; ++i) largest[i % 4] = larger(largest[i % 4], largest[i]);
+    for (int i = 4; i < Base::count; ++i) largest[i % 4] = larger(largest[i % 4], dots[i]);
     Exponents found;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -1,11 +1,7 @@
 // The forward pass of masks/warpgroup_forward.cuh on the codes of masks/quantise.cuh, with the weights in fp8 too.
 //
 // Products in fp8 keep only 13 bits of their accumulators, so each step's start afresh, and are added in fp32. The
-// sums are in units of the last tile's scale of v, which makes that one fused multiply-add with their correction. The
-// softmax binds, so that addition is put off until the warp would be waiting for its next scores:
-//
-//   tensor cores   | q·k 2     | p·v 1 |                  | q·k 3     | p·v 2 |
-//   CUDA cores     | add p·v 0 | tops  | exponentials 2   | add p·v 1 | tops  | exponentials 3
+// sums are in units of the last tile's scale of v, which makes that one fused multiply-add with their correction.
 #pragma once
 
 #include "masks/coded_softmax.cuh"
@@ -31,8 +27,7 @@ class QuantisedConsumer : public Consumer<Config> {
     const Operands& call = this->arguments_.call;
     const int own_stage = own_.acquire();
     const Item item = Base::item_in(own_stage);
-    const QueryScales rows =
-        quantise_queries<Config>(shared().own[own_stage][0], shared().codes.smoothing[own_stage], call);
+    const QueryScales rows = quantise_queries<Config>(shared().own[own_stage][0], call, item);
     this->publish();
     CodedSoftmax<Config> softmax(call, item);
     Sums sums = {};
@@ -50,56 +45,47 @@ class QuantisedConsumer : public Consumer<Config> {
     const float to_base_2 = score_unit<Config>(this->arguments_.call);
     const float row_factors[] = {scales[0] * to_base_2, scales[1] * to_base_2};
     Weights weights;
-    Sums part = {};
     float unit = 0;
-    Vector<float, 2> before_part = {}, before_weights;  // What corrects the sums, before each of those is added.
-    const auto add_part = [&] {
+    float corrections[2];
+    const auto add = [&](const Sums& part) {
+      second_.release();
 #pragma unroll
-      for (int i = 0; i < Config::width / 2; ++i) sums[i] = sums[i] * before_part.at[half_of(i)] + part[i];
-      ptx::pin(sums);
-    };
-    const auto replace_part = [&] {
-      const int stage = second_.acquire();
-      // A neighbour's is the same. The assembler cannot raise a shuffle, nor so the addition, above the start of q·k.
-      for (float& correction : before_part.at) correction = ptx::exchange(correction, 1);
-      add_part();
-      start_part(part, weights, stage);
-      before_part = before_weights;
+      for (int i = 0; i < Config::width / 2; ++i) sums[i] = sums[i] * corrections[half_of(i)] + part[i];
     };
     const auto take_step = [&](bool follows_another) {
       int dots[count];
+      Sums part;
       const int stage = first_.acquire();
       const Step place = shared().steps[stage];
-      const float key_scale = shared().codes.scales[stage].keys[ptx::thread_index() % 4];
-      const ValueScale values = shared().codes.scales[stage].values;
+      const float key_scale = shared().scales[stage].keys[ptx::thread_index() % 4];
+      const ValueScale values = shared().scales[stage].values;
       this->take_turn();
       this->template start_dots<int8>(dots, queries, shared().streamed[0][stage]);
-      if (follows_another) replace_part();
+      if (follows_another) start_part(part, weights);
       this->pass_turn();
       const StepScores<Config> step(this->arguments_.call, item, place, &shared().patterns[stage]);
       follows_another ? Base::template await<1>(dots) : Base::template await<0>(dots);
       first_.release();
 
       auto exponents = softmax.raise_tops(dots, step, {row_factors[0] * key_scale, row_factors[1] * key_scale});
-      if (follows_another) {
+      if (follows_another) {  // The exponentials bind, so all the work that can is left to go between them.
         this->await_after(exponents.offsets, part);
-        second_.release();
+        add(part);
       }
       float scores[count];
       softmax.weigh(dots, exponents, scores);
-      round_weights(scores, weights);
-      for (int half = 0; half < 2; ++half)
-        before_weights.at[half] = softmax.correction(2 * half) * (unit * values.inverse);
+      for (int half = 0; half < 2; ++half) corrections[half] = softmax.correction(2 * half) * (unit * values.inverse);
       unit = values.scale;
+      round_weights(scores, weights);
     };
     take_step(false);
 #pragma unroll 1
     for (int left = item.steps - 1; left > 0; --left) take_step(true);
     own_.release();
-    replace_part();
+    Sums part;
+    start_part(part, weights);
     Base::template await<0>(part);
-    second_.release();
-    add_part();
+    add(part);
     for (float& sum : sums) sum *= unit;
   }
 
@@ -113,8 +99,8 @@ class QuantisedConsumer : public Consumer<Config> {
     }
   }
 
-  static void start_part(Sums& part, Weights& weights, int stage) {
-    const u64 values = ptx::describe_x(&shared().streamed[1][stage]);
+  void start_part(Sums& part, Weights& weights) const {
+    const u64 values = ptx::describe_x(&shared().streamed[1][second_.acquire()]);
 #pragma unroll
     for (Words4& fragment : weights) ptx::pin(fragment);
     ptx::begin_products();

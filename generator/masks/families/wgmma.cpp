@@ -15,21 +15,19 @@ std::vector<Axis> axes(const MaskProblem& problem, const Target& target) {
   return all;
 }
 
-int shared_bytes_of(const MaskSweepShape& shape, bool quantised, int step, int own_stages, int stages) {
-  constexpr int barriers_and_places = 512;
+int shared_bytes_of(const MaskSweepShape& shape, int step, int own_stages, int stages) {
+  constexpr int barriers_and_places = 640;
   const int terms = shape.by_columns ? step / RowTerms::rows : 1;
   const int stage = 2 * shape.tile_bytes(step) + sizeof(kernels::masks::Pattern) + terms * sizeof(RowTerms);
-  const int of_codes = own_stages * sizeof(kernels::masks::Smoothing) + stages * sizeof(kernels::masks::TileScales);
-  return own_stages * shape.own_bytes(tile_size) + stages * stage + (quantised ? of_codes : 0) + barriers_and_places;
+  return own_stages * shape.own_bytes(tile_size) + stages * stage + barriers_and_places;
 }
 
 /// A second stage of own tiles hides the start of an item, but is not worth a third of streamed ones.
 std::optional<MaskSweep> sweep_of(const MaskSweepShape& shape, const MaskProblem& problem, const Target& target,
                                   const Tiling& tiling) {
   const int step = tiling[shape.step_axis()];
-  const bool quantised = problem.options.quantised;
   const auto most_stages = [&](int own_stages, int stages) {
-    while (stages > 0 && shared_bytes_of(shape, quantised, step, own_stages, stages) > target.shared_bytes()) --stages;
+    while (stages > 0 && shared_bytes_of(shape, step, own_stages, stages) > target.shared_bytes()) --stages;
     return stages;
   };
   const int own_stages = most_stages(2, 3) == most_stages(1, 3) ? 2 : 1;
@@ -38,18 +36,19 @@ std::optional<MaskSweep> sweep_of(const MaskSweepShape& shape, const MaskProblem
   const int extras = step < tile_size ? 0 : (problem.options.bias ? 24 : 0) + (problem.options.dropout ? 16 : 0);
   if (stages < 2 || shape.accumulators(step) + weights + extras > 192) return std::nullopt;  // More would spill.
 
-  const std::string_view pass = quantised ? "quantised" : shape.is_forward ? "forward" : "backward";
-  return MaskSweep{
-      .shape = shape,
-      .function = "masks::warpgroup_" + std::string(pass),
-      .header = "masks/warpgroup_" + std::string(pass) + ".cuh",
-      .step = step,
-      .threads = 384,
-      .shared_bytes = shared_bytes_of(shape, quantised, step, own_stages, stages),
-      .uses_tma = true,
-      .is_persistent = tiling["persistent"] == 1,
-      .constants = {
-          {"own_stages", own_stages}, {"stages", stages}, {"pingpong", tiling["pingpong"]}, {"quantised", quantised}}};
+  const std::string_view pass = problem.options.quantised ? "quantised" : shape.is_forward ? "forward" : "backward";
+  return MaskSweep{.shape = shape,
+                   .function = "masks::warpgroup_" + std::string(pass),
+                   .header = "masks/warpgroup_" + std::string(pass) + ".cuh",
+                   .step = step,
+                   .threads = 384,
+                   .shared_bytes = shared_bytes_of(shape, step, own_stages, stages),
+                   .uses_tma = true,
+                   .is_persistent = tiling["persistent"] == 1,
+                   .constants = {{"own_stages", own_stages},
+                                 {"stages", stages},
+                                 {"pingpong", tiling["pingpong"]},
+                                 {"quantised", problem.options.quantised}}};
 }
 
 std::optional<MaskDesign> design(const MaskProblem& problem, const Target& target, const Tiling& tiling) {

@@ -31,16 +31,11 @@ struct Pipeline {
   using OwnTile = Tile<tile_size, Config::own_panels>;
   using StreamedTile = Tile<Config::step, Config::panels>;
 
-  struct OfCodes {
-    Smoothing smoothing[Config::own_stages];
-    TileScales scales[Config::stages];
-  };
-
   OwnTile own[Config::own_stages][Config::own_operands];
   StreamedTile streamed[2][Config::stages];
   Pattern patterns[Config::stages];
   RowTerms terms[Config::stages][Config::by_columns ? Config::step / RowTerms::rows : 1];
-  typename Conditional<Config::quantised, OfCodes, u8>::Type codes;
+  TileScales scales[Config::stages];
   Step steps[Config::stages];
   Item items[Config::own_stages];
   Ring<Config::own_stages> own_ring;
@@ -110,12 +105,7 @@ class SweepProducer {
     ptx::Barrier* full = &shared.own_ring.full[stage];
     ptx::wait(&shared.own_ring.empty[stage], own_state_.parity ^ 1);
     shared.items[stage] = item;
-    ptx::arrive_expecting(full, sizeof shared.own[stage] + (Config::quantised ? sizeof(Smoothing) : 0));
-    if constexpr (Config::quantised) {
-      const Operands& call = arguments_.sweep.call;
-      const Smoothing* smoothing = call.codes.smoothing + call.key_plane(item.sequence, item.key_head(call));
-      load_bytes(&shared.codes.smoothing[stage], smoothing, sizeof(Smoothing), full);
-    }
+    ptx::arrive_expecting(full, sizeof shared.own[stage]);
 #pragma unroll
     for (int i = 0; i < Config::own_operands; ++i) {
       load(shared.own[stage][i], arguments_.own[i], item.sequence, item.first_token, item.head, full);
@@ -140,9 +130,9 @@ class SweepProducer {
       if (pattern_bytes > 0) load_bytes(&shared.patterns[stage], call.mask.pattern(step.pattern), pattern_bytes, full);
       if (term_bytes > 0)
         load_bytes(shared.terms[stage], call.terms_of(sequence, head, step.first_token), term_bytes, full);
-      if constexpr (Config::quantised) {
+      if (scale_bytes > 0) {
         const TileScales* scales = call.tile_scales_of(sequence, head) + static_cast<u32>(step.first_token) / tile_size;
-        if (i == 0) load_bytes(&shared.codes.scales[stage], scales, scale_bytes, full);
+        load_bytes(&shared.scales[stage], scales, scale_bytes, full);
       }
     }
   }

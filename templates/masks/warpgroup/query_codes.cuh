@@ -14,9 +14,9 @@ struct QueryScales {
 
 /// A warp leaves its strip's codes in the tile's first panel. A lane has 16 features of each panel, for its two rows.
 template <class Config>
-QueryScales quantise_queries(Tile<tile_size, Config::own_panels>& tile, const Smoothing& smoothing,
-                             const Operands& call) {
+QueryScales quantise_queries(Tile<tile_size, Config::own_panels>& tile, const Operands& call, const Item& item) {
   constexpr int held = 2 * Config::own_panels;
+  const Smoothing& smoothing = call.codes.smoothing[call.key_plane(item.sequence, item.key_head(call))];
   const auto piece_of = [](int i) { return i / 2 * 8 + ptx::thread_index() % 4 * 2 + i % 2; };
   Piece<Config> queries[2][held];
 #pragma unroll
