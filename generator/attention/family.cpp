@@ -169,8 +169,10 @@ Step merge_step(const SweepShape& shape, bool pdl) {
       instantiate("merge", shape, merge_threads, {{"vector", vector}, {"is_forward", shape.is_forward ? 1 : 0}});
   const int64_t row_threads =
       int64_t{shape.piece_rows} * shape.options.heads * shape.sums * shape.options.head_dim / vector;
-  return step_over(shape, code.kernel(0, 1, pdl),
-                   [=](const kernels::GraphIndex& index) { return index.split_count * row_threads; });
+  return step_over(shape, code.kernel(0, 1, pdl), [=](const kernels::GraphIndex& index) {
+    const int64_t sums = index.split_count * row_threads;
+    return sums * kernels::merging_ways(sums);
+  });
 }
 
 Step att_step(const SweepShape& shape, bool pdl) {

@@ -83,6 +83,11 @@ struct AttentionOperands {
   float* att_gradient;
 };
 
+constexpr int most_merging_ways = 4;
+
+/// How many threads of merge.cuh share each of `sums`. Several pay only while they all run at once.
+constexpr int merging_ways(i64 sums) { return sums <= 24 << 10 ? most_merging_ways : 1; }
+
 /// A kernel sweeps over an index and makes one or two sums for each row and head. Those of a piece that is a whole row
 /// are rounded and go to `results`. The others go to the workspace, for `merge`.
 struct AttentionArguments {

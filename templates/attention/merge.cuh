@@ -1,4 +1,5 @@
-// Joins the pieces of split rows, in a fixed order. A thread owns `vector` adjacent features of one sum of one head.
+// Joins the pieces of split rows, in a fixed order. Each `ways` adjacent threads own `vector` adjacent features of one
+// sum of one head, and take its pieces in turn, since the longest row's chain of loads shows in the time.
 #pragma once
 
 #include "attention/destination.cuh"
@@ -13,7 +14,10 @@ void merge(const AttentionArguments& arguments) {
   constexpr int head_threads = width / Config::vector;
   using Floats = Packed<fp32, Config::vector>;
 
-  const i64 thread = i64{ptx::block_index()} * Config::threads + ptx::thread_index();
+  const int ways = merging_ways(i64{arguments.index.split_count} * Config::piece_rows * Config::heads * head_threads);
+  const int way = ways == 1 ? 0 : ptx::thread_index() % most_merging_ways;
+  const i64 place_in_grid = i64{ptx::block_index()} * Config::threads + ptx::thread_index();
+  const i64 thread = ways == 1 ? place_in_grid : place_in_grid / most_merging_ways;
   const int feature = thread % head_threads * Config::vector;
   const int head = thread / head_threads % Config::heads;
   const int offset = thread / head_threads / Config::heads % Config::piece_rows;
@@ -23,18 +27,22 @@ void merge(const AttentionArguments& arguments) {
   const Piece slots = has_work ? read_piece(arguments.index.split_rows + split) : Piece{};
   const int row = has_work ? row_of<Config>(arguments.index, slots, offset) : -1;
   ptx::wait_for_previous_kernel();
-  if (row < 0) return;
 
   Softmax softmax;
   float sums[Config::vector] = {};
-  for (int first = slots.begin; first < slots.end; first += in_flight) {
+  const auto raise_to = [&](float top) {
+    const float decay = softmax.raise_to(top);
+    for (float& sum : sums) sum *= decay;
+  };
+  for (int first = slots.begin + way; row >= 0 && first < slots.end; first += in_flight * ways) {
     Floats parts[in_flight] = {};
     SoftmaxTotals totals[in_flight];
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
       totals[i] = {no_score(), 0};
-      if (first + i >= slots.end) continue;
-      const i64 place = partial_place<Config>(first + i, offset, head);
+      const int slot = first + i * ways;
+      if (slot >= slots.end) continue;
+      const i64 place = partial_place<Config>(slot, offset, head);
       parts[i] = *reinterpret_cast<const Floats*>(arguments.partial_sums + place * width + feature);
       if constexpr (Config::is_forward) totals[i] = arguments.partial_totals[place];
     }
@@ -42,8 +50,7 @@ void merge(const AttentionArguments& arguments) {
       float top = no_score();
 #pragma unroll
       for (const SoftmaxTotals& own : totals) top = ptx::larger(top, own.top);
-      const float decay = softmax.raise_to(top);
-      for (float& sum : sums) sum *= decay;
+      raise_to(top);
     }
 #pragma unroll
     for (int i = 0; i < in_flight; ++i) {
@@ -52,6 +59,14 @@ void merge(const AttentionArguments& arguments) {
       for (int j = 0; j < Config::vector; ++j) sums[j] += parts[i][j] * weight;
     }
   }
+  for (int distance = 1; distance < ways; distance *= 2) {
+    if constexpr (Config::is_forward) {
+      raise_to(ptx::exchange(softmax.totals.top, distance));
+      softmax.totals.total += ptx::exchange(softmax.totals.total, distance);
+    }
+    for (float& sum : sums) sum += ptx::exchange(sum, distance);
+  }
+  if (row < 0 || way > 0) return;
 
   const Destination<Config> destination(arguments, row, -1, offset, head);
   const float factor = Config::is_forward ? destination.finish(softmax, feature == 0) : 1;

@@ -30,10 +30,10 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   // Partial sums cost as much traffic as two tiles, so only a graph too small to fill the GPU is cut finer.
   const double tiles = problem.graph.typical_edges() / (1.2 * problem.graph.reuse * Tile::width);
   const double busiest_tiles = tiles * problem.options.heads / target.multiprocessors;
-  if (tiling["uncut"] < 8 && busiest_tiles > 16 * resident) return std::nullopt;
+  if (tiling["uncut"] < 8 && busiest_tiles > 96) return std::nullopt;
 
   const double tile_bytes = Tile::width * 2 * 2 * padded_d;
-  const double tile_cycles = 350 + 9.5 * padded_d + 100.0 * Tile::width / step;
+  const double tile_cycles = 500 + 9.5 * padded_d + 100.0 * Tile::width / step;
   const auto pieces =
       static_cast<int>(ceil_div(tiling["half_waves"] * resident * target.multiprocessors, 2 * problem.options.heads));
   return AttentionDesign{.sweeps = {{.function = "windows_forward",
@@ -43,11 +43,10 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
                                      .piece_threads = threads,
                                      .shared_bytes = shared_bytes,
                                      .resident = resident}},
-                         .cost = {.l2_bytes = 2.2 * busiest_tiles * tile_bytes,
+                         .cost = {.l2_bytes = 2 * busiest_tiles * tile_bytes,
                                   .cycles = busiest_tiles * tile_cycles,
                                   .round_trips = busiest_tiles * Tile::width / step / (resident * (stages - 1)),
-                                  .idle_cycles = 12000.0 + 100 * tiling["half_waves"] +
-                                                 100 * std::abs(tiling["uncut"] - (busiest_tiles < 4 ? 2 : 8))}};
+                                  .idle_cycles = 8000.0 + 500 * tiling["uncut"] + 100 * tiling["half_waves"]}};
 }
 
 }  // namespace

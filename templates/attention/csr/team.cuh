@@ -18,6 +18,7 @@ class Team {
   static constexpr int vector = Config::vector;
   static constexpr int chunk_features = vector * Config::lanes;
   static constexpr int chunks = ceil_div(Config::d, chunk_features);
+  static constexpr int threads_ahead = 1 << 17;
   using Chunk = Packed<T, vector>;
 
  public:
@@ -63,6 +64,9 @@ class Team {
     const i64 team = (i64{ptx::block_index()} * Config::threads + ptx::thread_index()) / Config::lanes;
     head = team % Config::heads;
     if (team / Config::heads < index.piece_count) piece = read_piece(index.pieces + team / Config::heads);
+    // Where the operands overflow L2, a later block would otherwise begin by waiting for device memory.
+    const i64 later = (team + threads_ahead / Config::lanes) / Config::heads;
+    if (later < index.piece_count) ptx::prefetch_to_l2(index.pieces + later);
   }
 
   const int lane = ptx::thread_index() % Config::lanes;
