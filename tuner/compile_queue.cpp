@@ -23,20 +23,19 @@ void CompileQueue::request(const Kernel& kernel, Urgency urgency) { enqueue(kern
 const Compiled& CompileQueue::await(const Kernel& kernel) { return enqueue(kernel, Urgency::now).result.get(); }
 
 CompileQueue::Item& CompileQueue::enqueue(const Kernel& kernel, Urgency urgency) {
-  const std::string key = binary_key(kernel, compiler_, target_);
-  if (const auto known = items_.find(key); known != items_.end()) {
+  if (const auto known = items_.find(kernel.source); known != items_.end()) {
     const std::lock_guard lock(mutex_);
     if (urgency == Urgency::now && std::erase(waiting_, &known->second) > 0) waiting_.push_front(&known->second);
     return known->second;
   }
-  if (auto cubin = database_.cubin(key)) {
+  if (auto cubin = database_.cubin(binary_key(kernel, compiler_, target_))) {
     std::promise<Compiled> stored;
     stored.set_value({*std::move(cubin)});
-    return items_[key] = {.result = stored.get_future()};
+    return items_[kernel.source] = {.result = stored.get_future()};
   }
 
   require_compiling_allowed(kernel);
-  Item& item = items_[key];
+  Item& item = items_[kernel.source];
   item.task = std::packaged_task<Compiled()>([this, kernel] { return compiler_.try_compile(kernel, target_); });
   item.result = item.task.get_future();
   const std::lock_guard lock(mutex_);

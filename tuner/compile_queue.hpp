@@ -38,7 +38,7 @@ class CompileQueue {
   const Compiler& compiler_;
   const Target& target_;
   const Database& database_;
-  std::map<std::string, Item> items_;  ///< By the binary's key.
+  std::map<std::string, Item> items_;  ///< By the source, since a binary's key takes all the templates to find.
 
   std::mutex mutex_;
   std::condition_variable_any has_work_;

@@ -80,8 +80,9 @@ Trial Search::tune(const Workload& workload) {
 
 std::vector<std::optional<Trial>> Search::tune_all(std::span<const Job> jobs,
                                                    const std::function<void(size_t)>& on_start) {
-  // Enough to keep the cores busy through a layer's largest batches, which take long to time and little to compile.
-  constexpr size_t jobs_ahead = 24;
+  // Enough to keep the cores busy through several layers' largest batches, which take long to time and little to
+  // compile.
+  constexpr size_t jobs_ahead = 100;
   std::vector<std::optional<Trial>> winners(jobs.size());
   for (const int count : passes(options_)) {
     const auto entries_of = [&](const Job& job) { return shortlister_.entries(*job.problem, job.neighbours, count); };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <malloc.h>
+
 #include "generator/compiler/installed_nvrtc.hpp"
 #include "generator/compiler/processes.hpp"
 #include "nmgen/device.hpp"
@@ -13,6 +15,12 @@
 
 namespace nmgen {
 namespace {
+
+/// Each check and each compilation frees much memory, whose pages the next would have to fault in again.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+}
 
 using Clock = std::chrono::steady_clock;
 
@@ -64,7 +72,8 @@ void tune_supervised(const TuneOptions& options, const Subject& subject,
   const auto work = [&](const Announce& announce) {
     const int gpu = gpu_of(options.shard);
     const InstalledNvrtc installed(driver_version().major, list_gpus().at(gpu).target.arch);
-    installed.library();                          // Or its failure would be blamed on each kernel.
+    installed.library();  // Or its failure would be blamed on each kernel.
+    keep_freed_memory();
     const CompilerProcesses compiler(installed);  // Before the context, which makes a fork slow.
     const Context context(gpu);
     Device& device = current_device();
