@@ -97,17 +97,16 @@ def tune(model: Model, pattern: str, quant: str, tokens: list[int], trials: int)
 def nmgen_layer(model: Model, pattern: str, quant: str) -> tuple[nmgen.Experts, Layer]:
     """The layer, whose experts repeat a few weights, and the same in float32."""
     dense = [torch.randn(DISTINCT_EXPERTS, n, k, device="cuda").mul(k**-0.5).bfloat16() for n, k in model.shapes()]
-    few = nmgen.Experts.from_dense(*dense, prune=None if pattern == "dense" else pattern, quant=quant)
-    distinct = [[stack.expert(i) for i in range(DISTINCT_EXPERTS)] for stack in (few.gate_up, few.down)]
-    weights = [[own[i % DISTINCT_EXPERTS] for i in range(model.experts)] for own in distinct]
-    gate_up, down = few.gate_up.dense().float(), few.down.dense().float()
+    repeated = [own[torch.arange(model.experts) % DISTINCT_EXPERTS] for own in dense]
+    layer = nmgen.Experts.from_dense(*repeated, prune=None if pattern == "dense" else pattern, quant=quant)
+    gate_up, down = (stack.dense()[:DISTINCT_EXPERTS].float() for stack in (layer.gate_up, layer.down))
 
     def exact(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
         gate, up = (x.float() @ gate_up.mT).chunk(2, -1)
         shares = torch.stack([(routing_weights * (ids % DISTINCT_EXPERTS == i)).sum(-1) for i in range(len(down))])
         return (shares[..., None] * (torch.nn.functional.silu(gate) * up @ down.mT)).sum(0)
 
-    return nmgen.Experts._from_weights(*weights, device=dense[0].device), exact
+    return layer, exact
 
 
 def marlin(model: Model) -> Iterator[Layer]:

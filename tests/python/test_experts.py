@@ -193,8 +193,6 @@ def test_one_expert_can_be_replaced(device):
     before = layer.down.dense()
     layer.down.store(1, layer.down.expert(-1))
     assert torch.equal(layer.down.dense(), before[[0, 3, 2, 3]])
-    again = nmgen.Experts._from_weights(*([own.expert(0)] for own in (layer.gate_up, layer.down)), device=device)
-    assert torch.equal(again.down.dense(), before[:1])
     with pytest.raises(nmgen.Error, match="expert 1 is 96x64 fp32 under 2:4"):
         layer.down.store(1, layer.gate_up.expert(0))
 

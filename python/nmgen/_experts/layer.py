@@ -96,25 +96,6 @@ class Experts(nn.Module):
         weights = list(map(compressed, ("gate_up", "down"), (gate_up, down), input_scales or (None, None)))
         return cls._holding(len(down), weights, (gate_up_bias, down_bias), gate_up.device, **options)
 
-    @classmethod
-    def _from_weights(
-        cls,
-        gate_up: Sequence[Weight],
-        down: Sequence[Weight],
-        gate_up_bias: Tensor | None = None,
-        down_bias: Tensor | None = None,
-        *,
-        device: torch.device | str,
-        **options: Any,
-    ) -> "Experts":
-        """From weights that are packed already. Each is read once, in order."""
-        if not len(gate_up) == len(down) > 0:
-            raise Error(
-                f"gate_up has {len(gate_up)} experts and down {len(down)}, but they must have as many, and some"
-            )
-        weights = [Weights.made_by(own.__getitem__) for own in (gate_up, down)]
-        return cls._holding(len(down), weights, (gate_up_bias, down_bias), torch.device(device), **options)
-
     @property
     def num_experts(self) -> int:
         return len(self.down)
