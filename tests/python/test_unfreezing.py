@@ -166,6 +166,29 @@ def test_each_call_has_the_gradient_of_its_own_values(device):
     assert not layer.kept_values.grad.any()
 
 
+@pytest.mark.parametrize("count", [N * K // 4, N * K // 2 + 1, N * K])
+def test_values_of_another_length_are_refused(device, count):
+    layer = unfrozen_layer(device)
+    x = torch.randn(5, K, device=device)
+    y = layer(x)
+    with pytest.raises(nmgen.Error, match=rf"kept_values is \[{count}\], but the layer keeps \[{N * K // 2}\]"):
+        functional_call(layer, {"kept_values": torch.ones(count, device=device)}, x)
+    assert torch.equal(layer(x), y)
+
+
+@pytest.mark.gpu
+def test_a_layer_that_accelerate_moved_can_be_read_and_frozen():
+    from accelerate.utils import set_module_tensor_to_device
+
+    layer = unfrozen_layer("cpu")
+    weight = layer.weight.clone()
+    for name, _ in [*layer.named_parameters(), *layer.named_buffers()]:
+        set_module_tensor_to_device(layer, name, "cuda")
+    assert torch.equal(layer.weight.clone().cpu(), weight)
+    nmgen.freeze_(layer)
+    assert torch.equal(layer.weight.clone().cpu(), weight)
+
+
 def test_tangents_and_second_derivatives_are_a_dense_layers(device):
     layer = unfrozen_layer(device)
     x, mask = torch.randn(5, K, device=device, requires_grad=True), layer.weight != 0

@@ -40,6 +40,7 @@ class KeptValues:
         self.tables = list(tables)
         mask = weight.mask().view(torch.bool).view(weight.info.n, weight.info.k)
         self.places = [places_of(rows) for rows in mask.split(list(sizes))]
+        self.counts = [int(rows.count_nonzero()) for rows in mask.split(list(sizes))]
         self.slots: list[Tensor] = []
         self._permutation = weight.permutation
 
@@ -51,7 +52,11 @@ class KeptValues:
         return packed
 
     def values(self, device: torch.device) -> list[Tensor]:
-        return [table[PARAMETER].to(device) for table in self.tables]
+        found = [table[PARAMETER] for table in self.tables]
+        for values, count in zip(found, self.counts, strict=True):
+            if values.shape != (count,):
+                raise Error(f"{PARAMETER} is {list(values.shape)}, but the layer keeps [{count}] values")
+        return [values.to(device) for values in found]
 
     def write(self, packed: Tensor, kind: Kind) -> None:
         for values, slots in zip(self.values(packed.device), self.slots, strict=True):
@@ -120,7 +125,7 @@ def write(packed: Tensor, values: Tensor, slots: Tensor, kind: Kind) -> None:
     """Autograd does not see it, since no result depends on what the layout held before."""
     if len(slots) == 0:
         return
-    values, piece = values.detach(), len(values) // len(slots)
+    values, slots, piece = values.detach(), slots.to(packed.device), len(values) // len(slots)
     if not packed.is_cuda:
         size = piece * kind.dtype.itemsize
         pieces = packed.data[: len(packed) // size * size].view(kind.dtype).view(-1, piece)

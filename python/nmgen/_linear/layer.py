@@ -131,7 +131,8 @@ class SparseLinear(SavedModule, nn.Linear):
 
         def read() -> Tensor:
             if layers is not None:
-                return kept.dense_of(layers.values(packed.device)[place].detach(), layers.places[place], kind)
+                values, places = layers.values(packed.device)[place], layers.places[place].to(packed.device)
+                return kept.dense_of(values.detach(), places, kind)
             is_compiling = torch.compiler.is_compiling()
             own = expand_operator(packed, kind.key)[rows] if is_compiling else compute.expand(packed, kind, rows)
             return own.contiguous()
