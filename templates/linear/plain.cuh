@@ -5,6 +5,7 @@
 #pragma once
 
 #include "linear/sliced_tile.cuh"
+#include "numbers/codecs.cuh"
 
 namespace kernels {
 
@@ -21,6 +22,10 @@ struct PlainMainloop {
   int first_column;
   Accumulator accum[Config::token_tile];
 
+  /// The quicker conversion makes a number of a NaN.
+  static float widened(fp8 value) { return codecs::Fp8::to_float(value.bits); }
+  static float widened(auto value) { return ptx::to_float(value); }
+
   void load_weights(int, int ahead) { first_column = (tile.first_step + ahead) * columns; }
   void load_x(int, int) {}
   void skip() {}
@@ -35,7 +40,7 @@ struct PlainMainloop {
 #pragma unroll
       for (int token = 0; token < Config::token_tile; ++token) {
         if (token < tile.tokens)
-          accum[token] += weight * static_cast<Accumulator>(ptx::to_float(x[token * arguments.x_stride + column]));
+          accum[token] += weight * static_cast<Accumulator>(widened(x[token * arguments.x_stride + column]));
       }
     }
   }

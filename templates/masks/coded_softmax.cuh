@@ -37,11 +37,12 @@ class CodedSoftmax : public OnlineSoftmax<Config> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int dot = larger(largest[2 * half], largest[2 * half + 1]);
-      const float own_top = (lifted(dot) - lift) * factors[half] - headroom;
+      const float factor = larger(factors[half], 0x1p-126F);  // Zero would make a NaN of -inf.
+      const float own_top = (lifted(dot) - lift) * factor - headroom;
       const float own_exponent = own_top - Base::raise_top(half, own_top) + headroom;
       // The offset is rounded by up to half a slope, which must not take a weight past 448. Products that are near
       // enough for a steeper one to matter differ by far less than their codes' error.
-      found.slopes[half] = smaller(factors[half], 1.0F);
+      found.slopes[half] = smaller(factor, 1.0F);
       found.offsets[half] = own_exponent - lifted(larger(dot, least_dot)) * found.slopes[half];
     }
     return found;

@@ -114,6 +114,7 @@ void check_nan_code(Device& device, std::string_view family, int64_t m) {
 void check_codes_between_layers(Device& device) {
   check_families_codes(device);
   check_nan_code(device, "decode", 2);
+  check_nan_code(device, "plain", 2);
   if (device.target().arch == 90) check_nan_code(device, "warpgroup", 20);
 }
 

@@ -128,6 +128,12 @@ void make_huge_matches(MaskInputs& inputs) {
   for (size_t i = 0; i < inputs.k.size(); ++i) inputs.k[i] = feature(i) * 0x1p20F;
 }
 
+/// The factor from products to scores underflows, and each row is a mean of values.
+void make_scores_vanish(MaskInputs& inputs) {
+  std::ranges::fill(inputs.q, 0.0F);
+  inputs.scale = 1e-30F;
+}
+
 constexpr MaskOptions everything{
     .head_dim = 24, .dtype = DType::bf16, .bias = true, .fp32_bias = true, .dropout = true};
 
@@ -154,6 +160,13 @@ std::vector<MaskCase> wgmma_cases() {
        {{256, 256}, causal},
        1,
        make_huge_matches},
+      {{.head_dim = 64, .quantised = true},
+       Pass::forward,
+       family,
+       "step=128",
+       {{130, 130}, causal},
+       1,
+       make_scores_vanish},
   };
 }
 
