@@ -15,8 +15,8 @@ using kernels::SortPass;
 template <class Job>
 Step job_step(std::string_view function, std::string_view job_name, int threads, int shared_bytes, int share,
               int spare = 0) {
-  const std::vector<std::string> includes = {"graph/kernels.cuh", "graph/locality_jobs.cuh", "graph/window_jobs.cuh",
-                                             "top_k/arguments.cuh"};
+  const std::vector<std::string> includes = {"for_each.cuh", "graph/kernels.cuh", "graph/locality_jobs.cuh",
+                                             "graph/window_jobs.cuh", "top_k/arguments.cuh"};
   const Instantiation code{fmt::format("nmgen_{}", job_name), function, job_name, includes, threads};
   return {code.kernel(shared_bytes), [=](const Call& call, const Launcher& launcher) {
             const Job* job = std::get_if<Job>(&static_cast<const GraphJobLaunch&>(call).job);

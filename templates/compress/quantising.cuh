@@ -145,7 +145,7 @@ struct WriteValues {
   }
 };
 
-/// For each run of terms. The order is fixed, so the same weight gives the same sums.
+/// Each index adds every `count`-th term. The order is fixed, so the same weight gives the same sums.
 struct AddLosses {
   static constexpr int run = 64;
 

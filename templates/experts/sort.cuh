@@ -1,7 +1,7 @@
 // Sorts the pairs by expert, with a counting sort, and cuts each expert's rows into segments.
 //
 //   rows       | expert 0            | expert 2 | expert 3  |
-//   segments   | 0        | 1      | 2          | 3         |
+//   segments   | 0        | 1        | 2        | 3         |
 //
 // A block counts all the pairs, so that blocks share nothing, and then places its own share. Their order within an
 // expert may vary, but no product depends on a token's place in its tile, so no bit of the result does.
@@ -10,18 +10,6 @@
 #include "experts/routes.cuh"
 
 namespace kernels {
-
-/// Over the lanes before this one.
-inline int exclusive_sum(int value) {
-  const int lane = ptx::thread_index() % warp_size;
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const int other = ptx::shuffle(sum, lane - distance);
-    if (lane >= distance) sum += other;
-  }
-  return sum - value;
-}
 
 template <class Config>
 class SortBlock {
@@ -95,7 +83,7 @@ class SortBlock {
   static int total_before(Size size_of) {
     int own = 0;
     for_each_own_bin([&](int bin) { own += size_of(bin); });
-    return exclusive_sum(own);
+    return static_cast<int>(ptx::sum_up_to_lane(own)) - own;
   }
 
   static void find_first_rows() {

@@ -99,7 +99,7 @@ struct Cutting {
 
   int row_at(int place) const { return order != nullptr ? order[place] : place; }
 
-  /// One row's pieces are merged one after another, so a huge row gets longer ones.
+  /// Few threads share the merging of a row's pieces, so a huge row gets longer ones.
   int piece_length(int row) const {
     int length = longest;
     while (i64{4} * length * length < offsets[row + 1] - offsets[row]) length *= 2;

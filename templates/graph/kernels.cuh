@@ -1,7 +1,6 @@
-// The three kernels that build a graph's indices: a loop over a job, a scan, and a pass of a sort.
+// The kernels that build a graph's indices, besides loops over jobs: a scan, and a pass of a sort.
 #pragma once
 
-#include "for_each.cuh"
 #include "graph/jobs.cuh"
 #include "ptx/numbers.cuh"
 #include "ptx/thread.cuh"

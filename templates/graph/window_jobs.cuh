@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/jobs.cuh"
+#include "graph/locality_jobs.cuh"
 
 namespace kernels {
 
@@ -16,12 +17,10 @@ struct SignRows {
   void operator()(int row) const {
     constexpr int most_sampled = 1024;
     const int length = offsets[row + 1] - offsets[row];
-    u32 least = ~u32{0};
-    for (int i = 0; i < smaller(length, most_sampled); ++i) {
-      const u32 scattered = (columns[offsets[row] + i] + 1) * 0x9e3779b1U;
-      least = smaller(least, (scattered ^ scattered >> 15) * 0x85ebca6bU);
-    }
-    signatures[row] = static_cast<int>(least >> 9 << 8 | length_class(length));
+    int least = (1 << label_bits) - 1;
+    for (int i = 0; i < smaller(length, most_sampled); ++i)
+      least = smaller(least, first_label(columns[offsets[row] + i]));
+    signatures[row] = least >> 1 << 8 | length_class(length);
   }
 };
 

@@ -104,7 +104,7 @@ struct AtomLayout {
   /// The first bit of a row's stored value.
   constexpr int value_bit(int row, int value) const {
     const int per_word = 32 / operand_bits;
-    const int lane = row / 2 * 4 + value / per_word % 4;
+    const int lane = lane_of(row, value);
     const int word = value / per_word / 4 * 2 + row % 2;
     const int in_word = value % per_word * operand_bits;
     if (!is_coded()) return 8 * (matrix_offset(word / 4, word % 4) + 4 * lane) + in_word;

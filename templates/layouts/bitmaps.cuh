@@ -60,8 +60,7 @@ struct BitmapLayout {
     return dense.is_coded() ? dense.stored_word_offset(lane, word) : dense.matrix_offset(word / 4, word % 4) + 4 * lane;
   }
 
-  /// Whose value a weight of an atom is, and which of that lane's.
-  constexpr int lane_of(int row, int column) const { return row / 2 * 4 + column / (32 / dense.operand_bits) % 4; }
+  /// Which of its lane's values a weight of an atom is.
   constexpr int value_of(int row, int column) const {
     const int per_word = 32 / dense.operand_bits;
     const int pair = column / per_word / 4;  // Of words, one for each of the lane's rows.

@@ -1,4 +1,4 @@
-// What a mainloop may ask of a layout's decoder, which is `Config::Weights`. There is a concept for each `Access` of
+// What a mainloop may ask of a layout's decoder, which is `Config::Weights`. These concepts are accesses of
 // layouts/layout.hpp, and every kernel asserts the one that its family asked for.
 #pragma once
 

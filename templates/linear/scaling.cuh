@@ -33,16 +33,16 @@ struct Scaling {
   static float weight_of(float operand, float row_scale) { return operand * operand_unit * row_scale; }
 
   static float group_scale(const u8* weights, int row, int group) {
-    if constexpr (!has_group_scales) return 1;
-    const GroupScale scale =
-        reinterpret_cast<const GroupScale*>(weights + layout().group_scales_offset())[layout().place(group, row)];
-    if constexpr (is_same<GroupScale, u8>) {
-      return scale;
-    } else if constexpr (sizeof(GroupScale) == 1) {
-      return Number<GroupScale>::in_word(scale.bits, 0);
-    } else {
-      return ptx::to_float(scale);
+    if constexpr (has_group_scales) {
+      const GroupScale scale =
+          reinterpret_cast<const GroupScale*>(weights + layout().group_scales_offset())[layout().place(group, row)];
+      if constexpr (sizeof(GroupScale) == 1) {
+        return Number<GroupScale>::in_word(scale.bits, 0);
+      } else {
+        return ptx::to_float(scale);
+      }
     }
+    return 1;
   }
 
   static int zero_point(const u8* weights, int row, int group) {

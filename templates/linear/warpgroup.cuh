@@ -68,7 +68,7 @@ class WarpgroupBlock {
     if (thread == consumer_threads && !Config::Weights::gathers_x) ptx::prefetch(arguments_.x.whole);
     Config::Weights::prefetch_tables(arguments_.call.weights, Config::threads);
     if (thread < Config::stages) {
-      shared().barriers.initialize(thread);
+      shared().barriers.initialize(thread, weight_loaders<Config> + XLoader<Config>::arrivals);
       if (Config::split > 1 && thread == 0) ptx::initialize(&shared().accum_arrived, 1);
       ptx::publish_barriers();
     }

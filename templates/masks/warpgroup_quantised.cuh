@@ -68,7 +68,7 @@ class QuantisedConsumer : public Consumer<Config> {
       first_.release();
 
       auto exponents = softmax.raise_tops(dots, step, {row_factors[0] * key_scale, row_factors[1] * key_scale});
-      if (follows_another) {  // The exponentials bind, so all the work that can is left to go between them.
+      if (follows_another) {  // The exponentials bind, so the last step's sums are added among them.
         this->await_after(exponents.offsets, part);
         add(part);
       }

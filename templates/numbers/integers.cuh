@@ -8,8 +8,6 @@ namespace kernels {
 template <int Bits>
 struct IntegerCode {};
 
-using int4_code = IntegerCode<4>;
-
 template <int Bits>
 struct Number<IntegerCode<Bits>> : SignedCodes<Bits> {};
 

@@ -1,4 +1,4 @@
-// The forms of wgmma with 8-bit weights in shared memory. Accum of int8 are exact; those of fp8 keep 13 fraction bits.
+// The forms of wgmma with 8-bit weights in shared memory. Sums of int8 are exact; those of fp8 keep 13 fraction bits.
 #pragma once
 
 #include "ptx/wgmma.cuh"

@@ -1,4 +1,4 @@
-// Writes out the forms of wgmma. Each takes NVRTC time to read, used or not, so they are spread over four headers.
+// Writes out the forms of wgmma. Each takes NVRTC time to read, used or not, so they are spread over several headers.
 #pragma once
 
 #include "base.cuh"
@@ -10,7 +10,8 @@ template <class T, bool Sparse, class Weights>
 struct WgmmaForm;
 
 // The instruction lists its accumulators one by one, so each width is generated from their operand numbers. `f` gets
-// them in eights, and `g` gets the next eight, which are the inputs'. clang-format off
+// them in eights, and `g` gets the next eight, which are the inputs'.
+// clang-format off
 #define NMGEN_NOTHING(...)
 #define NMGEN_KEEP(...) __VA_ARGS__
 #define NMGEN_OPERANDS_16(f, g) f(NMGEN_NOTHING, 0, 1, 2, 3, 4, 5, 6, 7) g(NMGEN_KEEP, 8, 9, 10, 11, 12, 13, 14, 15)

@@ -1,7 +1,7 @@
 // The form of wgmma whose operands both lie with k down their rows, which only 16-bit ones have.
 #pragma once
 
-#include "ptx/wgmma_tiles.cuh"
+#include "ptx/wgmma_transposed.cuh"
 
 namespace kernels::ptx {
 

@@ -16,13 +16,6 @@ NMGEN_WGMMA_FORM(Transposed<bf16>, false, Words4, "", "k16.f32.bf16.bf16", NMGEN
 /// Names 64 rows of weights that lie as x does for `describe_x`.
 inline u64 describe_swizzled_weights(const void* tile) { return describe_x(tile); }
 
-/// Names x as `wgmma_transposed` has it, but with `bytes_between_tokens` from each 64 tokens to the next. Adding 128 to
-/// the result moves it 16 columns along k.
-inline u64 describe_transposed_x(const void* tile, u64 bytes_between_tokens) {
-  constexpr u64 implied = u64{1} << 16;
-  return describe_x(tile) - implied + (bytes_between_tokens >> 4 << 16);
-}
-
 /// Starts 16 columns of k, with the weights in registers.
 template <class T, int Count>
 void wgmma_transposed(float (&accum)[Count], const Words4& weights, u64 x) {

@@ -54,7 +54,7 @@ struct TopKTranspose {
   const int* offsets;  ///< Where each column's slots begin, and then where the padding does.
 };
 
-/// A job of graph/kernels.cuh, for each slot. It writes what is sorted into a TopKTranspose.
+/// A job of for_each.cuh, for each slot. It writes what is sorted into a TopKTranspose.
 struct ListTopKSlots {
   int count;
   TopKSizes sizes;

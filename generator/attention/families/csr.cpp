@@ -35,6 +35,7 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const AttentionOptions& options = problem.options;
   const int lanes = tiling["lanes"];
   const int batch = tiling["batch"];
+  if (tiling["uncut"] < batch) return std::nullopt;  // Pieces are whole batches.
   const int vector = feature_vector(options);
   const int chunks = static_cast<int>(ceil_div(vectors_in_head(options), lanes));
   const int passes = problem.pass == Pass::forward ? 1 : 2;

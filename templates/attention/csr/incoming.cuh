@@ -60,7 +60,7 @@ class Incoming {
 /// An edge's weight times that weight's gradient, which is what a loss on the weights gives its score directly.
 template <class Config>
 float weighted_gradient(const AttentionOperands& operands, const Team<Config>& team, const Edge& edge) {
-  if (!Config::weights || !edge.exists()) return 0;
+  if (!edge.exists()) return 0;
   return operands.weights[team.place(edge.id)] * operands.weights_gradient[team.place(edge.id)];
 }
 

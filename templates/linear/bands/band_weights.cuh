@@ -43,7 +43,7 @@ struct BandWeights : Atoms {
   static void start_products(typename Atoms::Accumulator (&accum)[Count], const void* slab,
                              const typename Atoms::Fetched& fetched, typename Atoms::Fragments& expanded,
                              const void* x_tile, int k_block) {
-    static_assert(!Fresh, "accum of 16 bits and of integers are never promoted");
+    static_assert(!Fresh, "sums of 16 bits and of integers are never promoted");
     if constexpr (entry_columns > 1) {
       Atoms::template start_products<Fresh>(accum, slab, fetched, expanded, x_tile, k_block);
     } else {

@@ -107,7 +107,7 @@ struct BitmapWeights : TileProducts<typename Dense::Scaling, typename Dense::Ope
     const u8* atom = find_atom(weights, row / AtomLayout::rows, column / Dense::columns);
     const int own_row = row % AtomLayout::rows;
     const int own_column = column % Dense::columns;
-    const int index = index_of(atom, layout.lane_of(own_row, own_column), layout.value_of(own_row, own_column));
+    const int index = index_of(atom, layout.dense.lane_of(own_row, own_column), layout.value_of(own_row, own_column));
     if (index < 0) return 0;
     Code code = reinterpret_cast<const Code*>(atom + layout.values_offset())[index];
     if constexpr (Zero != 0) code ^= Zero;

@@ -135,10 +135,11 @@ class RaggedShare {
 template <class Config>
 constexpr int weight_loaders = RaggedWeights<typename Config::Weights> ? Config::warpgroups* Config::slabs : 1;
 
-/// Fills a stage with one tile's x. That takes `threads` of the producer, and `arrivals` arrive at the stage's barrier.
 template <class Config>
 using StageX = u8[Config::Weights::x_tiles][Config::token_tile][AtomLayout::x_tile_bytes];
 
+/// Fills a stage with one tile's x. That takes `threads` of the producer, and `arrivals` arrive at the stage's barrier.
+///
 /// Adjacent columns come in boxes, from TMA.
 template <class Config>
 class XLoader {

@@ -17,18 +17,6 @@ struct Stages {
   u8 atoms[Config::stages][strips][atom_room(Config::Weights::atom_bytes)];
 };
 
-template <class Config>
-struct StageBarriers {
-  ptx::Barrier full[Config::stages];
-  ptx::Barrier empty[Config::stages];
-  u32 users[Config::skips ? Config::stages : 1];  ///< See warpgroup/skipping.cuh.
-
-  void initialize(int stage) {
-    ptx::initialize(&full[stage], weight_loaders<Config> + XLoader<Config>::arrivals);
-    ptx::initialize(&empty[stage], 4 * Config::warpgroups * TileScheduler<Config>::partners);
-  }
-};
-
 /// A place in the pipeline, for one who takes one of every `Turns` stages.
 template <int Count, int Turns = 1>
 struct PipelineState {
@@ -40,6 +28,30 @@ struct PipelineState {
     if (Turns == 1 ? stage == Count : stage >= Count) {
       stage = Turns == 1 ? 0 : stage - Count;
       parity ^= 1;
+    }
+  }
+};
+
+template <class Config>
+struct StageBarriers {
+  ptx::Barrier full[Config::stages];
+  ptx::Barrier empty[Config::stages];
+  u32 users[Config::skips ? Config::stages : 1];  ///< See warpgroup/skipping.cuh.
+
+  void initialize(int stage, int producers) {
+    ptx::initialize(&full[stage], producers);
+    ptx::initialize(&empty[stage], 4 * Config::warpgroups * TileScheduler<Config>::partners);
+  }
+
+  void wait_until_empty(const PipelineState<Config::stages>& state) {
+    ptx::wait(&empty[state.stage], state.parity ^ 1);
+  }
+
+  /// A producer ends with it, since its block must outlast the partners' arrivals at these barriers.
+  void outlast_partners(PipelineState<Config::stages> state) {
+    if constexpr (TileScheduler<Config>::partners > 1) {
+#pragma unroll 1
+      for (int i = 0; i < Config::stages; ++i, state.advance()) wait_until_empty(state);
     }
   }
 };
@@ -96,23 +108,17 @@ class Producer {
 #pragma unroll 1
       for (int step = 0; step < Scheduler::steps; ++step, state_.advance()) {
         if (step >= head_start) {
-          wait_until_empty();
+          barriers_.wait_until_empty(state_);
           open_stage(state_.stage, bytes, weights, step);
         }
         if (loads_x()) x.load(stages_.x[state_.stage], step, &barriers_.full[state_.stage]);
       }
       head_start = 0;
     });
-    if constexpr (Scheduler::partners > 1) {
-      // The block must outlast its partners' arrivals at its barriers.
-#pragma unroll 1
-      for (int i = 0; i < Config::stages; ++i, state_.advance()) wait_until_empty();
-    }
+    barriers_.outlast_partners(state_);
   }
 
  private:
-  void wait_until_empty() const { ptx::wait(&barriers_.empty[state_.stage], state_.parity ^ 1); }
-
   static bool loads_x() { return !is_ragged || ptx::thread_index() % warp_size == 0; }
 
   auto share_of(const LinearArguments& call, int tile_strip, int strips_before) const {

@@ -55,7 +55,7 @@ class SkippingProducer {
 #pragma unroll
     for (int band = 1; band < bands; ++band) column = smaller(column, columns_[band]);
 
-    ptx::wait(&barriers_.empty[state_.stage], state_.parity ^ 1);
+    barriers_.wait_until_empty(state_);
     x.load(stages_.x[state_.stage], column, full, alone);
     int bytes = x.arriving_rows * AtomLayout::x_tile_bytes;
     u32 users = ends_tile;

@@ -1,7 +1,7 @@
 // Stands in for templates/ptx/wgmma_outer.cuh.
 #pragma once
 
-#include "ptx/wgmma_tiles.cuh"
+#include "ptx/wgmma_transposed.cuh"
 
 namespace kernels::ptx {
 

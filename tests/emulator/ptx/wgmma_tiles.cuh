@@ -10,10 +10,6 @@ inline u64 describe_swizzled_weights(const void* tile) {
   return describe_weights(tile, 1024) | nmgen::emulator::swizzled_weights;
 }
 
-inline u64 describe_transposed_x(const void* tile, u64 bytes_between_tokens) {
-  return describe_x(tile) | bytes_between_tokens << 32;
-}
-
 template <class T, int Count>
 void wgmma_transposed(float (&accum)[Count], const Words4& weights, u64 x, Site site = {}) {
   static_assert(sizeof(T) == 2 && Count % 8 == 0 && Count <= 128);
