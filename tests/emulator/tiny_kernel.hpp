@@ -50,6 +50,7 @@ struct TinyKernel {
 #include "ptx/thread.cuh"
 #include "ptx/wgmma_8bit.cuh"
 #include "ptx/wgmma_outer.cuh"
+#include "ptx/wgmma_tiles.cuh"
 using namespace kernels;
 using namespace kernels::ptx;
 struct Arguments { TensorMap in_map, out_map; const u32* in; u32* out; };
