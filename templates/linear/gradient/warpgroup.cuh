@@ -42,7 +42,9 @@ class WarpgroupGradient {
 
   void run() const {
     if (ptx::thread_index() < Config::stages) {
-      shared().barriers.initialize(ptx::thread_index(), 1 + (Config::scatters ? Tile::slices : 0));
+      ptx::initialize(&shared().barriers.full[ptx::thread_index()], 1 + (Config::scatters ? Tile::slices : 0));
+      ptx::initialize(&shared().barriers.empty[ptx::thread_index()],
+                      consumer_threads / warp_size * Scheduler::partners);
       ptx::publish_barriers();
     }
     ptx::sync_block();
@@ -68,6 +70,7 @@ class WarpgroupGradient {
     const Scheduler scheduler;
     PipelineState<Config::stages> state;
     bool has_turn = ptx::thread_index() < consumer_threads + ptx::warpgroup_size;
+    const auto wait_until_empty = [&] { ptx::wait(&shared().barriers.empty[state.stage], state.parity ^ 1); };
     scheduler.for_each_tile(arguments_.call.m, [&](int column, int token) {
       const Share<Config::token_tile, Config::row_peers> dy(arguments_.dy, static_cast<int>(arguments_.call.m), token,
                                                             scheduler.row_peer);
@@ -75,7 +78,7 @@ class WarpgroupGradient {
       for (int step = 0; step < steps(); ++step, state.advance(), has_turn = !has_turn) {
         if (Config::scatters && !has_turn) continue;
         ptx::Barrier* full = &shared().barriers.full[state.stage];
-        shared().barriers.wait_until_empty(state);
+        wait_until_empty();
         if (!Config::scatters || ptx::thread_index() % ptx::warpgroup_size == 0) {
           ptx::arrive_expecting(full,
                                 (Config::scatters ? 0 : Atoms::bytes) + dy.arriving_rows * AtomLayout::x_tile_bytes);
@@ -90,7 +93,11 @@ class WarpgroupGradient {
         }
       }
     });
-    shared().barriers.outlast_partners(state);
+    if constexpr (Scheduler::partners > 1) {
+      // The block must outlast its partners' arrivals at its barriers.
+#pragma unroll 1
+      for (int i = 0; i < Config::stages; ++i, state.advance()) wait_until_empty();
+    }
   }
 
   /// A box is one atom from each strip. Those past the weight's ends come as zeros.

@@ -48,7 +48,9 @@ class WarpgroupKeptGradient {
 
   void run() const {
     if (ptx::thread_index() < Config::stages) {
-      shared().barriers.initialize(ptx::thread_index(), 1);
+      ptx::initialize(&shared().barriers.full[ptx::thread_index()], 1);
+      ptx::initialize(&shared().barriers.empty[ptx::thread_index()],
+                      consumer_threads / warp_size * Scheduler::partners);
       ptx::publish_barriers();
     }
     ptx::sync_block();
@@ -75,13 +77,14 @@ class WarpgroupKeptGradient {
     constexpr int own_panels = x_panels / Config::row_peers;
     const Scheduler scheduler;
     PipelineState<Config::stages> state;
+    const auto wait_until_empty = [&] { ptx::wait(&shared().barriers.empty[state.stage], state.parity ^ 1); };
     scheduler.for_each_tile(Config::k, [&](int row, int column) {
 #pragma unroll 1
       for (int step = 0; step < steps(); ++step, state.advance()) {
         Stage& stage = shared().stages[state.stage];
         ptx::Barrier* full = &shared().barriers.full[state.stage];
         const int token = step * Config::step_tokens;
-        shared().barriers.wait_until_empty(state);
+        wait_until_empty();
         ptx::arrive_expecting(full, sizeof(Stage));
 #pragma unroll
         for (int i = 0; i < Product::warpgroups; ++i) {
@@ -95,7 +98,11 @@ class WarpgroupKeptGradient {
         }
       }
     });
-    shared().barriers.outlast_partners(state);
+    if constexpr (Scheduler::partners > 1) {
+      // The block must outlast its partners' arrivals at its barriers.
+#pragma unroll 1
+      for (int i = 0; i < Config::stages; ++i, state.advance()) wait_until_empty();
+    }
   }
 
   void consume() const {
