@@ -1,5 +1,6 @@
 """What the attention benchmarks share: graph files, timers, the peer and tables."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -64,6 +65,15 @@ def _event_microseconds(run: Callable[[], object]) -> float:
     end.record()
     end.synchronize()
     return 1000 * begin.elapsed_time(end)
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """Of the GPU's memory, beyond what is in use before."""
+    gc.collect()  # What it would free during the run would be taken off the peak.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def geometric_step(edge_index: Tensor, heads: int, d: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:

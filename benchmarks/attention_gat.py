@@ -40,13 +40,6 @@ def largest_error(steps: list[Step], expected: list[Tensor]) -> float:
     return float(torch.stack([(own - wanted).norm() / wanted.norm() for own, wanted in pairs]).max())
 
 
-def peak_megabytes(step: Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
-
-
 def compare(name: str, path: Path, device: str) -> float:
     """Prints a row, and returns its speed-up."""
     matrix = common.read_graph(path).tocoo()
@@ -70,7 +63,7 @@ def compare(name: str, path: Path, device: str) -> float:
         steps = [step_of(form, x, edges, out_gradient, is_mixed=True) for form in forms]
         errors.append(largest_error(steps, expected))
         times += map(common.replayed_microseconds, steps)
-        memory.append(min(map(peak_megabytes, steps)))
+        memory.append(min(map(common.peak_bytes, steps)) / 1e6)
     if not errors[0] < max(2 * errors[1], 3e-2):
         raise SystemExit(f"{path}: the error of {name} is {errors[0]:.2g}, and the peer's {errors[1]:.2g}")
 

@@ -8,7 +8,6 @@ python benchmarks/attention_masks.py [--autotune] [--forward]
 
 import argparse
 import functools
-import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,14 +49,6 @@ def heads_first(q: Tensor, k: Tensor, v: Tensor, mask: nmgen.AttentionMask, quan
     return out.transpose(1, 2)
 
 
-def peak_gigabytes(run: Callable[[], object]) -> float:
-    gc.collect()  # What it would free during the run would be taken off the peak.
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    return (torch.cuda.max_memory_allocated() - before) / 1e9
-
-
 def compare(work: Work, mode: str | None, trains: bool) -> None:
     block_mask = work.make_mask("cuda")
     mask = nmgen.AttentionMask.from_block_mask(block_mask)
@@ -83,7 +74,7 @@ def compare(work: Work, mode: str | None, trains: bool) -> None:
         leaves = [operand.requires_grad_() for operand in operands]
         both = [functools.partial(common.both_passes, attention, leaves, out_gradient) for attention in (ours, theirs)]
         common.require_agreement(subject, *(run() for run in both))
-        report("both passes", both, "{:.2f} GB against {:.2f}".format(*map(peak_gigabytes, both)))
+        report("both passes", both, "{:.2f} GB against {:.2f}".format(*(common.peak_bytes(run) / 1e9 for run in both)))
 
 
 def main() -> None:

@@ -39,8 +39,9 @@ class KeptValues:
         """`sizes` are the layers' rows. `add_parameters` comes next."""
         self.tables = list(tables)
         mask = weight.mask().view(torch.bool).view(weight.info.n, weight.info.k)
-        self.places = [places_of(rows) for rows in mask.split(list(sizes))]
-        self.counts = [int(rows.count_nonzero()) for rows in mask.split(list(sizes))]
+        masks = mask.split(list(sizes))
+        self.places = [places_of(rows) for rows in masks]
+        self.counts = [int(rows.count_nonzero()) for rows in masks]
         self.slots: list[Tensor] = []
         self._permutation = weight.permutation
 

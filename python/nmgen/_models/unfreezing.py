@@ -51,12 +51,12 @@ def freeze_(model: nn.Module) -> None:
 
 def prepare_unfrozen(model: nn.Module, backward: bool) -> None:
     """Compiles and loads the kernels that write the kept values to their layout, and those of their gradients."""
-    for layer in sparse_layers(model):
-        kept = layer._holder._kept
-        if kept is None or not layer._packed.is_cuda:
-            continue
-        kept.write(layer._packed, layer._kind)
-        if backward:
+    layers = [layer for layer in sparse_layers(model) if layer._packed.is_cuda]
+    for holder in dict.fromkeys(layer._holder for layer in layers):  # Fused layers share one.
+        if holder._kept is not None:
+            holder._kept.write(holder._packed, holder._kind)
+    for layer in layers:
+        if backward and layer._holder._kept is not None:
             kernel = gradient_kernel(layer.out_features, layer.in_features, layer._kind.dtype, layer.kept_values.dtype)
             kernel.prepare(layer._packed.get_device())
 
