@@ -34,21 +34,13 @@ int64_t most_segments(const kernels::Routes& routes, int experts, int tokens) {
   return std::min(routes.pairs, experts + routes.pairs / tokens);
 }
 
-kernels::TmaOperand stacked_weights(TiledMatrix one, int64_t bytes, const Launcher& launcher) {
-  const auto last_box_rows = static_cast<int>(one.rows % one.box_rows);
-  one.rows = bytes / one.row_bytes;
-  const kernels::TensorMap whole = map_of(one, launcher);
-  one.box_rows = last_box_rows;
-  return {whole, last_box_rows == 0 ? whole : map_of(one, launcher)};
-}
-
 GroupedProductLaunch grouped_warpgroup_launch(const GroupedProblem& problem, const WarpgroupShape& shape, int wave) {
   return [=](const kernels::GroupedArguments& grouped, const Launcher& launcher) {
     const kernels::LinearArguments& call = grouped.call;
     const int experts = problem.counts.experts;
     kernels::GroupedWarpgroupArguments arguments{{.call = call}, grouped.list};
     if (!shape.step.is_ragged())
-      arguments.weights = stacked_weights(weight_matrix(shape, call), problem.stack.bytes(experts), launcher);
+      arguments.weights = boxed(weight_matrix(shape, call), launcher, problem.stack.bytes(experts));
     if (!shape.step.gathers_x) {
       TiledMatrix x = x_matrix(shape, call);
       x.rows += spare_rows;

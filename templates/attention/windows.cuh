@@ -36,6 +36,19 @@ struct WindowRows {
     add_weighted<Config>(sums, scores, values);
   }
 
+  /// Adds the totals of a row's four lanes, once its steps are done. The whole warp calls it.
+  void join_lanes(int row) {
+    float& total = softmax[row].totals.total;
+    total += ptx::exchange(total, 1);
+    total += ptx::exchange(total, 2);
+  }
+
+  template <class To>
+  void store(int row, const To& destination) {
+    const float factor = destination.finish(softmax[row], window_column(0) == 0);
+    destination.template store<2, 8>(0, window_column(0), sums.of_row(row).at, factor);
+  }
+
   /// False if any of the values was not finite, since each reaches every row.
   bool has_finite_sums() {
     float zero = 0;
@@ -69,14 +82,9 @@ void windows_forward(const AttentionArguments& arguments) {
 
 #pragma unroll
   for (int own = 0; own < 2; ++own) {
-    float& total = rows.softmax[own].totals.total;
-    total += ptx::exchange(total, 1);
-    total += ptx::exchange(total, 2);
+    rows.join_lanes(own);
     const int row = row_of<Config>(arguments.index, piece, window_row(own));
-    if (row < 0) continue;
-    const Destination<Config> destination(arguments, row, piece.slot, window_row(own), head);
-    const float factor = destination.finish(rows.softmax[own], window_column(0) == 0);
-    destination.template store<2, 8>(0, window_column(0), rows.sums.of_row(own).at, factor);
+    if (row >= 0) rows.store(own, Destination<Config>(arguments, row, piece.slot, window_row(own), head));
   }
 }
 

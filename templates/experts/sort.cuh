@@ -11,18 +11,6 @@
 
 namespace kernels {
 
-/// Over the lanes before this one.
-inline int exclusive_sum(int value) {
-  const int lane = ptx::thread_index() % warp_size;
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < warp_size; distance *= 2) {
-    const int other = ptx::shuffle(sum, lane - distance);
-    if (lane >= distance) sum += other;
-  }
-  return sum - value;
-}
-
 template <class Config>
 class SortBlock {
   static constexpr int bins = Config::experts + 1;  ///< The last is for pairs whose expert is elsewhere.
@@ -95,7 +83,7 @@ class SortBlock {
   static int total_before(Size size_of) {
     int own = 0;
     for_each_own_bin([&](int bin) { own += size_of(bin); });
-    return exclusive_sum(own);
+    return static_cast<int>(ptx::sum_up_to_lane(own)) - own;
   }
 
   static void find_first_rows() {

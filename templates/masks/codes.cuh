@@ -1,14 +1,10 @@
 // From features to the codes of quantised attention, and their scales.
 #pragma once
 
-#include "numbers/floats.cuh"
+#include "masks/piece.cuh"
 #include "ptx/pairs.cuh"
 
 namespace kernels::masks {
-
-/// Eight features, which one load brings. Past the last token or feature they are zeros.
-template <class Config>
-using Piece = Packed<typename Config::Value, 8>;
 
 struct alignas(16) PieceFloats {
   float at[8];

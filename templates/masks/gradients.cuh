@@ -3,6 +3,7 @@
 //   the gradient of a score = probability · (the gradient of the probability - delta)
 #pragma once
 
+#include "masks/piece.cuh"
 #include "masks/scores.cuh"
 
 namespace kernels::masks {
@@ -87,7 +88,6 @@ class ScoreGradients {
 /// The kernel that comes first. A block makes one RowTerms, with eight lanes for each row.
 template <class Config>
 void row_terms(const Operands& call) {
-  using Piece = Packed<typename Config::Value, 8>;
   constexpr int lanes = Config::threads / RowTerms::rows;
   const int rows = call.mask.shape.rows;
   const int blocks_of_head = call.mask.shape.lines(false) * (tile_size / RowTerms::rows);
@@ -101,9 +101,8 @@ void row_terms(const Operands& call) {
 #pragma unroll
   for (int first = 0; first < Config::d / 8; first += lanes) {
     const int piece = first + ptx::thread_index() % lanes;
-    if (row >= rows || piece >= Config::d / 8) continue;
-    const Piece out = reinterpret_cast<const Piece*>(call.out.of(sequence, row, head))[piece];
-    const Piece gradient = reinterpret_cast<const Piece*>(call.out_gradient.of(sequence, row, head))[piece];
+    const auto out = load_piece<Config>(call.out, sequence, row, rows, head, piece);
+    const auto gradient = load_piece<Config>(call.out_gradient, sequence, row, rows, head, piece);
 #pragma unroll
     for (int i = 0; i < 8; ++i) delta += out[i] * gradient[i];
   }

@@ -13,12 +13,6 @@ namespace kernels::masks {
 
 constexpr int pieces = coded_features / 8;
 
-template <class Config>
-Piece<Config> load_piece(const Heads& from, int sequence, int token, int tokens, int head, int piece) {
-  if (token >= tokens || piece >= Config::d / 8) return {};
-  return reinterpret_cast<const Piece<Config>*>(from.of(sequence, token, head))[piece];
-}
-
 /// A block for each head of k. Any smoothing is exact, so it reads only a sample of the tokens.
 template <class Config>
 void find_smoothing(const Operands& call) {

@@ -114,13 +114,8 @@ void strips_forward(const TopKArguments& arguments) {
 
 #pragma unroll
   for (int own = 0; own < (Config::tile > 8 ? 2 : 1); ++own) {
-    float& total = rows.softmax[own].totals.total;
-    total += ptx::exchange(total, 1);
-    total += ptx::exchange(total, 2);
-    if (window_row(own) >= piece.heads) continue;
-    const auto destination = piece.destination(window_row(own));
-    const float factor = destination.finish(rows.softmax[own], window_column(0) == 0);
-    destination.template store<2, 8>(0, window_column(0), rows.sums.of_row(own).at, factor);
+    rows.join_lanes(own);
+    if (window_row(own) < piece.heads) rows.store(own, piece.destination(window_row(own)));
   }
 }
 

@@ -42,9 +42,7 @@ class WarpgroupGradient {
 
   void run() const {
     if (ptx::thread_index() < Config::stages) {
-      ptx::initialize(&shared().barriers.full[ptx::thread_index()], 1 + (Config::scatters ? Tile::slices : 0));
-      ptx::initialize(&shared().barriers.empty[ptx::thread_index()],
-                      consumer_threads / warp_size * Scheduler::partners);
+      shared().barriers.initialize(ptx::thread_index(), 1 + (Config::scatters ? Tile::slices : 0));
       ptx::publish_barriers();
     }
     ptx::sync_block();
@@ -70,7 +68,6 @@ class WarpgroupGradient {
     const Scheduler scheduler;
     PipelineState<Config::stages> state;
     bool has_turn = ptx::thread_index() < consumer_threads + ptx::warpgroup_size;
-    const auto wait_until_empty = [&] { ptx::wait(&shared().barriers.empty[state.stage], state.parity ^ 1); };
     scheduler.for_each_tile(arguments_.call.m, [&](int column, int token) {
       const Share<Config::token_tile, Config::row_peers> dy(arguments_.dy, static_cast<int>(arguments_.call.m), token,
                                                             scheduler.row_peer);
@@ -78,7 +75,7 @@ class WarpgroupGradient {
       for (int step = 0; step < steps(); ++step, state.advance(), has_turn = !has_turn) {
         if (Config::scatters && !has_turn) continue;
         ptx::Barrier* full = &shared().barriers.full[state.stage];
-        wait_until_empty();
+        shared().barriers.wait_until_empty(state);
         if (!Config::scatters || ptx::thread_index() % ptx::warpgroup_size == 0) {
           ptx::arrive_expecting(full,
                                 (Config::scatters ? 0 : Atoms::bytes) + dy.arriving_rows * AtomLayout::x_tile_bytes);
@@ -93,11 +90,7 @@ class WarpgroupGradient {
         }
       }
     });
-    if constexpr (Scheduler::partners > 1) {
-      // The block must outlast its partners' arrivals at its barriers.
-#pragma unroll 1
-      for (int i = 0; i < Config::stages; ++i, state.advance()) wait_until_empty();
-    }
+    shared().barriers.outlast_partners(state);
   }
 
   /// A box is one atom from each strip. Those past the weight's ends come as zeros.

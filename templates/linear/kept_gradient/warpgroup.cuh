@@ -48,9 +48,7 @@ class WarpgroupKeptGradient {
 
   void run() const {
     if (ptx::thread_index() < Config::stages) {
-      ptx::initialize(&shared().barriers.full[ptx::thread_index()], 1);
-      ptx::initialize(&shared().barriers.empty[ptx::thread_index()],
-                      consumer_threads / warp_size * Scheduler::partners);
+      shared().barriers.initialize(ptx::thread_index(), 1);
       ptx::publish_barriers();
     }
     ptx::sync_block();
@@ -77,14 +75,13 @@ class WarpgroupKeptGradient {
     constexpr int own_panels = x_panels / Config::row_peers;
     const Scheduler scheduler;
     PipelineState<Config::stages> state;
-    const auto wait_until_empty = [&] { ptx::wait(&shared().barriers.empty[state.stage], state.parity ^ 1); };
     scheduler.for_each_tile(Config::k, [&](int row, int column) {
 #pragma unroll 1
       for (int step = 0; step < steps(); ++step, state.advance()) {
         Stage& stage = shared().stages[state.stage];
         ptx::Barrier* full = &shared().barriers.full[state.stage];
         const int token = step * Config::step_tokens;
-        wait_until_empty();
+        shared().barriers.wait_until_empty(state);
         ptx::arrive_expecting(full, sizeof(Stage));
 #pragma unroll
         for (int i = 0; i < Product::warpgroups; ++i) {
@@ -98,11 +95,7 @@ class WarpgroupKeptGradient {
         }
       }
     });
-    if constexpr (Scheduler::partners > 1) {
-      // The block must outlast its partners' arrivals at its barriers.
-#pragma unroll 1
-      for (int i = 0; i < Config::stages; ++i, state.advance()) wait_until_empty();
-    }
+    shared().barriers.outlast_partners(state);
   }
 
   void consume() const {
