@@ -38,9 +38,11 @@ constexpr int64_t nodes_per_task = 64;
 struct HeadVector {
   const float* node = nullptr;
   const float* edge = nullptr;
+  const double* projected = nullptr;  ///< In place of `edge`.
 
-  double at(int i) const { return edge == nullptr ? node[i] : double{node[i]} + edge[i]; }
-  double magnitude(int i) const { return std::abs(node[i]) + (edge == nullptr ? 0 : std::abs(edge[i])); }
+  double of_edge(int i) const { return projected != nullptr ? projected[i] : edge != nullptr ? edge[i] : 0; }
+  double at(int i) const { return node[i] + of_edge(i); }
+  double magnitude(int i) const { return std::abs(node[i]) + std::abs(of_edge(i)); }
 };
 
 /// GATv2's leaky ReLU of a query and a key.
@@ -132,19 +134,23 @@ class AttentionTerms {
     check_features("q", inputs.q, graph.rows);
     check_features("k", inputs.k, graph.columns);
     check_features("v", inputs.v, inputs.score == Score::dot ? graph.columns : 0);
-    check_features("att", inputs.att, att_parts(inputs.score));
-    if (!inputs.edge_key.empty()) check_features("edge_key", inputs.edge_key, graph.edges());
+    check_features("att", inputs.att, att_parts(inputs.score) + inputs.edge_dim);
+    if (!inputs.edge_key.empty()) check_size("edge_key", inputs.edge_key, graph.edges(), edge_key_length());
     if (!inputs.edge_value.empty()) check_features("edge_value", inputs.edge_value, graph.edges());
     if (!inputs.bias.empty()) check_size("bias", inputs.bias, graph.edges(), inputs.heads);
     if (!inputs.dropout_factors.empty()) check_size("dropout", inputs.dropout_factors, graph.edges(), inputs.heads);
+    if (inputs.edge_dim > 0) project();
   }
+
+  int64_t width() const { return int64_t{inputs_.heads} * inputs_.head_dim; }
+  int64_t edge_key_length() const { return inputs_.edge_dim > 0 ? inputs_.edge_dim : width(); }
 
   /// With any self-loops that are added.
   const HostGraph& graph() const { return graph_; }
 
   /// Throws unless `operand` has head_dim values for each head of `count` nodes or edges.
   void check_features(std::string_view name, std::span<const float> operand, int64_t count) const {
-    check_size(name, operand, count, int64_t{inputs_.heads} * inputs_.head_dim);
+    check_size(name, operand, count, width());
   }
 
   /// The place of a node's or an edge's head among all of them.
@@ -153,7 +159,11 @@ class AttentionTerms {
   HeadVector vector(std::span<const float> operand, int64_t node, int head) const {
     return {&operand[item(node, head) * inputs_.head_dim]};
   }
-  HeadVector key(int64_t edge, int head) const { return at_source(inputs_.k, inputs_.edge_key, edge, head); }
+  HeadVector key(int64_t edge, int head) const {
+    if (inputs_.edge_dim == 0) return at_source(inputs_.k, inputs_.edge_key, edge, head);
+    return {vector(inputs_.k, graph_.sources[edge], head).node, nullptr,
+            &projected_[item(edge, head) * inputs_.head_dim]};
+  }
   HeadVector query(int64_t edge, int head) const { return vector(inputs_.q, graph_.targets[edge], head); }
   HeadVector value(int64_t edge, int head) const {
     return at_source(inputs_.score == Score::dot ? inputs_.v : inputs_.k, inputs_.edge_value, edge, head);
@@ -208,6 +218,8 @@ class AttentionTerms {
   }
 
   void add_att_gradient(WeightedSum& to, int part, Estimate of_sum, int64_t edge, int head) const {
+    if (inputs_.edge_dim > 0 && part > 0)
+      return add_key_gradient(to, scaled(of_sum, inputs_.edge_key[edge * inputs_.edge_dim + part - 1]), edge, head);
     if (inputs_.score == Score::gatv2) return to.add(of_sum, rectified(edge, head));
     to.add(of_sum, part == 0 ? query(edge, head) : key(edge, head));
   }
@@ -249,6 +261,15 @@ class AttentionTerms {
   }
 
  private:
+  void project() {
+    projected_.resize(graph_.edges() * width());
+    for (int64_t place = 0; place < std::ssize(inputs_.edge_key); ++place) {
+      const int64_t edge = place / inputs_.edge_dim, part = 1 + place % inputs_.edge_dim;
+      for (int64_t i = 0; i < width(); ++i)
+        projected_[edge * width() + i] += double{inputs_.edge_key[place]} * inputs_.att[part * width() + i];
+    }
+  }
+
   bool is_replaced(int64_t edge) const {
     return inputs_.self_loops && edge < given_edges_ && graph_.sources[edge] == graph_.targets[edge];
   }
@@ -268,6 +289,7 @@ class AttentionTerms {
   HostGraph graph_;
   int64_t given_edges_;
   const AttentionInputs& inputs_;
+  std::vector<double> projected_;  ///< [edges, heads, d]
 };
 
 /// What an edge and head multiplies its row's vectors by, on their way to its column.
@@ -291,10 +313,13 @@ class Backward {
     const auto shaped_like = [&](const std::vector<float>& operand, int64_t row_length) {
       return ExpectedTensor::zeros(inputs.dtype, std::ssize(operand) / row_length, row_length);
     };
-    const int64_t features = int64_t{inputs.heads} * inputs.head_dim;
-    gradients_ = {shaped_like(inputs.q, features),        shaped_like(inputs.k, features),
-                  shaped_like(inputs.v, features),        shaped_like(inputs.bias, inputs.heads),
-                  shaped_like(inputs.edge_key, features), shaped_like(inputs.edge_value, features),
+    const int64_t features = terms_.width();
+    gradients_ = {shaped_like(inputs.q, features),
+                  shaped_like(inputs.k, features),
+                  shaped_like(inputs.v, features),
+                  shaped_like(inputs.bias, inputs.heads),
+                  shaped_like(inputs.edge_key, terms_.edge_key_length()),
+                  shaped_like(inputs.edge_value, features),
                   shaped_like(inputs.att, features)};
     gradients_.att.dtype = DType::fp32;
     gradients_.bias.dtype = inputs.bias_dtype();
@@ -304,8 +329,11 @@ class Backward {
   ExpectedGradients run() && {
     for_each_head(graph_.targets, graph_.rows, &Backward::visit_row);
     for_each_head(graph_.sources, graph_.columns, &Backward::visit_column);
-    parallel_runs(int64_t{att_parts(inputs_.score)} * inputs_.heads, 1, [&](int64_t item, int64_t /*end*/) {
+    parallel_runs(std::ssize(inputs_.att) / inputs_.head_dim, 1, [&](int64_t item, int64_t /*end*/) {
       visit_att(static_cast<int>(item / inputs_.heads), static_cast<int>(item % inputs_.heads));
+    });
+    parallel_runs(graph_.edges() * inputs_.edge_dim, nodes_per_task, [&](int64_t first, int64_t end) {
+      for (int64_t place = first; place < end; ++place) visit_edge_feature(place);
     });
     return std::move(gradients_);
   }
@@ -377,7 +405,7 @@ class Backward {
       sum_into(gradients_.k, column, edges, as_key, as_value);
     }
     for (const int32_t& edge : edges) {
-      sum_into(gradients_.edge_key, edge, {&edge, 1}, as_key);
+      if (inputs_.edge_dim == 0) sum_into(gradients_.edge_key, edge, {&edge, 1}, as_key);
       sum_into(gradients_.edge_value, edge, {&edge, 1}, as_value);
     }
   }
@@ -388,6 +416,17 @@ class Backward {
     for (int64_t edge = 0; edge < graph_.edges(); ++edge)
       terms_.add_att_gradient(sum, part, weights_[terms_.item(edge, head)].of_sum, edge, head);
     sum.store(gradients_.att, terms_.item(part, head));
+  }
+
+  void visit_edge_feature(int64_t place) {
+    const int64_t edge = place / inputs_.edge_dim;
+    Estimate sum;
+    for (int head = 0; head < inputs_.heads; ++head) {
+      const HeadVector projection = terms_.att(static_cast<int>(1 + place % inputs_.edge_dim), head);
+      const Estimate slope = terms_.dot(projection, RectifiedSlopes{terms_.att(0, head), terms_.rectified(edge, head)});
+      sum = sum_of(sum, weights_[terms_.item(edge, head)].of_sum * slope);
+    }
+    gradients_.edge_key.set(place, sum.value, sum.slack + underflow_slack);
   }
 
   AttentionTerms terms_;

@@ -11,11 +11,14 @@
 namespace nmgen {
 namespace {
 
+using Arguments = kernels::AttentionArguments;
 using Over = IndexRequest::Over;
 
 constexpr int workspace_alignment = 16;
 constexpr int merge_threads = 128;
 constexpr int att_threads = 256;
+constexpr int projection_threads = 128;
+constexpr int projection_blocks = 1024;  ///< Enough to fill a GPU. Each has its own part of the gradient.
 
 /// The sweeps of weights.cuh, whose teams are single lanes.
 Sweep weights_sweep(const IndexRequest& rows, Pass pass) {
@@ -50,10 +53,20 @@ struct SweepShape {
     return shape;
   }
 
+  /// Of the kernels that follow this sweep for the gradients of projection.cuh.
+  SweepShape of_projection() const {
+    SweepShape shape = *this;
+    shape.is_of_projection = true;
+    shape.att_parts = options.edge_dim;
+    shape.teams = options.heads;
+    return shape;
+  }
+
   IndexRequest request;
   AttentionOptions options;
   bool is_forward;
   bool is_of_weights = false;
+  bool is_of_projection = false;
   int piece_rows;
   int sums;
   int att_parts;  ///< Whose gradient it forms.
@@ -61,6 +74,7 @@ struct SweepShape {
 
   /// In the workspace, which begins with the edges' factors.
   struct Offsets {
+    size_t edge_ends;
     size_t weight_sums;
     size_t sums;
     size_t totals;
@@ -68,22 +82,33 @@ struct SweepShape {
     size_t end;
   };
 
+  int64_t width() const { return int64_t{options.heads} * options.head_dim; }
+  bool has_projection_gradients() const { return att_parts > 0 && options.edge_dim > 0; }
+
+  int64_t att_blocks(const AttentionLaunch& call, const kernels::GraphIndex& index) const {
+    if (!is_of_projection) return ceil_div(int64_t{index.piece_count} * options.heads, teams);
+    return std::min(ceil_div(int64_t{call.operands.loops.end()}, projection_threads),
+                    ceil_div(int64_t{projection_blocks}, ceil_div(width(), projection_threads)));
+  }
+
   Offsets offsets(const AttentionLaunch& call, const kernels::GraphIndex& index) const {
     size_t end = 0;
     const auto after = [&](bool is_needed, int64_t count, int64_t size) {
       return end += is_needed ? round_up(count * size, workspace_alignment) : 0;
     };
     const int64_t heads = options.heads;
+    const int64_t edges = call.operands.loops.end();
     const int64_t partials = int64_t{index.slots} * piece_rows * heads;
-    const int64_t block_heads = ceil_div(index.piece_count * heads, teams) * std::min<int64_t>(heads, teams);
-    return {after(!is_forward, (call.graph->edges() + call.operands.loops.count) * heads, sizeof(kernels::EdgeFactors)),
+    const int64_t block_heads = att_blocks(call, index) * std::min<int64_t>(heads, teams);
+    return {after(!is_forward, edges * heads, sizeof(kernels::EdgeFactors)),
+            after(has_projection_gradients(), edges, sizeof(kernels::EdgeEnds)),
             after(!is_forward && options.weights, index.rows * heads, sizeof(float)),
             after(true, partials * sums * options.head_dim, sizeof(float)),
             after(is_forward, partials, sizeof(kernels::SoftmaxTotals)),
             after(true, block_heads * att_parts * options.head_dim, sizeof(float))};
   }
 
-  kernels::AttentionArguments arguments(const Call& any_call) const {
+  Arguments arguments(const Call& any_call) const {
     const auto& call = static_cast<const AttentionLaunch&>(any_call);
     const kernels::GraphIndex& index = call.graph->index(request, call.stream);
     const Offsets at = offsets(call, index);
@@ -96,14 +121,18 @@ struct SweepShape {
     void* row_result = is_of_weights ? floats(at.weight_sums) : call.row_result;
     IndexRequest rows = request;
     rows.over = Over::rows;
-    return {.operands = call.operands,
+    kernels::AttentionOperands operands = call.operands;
+    if (is_of_projection) operands.att_gradient += width();
+    return {.operands = operands,
             .index = index,
             .results = {request.over == Over::columns ? call.key_gradient : row_result, call.value_gradient},
             .partial_sums = floats(at.sums),
             .partial_totals = reinterpret_cast<kernels::SoftmaxTotals*>(workspace + at.totals),
             .edge_factors = reinterpret_cast<kernels::EdgeFactors*>(workspace),
+            .edge_ends = reinterpret_cast<kernels::EdgeEnds*>(workspace + at.edge_ends),
             .weight_sums = floats(at.weight_sums),
             .partial_att = floats(at.att),
+            .att_blocks = att_blocks(call, index),
             .row_edge_ids = columns_read_edge_key() ? call.graph->index(rows, call.stream).edge_ids : nullptr};
   }
 
@@ -114,8 +143,11 @@ struct SweepShape {
 
 Instantiation instantiate(std::string_view function, const SweepShape& shape, int threads, const Constants& own) {
   const AttentionOptions& options = shape.options;
-  Constants constants = {
-      {"heads", options.heads}, {"d", options.head_dim}, {"piece_rows", shape.piece_rows}, {"sums", shape.sums}};
+  Constants constants = {{"heads", options.heads},
+                         {"d", options.head_dim},
+                         {"piece_rows", shape.piece_rows},
+                         {"sums", shape.sums},
+                         {"edge_dim", options.edge_dim}};
   if (shape.att_parts > 0) constants.insert(constants.end(), {{"att_parts", shape.att_parts}, {"teams", shape.teams}});
   constants.insert(constants.end(), own.begin(), own.end());
   return {.name = fmt::format("nmgen_{}_{}x{}", function, options.heads, options.head_dim),
@@ -143,13 +175,13 @@ Instantiation instantiate(const Sweep& sweep, const SweepShape& shape) {
   return code;
 }
 
-/// A step that launches `threads_for(index)` threads.
+/// A step that launches `threads_for(arguments)` threads.
 template <class Threads>
 Step step_over(const SweepShape& shape, Kernel kernel, Threads threads_for) {
   const int block_threads = kernel.threads;
   return {std::move(kernel), [=](const Call& call, const Launcher& launcher) {
-            const kernels::AttentionArguments arguments = shape.arguments(call);
-            launcher.launch(ceil_div(threads_for(arguments.index), block_threads), arguments);
+            const Arguments arguments = shape.arguments(call);
+            launcher.launch(ceil_div(threads_for(arguments), block_threads), arguments);
           }};
 }
 
@@ -157,7 +189,7 @@ Step sweep_step(const Sweep& sweep, const SweepShape& shape, bool pdl) {
   const int64_t piece_threads = int64_t{shape.options.heads} * sweep.piece_threads;
   const int att_bytes = shape.teams * shape.att_parts * shape.options.head_dim * size_of(DType::fp32);
   return step_over(shape, instantiate(sweep, shape).kernel(sweep.shared_bytes + att_bytes, 1, pdl),
-                   [=](const kernels::GraphIndex& index) { return index.piece_count * piece_threads; });
+                   [=](const Arguments& arguments) { return arguments.index.piece_count * piece_threads; });
 }
 
 /// The floats that one load takes from partial sums.
@@ -169,8 +201,8 @@ Step merge_step(const SweepShape& shape, bool pdl) {
       instantiate("merge", shape, merge_threads, {{"vector", vector}, {"is_forward", shape.is_forward ? 1 : 0}});
   const int64_t row_threads =
       int64_t{shape.piece_rows} * shape.options.heads * shape.sums * shape.options.head_dim / vector;
-  return step_over(shape, code.kernel(0, 1, pdl), [=](const kernels::GraphIndex& index) {
-    const int64_t sums = index.split_count * row_threads;
+  return step_over(shape, code.kernel(0, 1, pdl), [=](const Arguments& arguments) {
+    const int64_t sums = arguments.index.split_count * row_threads;
     return sums * kernels::merging_ways(sums);
   });
 }
@@ -178,9 +210,25 @@ Step merge_step(const SweepShape& shape, bool pdl) {
 Step att_step(const SweepShape& shape, bool pdl) {
   const int vector = float_vector(shape);
   const Instantiation code = instantiate("att_gradient", shape, att_threads, {{"vector", vector}});
-  const int64_t blocks = int64_t{shape.att_parts} * shape.options.heads * shape.options.head_dim / vector;
+  const int64_t blocks = shape.att_parts * shape.width() / vector;
   return step_over(shape, code.kernel(att_threads / kernels::warp_size * vector * size_of(DType::fp32), 1, pdl),
-                   [=](const kernels::GraphIndex& /*index*/) { return blocks * att_threads; });
+                   [=](const Arguments& /*arguments*/) { return blocks * att_threads; });
+}
+
+void add_projection_steps(std::vector<Step>& steps, const SweepShape& shape, bool pdl) {
+  const auto kernel = [&](std::string_view function, int shared_bytes) {
+    const Constants own = {{"vector", float_vector(shape)}, {"shared_bytes", shared_bytes}};
+    return instantiate(function, shape, projection_threads, own).kernel(shared_bytes, 1, pdl);
+  };
+  steps.push_back(step_over(shape, kernel("projection_edge_gradients", 0), [](const Arguments& arguments) {
+    return arguments.operands.edge_key_gradient == nullptr ? 0 : int64_t{arguments.operands.loops.end()};
+  }));
+  const int staged_floats = static_cast<int>(round_up(4 + shape.options.edge_dim, 4));
+  const int64_t part_threads = round_up(shape.width(), projection_threads);
+  steps.push_back(
+      step_over(shape, kernel("projection_att_gradient", projection_threads * staged_floats * size_of(DType::fp32)),
+                [=](const Arguments& arguments) { return arguments.att_blocks * part_threads; }));
+  steps.push_back(att_step(shape, pdl));
 }
 
 std::vector<Step> steps_of(std::span<const Sweep> sweeps, const AttentionProblem& problem, bool pdl) {
@@ -196,6 +244,7 @@ std::vector<Step> steps_of(std::span<const Sweep> sweeps, const AttentionProblem
     steps.push_back(sweep_step(sweep, shape, pdl));
     steps.push_back(merge_step(shape, pdl));
     if (shape.att_parts > 0) steps.push_back(att_step(shape, pdl));
+    if (shape.has_projection_gradients()) add_projection_steps(steps, shape.of_projection(), pdl);
     if (has_weights && shape.is_forward) steps.push_back(sweep_step(of_weights, shape.of_weights(), pdl));
   }
   return steps;
@@ -225,7 +274,11 @@ Recipe recipe_of(std::span<const Sweep> sweeps, const AttentionProblem& problem,
   recipe.fingerprint = source_hash(sources);
 
   std::vector<SweepShape> shapes;
-  for (const Sweep& sweep : sweeps) shapes.emplace_back(sweep, problem);
+  for (const Sweep& sweep : sweeps) {
+    const SweepShape shape(sweep, problem);
+    shapes.push_back(shape);
+    if (shape.has_projection_gradients()) shapes.push_back(shape.of_projection());
+  }
   recipe.prepare = [shapes](const Call& any_call) {
     const auto& call = static_cast<const AttentionLaunch&>(any_call);
     size_t bytes = 0;

@@ -124,6 +124,12 @@ void require_valid_options(const AttentionOptions& options) {
   if (options.score != Score::dot && options.edge_value) {
     fail("the score {} takes the keys for the values, and so no edge_value", name_of(options.score));
   }
+  if (options.edge_dim < 0 || options.edge_dim > largest_edge_dim) {
+    fail("edge_dim is {}, but the kernels project at most {} features", options.edge_dim, largest_edge_dim);
+  }
+  if (options.edge_dim > 0 && (options.score != Score::gatv2 || !options.edge_key)) {
+    fail("edge_dim is only for the score gatv2, with edge features");
+  }
 }
 
 int feature_vector(const AttentionOptions& options) { return std::gcd(options.head_dim, 16 / size_of(options.dtype)); }
@@ -147,11 +153,12 @@ AttentionProblem::AttentionProblem(const AttentionOptions& given, Pass given_pas
     : AttentionProblem(given, given_pass, kind_of(host, can_use_windows(given, given_pass))) {}
 
 std::string AttentionProblem::key() const {
-  return fmt::format("attention{} heads={} d={} dtype={}{}{} edges={} degree={}{}",
+  return fmt::format("attention{} heads={} d={} dtype={}{}{}{} edges={} degree={}{}",
                      pass == Pass::backward ? "-backward" : "", options.heads, options.head_dim, name_of(options.dtype),
                      options.score != Score::dot ? fmt::format(" score={}", name_of(options.score)) : "",
-                     options.edge_key || options.edge_value ? " edge_features=1" : "", graph.edges, graph.degree,
-                     graph.reuse > 0 ? fmt::format(" reuse={}", graph.reuse) : "");
+                     options.edge_key || options.edge_value ? " edge_features=1" : "",
+                     options.edge_dim > 0 ? fmt::format(" edge_dim={}", options.edge_dim) : "", graph.edges,
+                     graph.degree, graph.reuse > 0 ? fmt::format(" reuse={}", graph.reuse) : "");
 }
 
 std::optional<AttentionProblem> AttentionProblem::of_key(std::string_view key) try {
@@ -160,6 +167,7 @@ std::optional<AttentionProblem> AttentionProblem::of_key(std::string_view key) t
   if (const auto score = key_field(key, "score"); !score.empty()) options.score = parse_score(score);
   options.edge_key = number("edge_features") == 1;
   options.edge_value = options.edge_key && options.score == Score::dot;
+  options.edge_dim = number("edge_dim");
   const AttentionProblem problem(options, key.starts_with("attention-backward") ? Pass::backward : Pass::forward,
                                  GraphKind{number("edges"), number("degree"), number("reuse")});
   return problem.key() == key && problem.graph.degree > 0 ? std::optional(problem) : std::nullopt;

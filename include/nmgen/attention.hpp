@@ -24,8 +24,10 @@ enum class Score {
   gatv2,  ///< att[0] · leaky_relu(q[i] + key) + bias[e]
 };
 
-/// The length of `att`, in its first dimension.
+/// The length of `att`, in its first dimension, but for a projection of `edge_dim` more.
 constexpr int att_parts(Score score) { return score == Score::gat ? 2 : score == Score::gatv2 ? 1 : 0; }
+
+constexpr int largest_edge_dim = 32;
 
 /// What kernels are specialised on.
 struct AttentionOptions {
@@ -50,6 +52,10 @@ struct AttentionOptions {
   bool self_loops = false;
 
   bool weights = false;  ///< `run` writes the attention weights, and `backward` takes their gradient.
+
+  /// For GATv2 with `edge_key`. Unless it is zero, that operand is [edges, edge_dim], aligned to 16 bytes, and the
+  /// kernels project it: a key gains Σ edge_key[e][c] · att[1 + c].
+  int edge_dim = 0;
 };
 
 /// The operands of one call, all on the device and of the options' dtype. Each head's d values must start at a multiple
@@ -75,7 +81,7 @@ struct AttentionCall {
   size_t workspace_bytes = 0;
   void* stream = nullptr;  ///< A `CUstream` or `cudaStream_t`.
 
-  const float* att = nullptr;  ///< [att_parts, heads, d], aligned to 16 bytes.
+  const float* att = nullptr;  ///< [att_parts + edge_dim, heads, d], aligned to 16 bytes.
   float negative_slope = 0.2F;
   float* weights = nullptr;  ///< [edges, heads], which `run` writes: the softmax.
   bool weights_after_dropout = false;

@@ -264,7 +264,7 @@ typedef struct nmgen_attention_options {
   int32_t score;
   int32_t self_loops;
   int32_t weights;
-  int32_t reserved;
+  int32_t edge_dim;
 } nmgen_attention_options;
 
 typedef struct nmgen_attention_call {

@@ -75,7 +75,7 @@ void construct_call(AttentionCall* place, AddressAndStride q, AddressAndStride k
 
 void construct_kernels(Attention* place, int heads, int d, std::string_view dtype, bool bias, bool edge_key,
                        bool edge_value, bool dropout, bool fp32_bias, std::string_view score, bool self_loops,
-                       bool weights) {
+                       bool weights, int edge_dim) {
   new (place) Attention({.heads = heads,
                          .head_dim = d,
                          .dtype = parse_dtype(dtype),
@@ -86,7 +86,8 @@ void construct_kernels(Attention* place, int heads, int d, std::string_view dtyp
                          .fp32_bias = fp32_bias,
                          .score = parse_score(score),
                          .self_loops = self_loops,
-                         .weights = weights});
+                         .weights = weights,
+                         .edge_dim = edge_dim});
 }
 
 size_t prepare(const Attention& attention, const GraphOnGpu& placed, bool is_backward, uintptr_t stream) {

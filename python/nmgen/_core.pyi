@@ -379,6 +379,7 @@ class AttentionKernels:
         score: str,
         self_loops: bool,
         weights: bool,
+        edge_dim: int,
         /,
     ) -> None: ...
     def prepare(self, graph: DeviceGraph, is_backward: bool, stream: int, /) -> int: ...

@@ -29,6 +29,12 @@ class OperandChecks {
     return {static_cast<const kernels::u8*>(data), static_cast<int>(stride * element_)};
   }
 
+  kernels::Features edge_key(const void* data, int64_t edges, int edge_dim) const {
+    if (edge_dim == 0) return features(data, edges, "edge_key");
+    if (edges > 0) require_present(data, sizeof(kernels::Words4), "edge_key");
+    return {static_cast<const kernels::u8*>(data), edge_dim * element_};
+  }
+
   void* result(void* data, int64_t count, std::string_view name) const {
     if (count > 0) require_present(data, alignment_, name);
     return data;
@@ -88,7 +94,7 @@ AttentionLaunch bind_forward(const AttentionOptions& options, DeviceGraph& graph
           {.q = checks.features(call.q, graph.rows(), "q", call.q_stride),
            .k = checks.features(call.k, graph.columns(), "k", call.k_stride),
            .v = checks.features(call.v, is_dot ? graph.columns() : 0, "v", call.v_stride),
-           .edge_key = checks.features(call.edge_key, options.edge_key ? edges : 0, "edge_key"),
+           .edge_key = checks.edge_key(call.edge_key, options.edge_key ? edges : 0, options.edge_dim),
            .edge_value = checks.features(call.edge_value, options.edge_value ? edges : 0, "edge_value"),
            .bias = call.bias,
            .scale = is_dot ? call.scale.value_or(static_cast<float>(1 / std::sqrt(options.head_dim))) : 1,

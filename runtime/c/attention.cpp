@@ -108,7 +108,8 @@ nmgen_status nmgen_attention_create(const nmgen_attention_options* options, nmge
                       .fp32_bias = given.fp32_bias != 0,
                       .score = constant(given.score, Score::gatv2, "score"),
                       .self_loops = given.self_loops != 0,
-                      .weights = given.weights != 0});
+                      .weights = given.weights != 0,
+                      .edge_dim = given.edge_dim});
   });
 }
 

@@ -33,6 +33,9 @@ enum class Scoring { dot, gat, gatv2 };
 struct SelfLoops {
   int count;
   int first_id;
+
+  /// Of all the edges.
+  constexpr int end() const { return first_id + count; }
 };
 
 /// Heads · d values for each node or edge.
@@ -53,6 +56,13 @@ struct alignas(8) SoftmaxTotals {
 struct alignas(8) EdgeFactors {
   float of_sum;  ///< In the key's gradient: that of the score's sum, times the scale.
   float weight;  ///< In the value's.
+};
+
+/// What it leaves for projection.cuh, for each edge. A self-loop that is replaced has a negative column.
+struct alignas(16) EdgeEnds {
+  int row;
+  int column;
+  int id;
 };
 
 /// The operands that a kernel was not compiled for are null.
@@ -97,8 +107,10 @@ struct AttentionArguments {
   float* partial_sums;            ///< [slots, rows of a piece, heads, sums, d]
   SoftmaxTotals* partial_totals;  ///< [slots, rows of a piece, heads]
   EdgeFactors* edge_factors;      ///< [edges in CSR's order, heads]
+  EdgeEnds* edge_ends;            ///< [edges in CSR's order]
   float* weight_sums;             ///< [rows, heads], as weights.cuh leaves them.
   float* partial_att;             ///< As in att.cuh.
+  i64 att_blocks;                 ///< That leave a part of it.
   const int* row_edge_ids;        ///< The `edge_ids` of CSR, for a sweep over the transpose.
 };
 

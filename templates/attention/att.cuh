@@ -48,12 +48,11 @@ void att_gradient(const AttentionArguments& arguments) {
   const int first = ptx::block_index() * Config::vector;
   const int head = first / Config::d % Config::heads;
   const int in_team = first / Config::d / Config::heads * Config::d + first % Config::d;
-  const i64 blocks = ceil_div(i64{arguments.index.piece_count} * Config::heads, Config::teams);
   ptx::wait_for_previous_kernel();
 
   float sums[Config::vector] = {};
 #pragma unroll 8
-  for (i64 block = ptx::thread_index(); block < blocks; block += Config::threads) {
+  for (i64 block = ptx::thread_index(); block < arguments.att_blocks; block += Config::threads) {
     const int team = (head + Config::heads - block * Config::teams % Config::heads) % Config::heads;
     if (Config::heads > Block::heads && team >= Block::heads) continue;
     const auto part = *reinterpret_cast<const Packed<fp32, Config::vector>*>(

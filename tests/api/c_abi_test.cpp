@@ -42,7 +42,7 @@ static_assert([](nmgen_graph_sizes of) {
 static_assert([](nmgen_attention_options of) {
   return AT(database, 8) && AT(heads, 16) && AT(head_dim, 20) && AT(dtype, 24) && AT(bias, 28) && AT(fp32_bias, 32) &&
          AT(edge_key, 36) && AT(edge_value, 40) && AT(dropout, 44) && AT(score, 48) && AT(self_loops, 52) &&
-         AT(weights, 56);
+         AT(weights, 56) && AT(edge_dim, 60);
 }({}));
 static_assert([](nmgen_attention_call of) {
   return AT(q, 8) && AT(k, 16) && AT(v, 24) && AT(out, 32) && AT(statistics, 40) && AT(bias, 48) && AT(edge_key, 56) &&

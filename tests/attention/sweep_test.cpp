@@ -49,6 +49,10 @@ AttentionOptions any_options(Random& random) {
   options.edge_value = options.edge_value && options.score == Score::dot;
   options.self_loops = extra();
   options.weights = extra();
+  if (options.score == Score::gatv2 && random.below(2) == 0) {
+    options.edge_key = true;
+    options.edge_dim = one_of({1 + random.below(largest_edge_dim), 1 + random.below(6)}, random);
+  }
   return options;
 }
 
@@ -92,11 +96,33 @@ std::vector<AttentionCase> draw_cases(const Target& target, int for_each) {
   return cases;
 }
 
-void check_cases(Device& device, const std::vector<AttentionCase>& cases) {
+/// With the longest and the shortest runs of features, and a width of several blocks that share out the edges.
+std::vector<AttentionCase> projecting_cases(const Target& target) {
+  std::vector<AttentionCase> cases;
+  Random random(1, 1);
+  for (const auto [heads, d, edge_dim] : {std::array{2, 8, largest_edge_dim}, {3, 5, 1}, {5, 32, 6}}) {
+    const HostGraph graph = graph_with_hubs(40, 50, 300, random);
+    const AttentionOptions options{.heads = heads,
+                                   .head_dim = d,
+                                   .dtype = DType::bf16,
+                                   .edge_key = true,
+                                   .score = Score::gatv2,
+                                   .self_loops = true,
+                                   .edge_dim = edge_dim};
+    for (const Pass pass : {Pass::forward, Pass::backward}) {
+      const AttentionProblem problem(options, pass, graph);
+      cases.push_back({graph, problem, target, problem.candidates(target).front(), 1});
+    }
+  }
+  return cases;
+}
+
+void check_cases(Device& device, std::vector<AttentionCase> cases) {
   for (const AttentionFamily& family : attention_families()) {
     CHECK(
         std::ranges::any_of(cases, [&](const AttentionCase& drawn) { return drawn.candidate.family == family.name; }));
   }
+  std::ranges::move(projecting_cases(device.target()), std::back_inserter(cases));
   Dispatcher dispatcher(device, {});
   OptionalCache no_cache({}, Database::Access::read, warn);
   BinarySet binaries(device.compiler(), device.target());
@@ -134,7 +160,7 @@ TEST_CASE("every attention family matches the reference on the GPU", "[gpu]") {
 }
 
 TEST_CASE("every attention kernel compiles with NVRTC for each architecture") {
-  std::vector<AttentionCase> cases;
+  std::vector<AttentionCase> cases = projecting_cases(Target::of_arch("sm_80"));
   for (const char* arch : {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"})
     std::ranges::move(draw_cases(Target::of_arch(arch), 1), std::back_inserter(cases));
   check_all_compile(cases);

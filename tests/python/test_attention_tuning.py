@@ -97,7 +97,7 @@ def test_the_command_is_given_each_attention_with_its_whole_graph():
     shared = "--heads=2 --head-dim=16 --dtype=fp32 --score={} --pass=forward --repeats {}"
     assert [" ".join(command) for command in commands[:3]] == [
         shared.format("gat", "--bias --self-loops"),
-        shared.format("gatv2", "--edge-features --self-loops"),
+        shared.format("gatv2", "--edge-features --self-loops --edge-dim=3"),
         shared.format("dot", "--edge-features"),
     ]
 

@@ -90,7 +90,7 @@ def test_every_option_matches(name, device, with_weights, fused_calls):
         {"concat": False, "residual": True, "negative_slope": 1.5},
         {"bias": False, "add_self_loops": False, "negative_slope": 0},
         {"flow": "target_to_source", "edge_dim": 5, "residual": True},
-        {"edge_dim": 5, "add_self_loops": False},
+        *({"edge_dim": edge_dim, "add_self_loops": False} for edge_dim in (1, 32, 33)),
         *({"edge_dim": 5, "fill_value": fill} for fill in ("add", "min", "max", "mul", 2, torch.arange(5.0))),
         {"share_weights": True} if name == "GATv2Conv" else {"in_channels": (FEATURES, FEATURES)},
     ]
@@ -99,7 +99,7 @@ def test_every_option_matches(name, device, with_weights, fused_calls):
         ours, theirs = conv_pair(name, device, **options)
         assert repr(ours) == repr(theirs)
         assert list(dict(ours.named_parameters())) == list(dict(theirs.named_parameters()))
-        edge_attr = features(device, EDGES, 5) / 2 if "edge_dim" in options else None
+        edge_attr = features(device, EDGES, options["edge_dim"]) / 2 if "edge_dim" in options else None
         arguments = [features(device)], looped_edges(device), edge_attr
         assert_match(ours, theirs, *arguments, return_attention_weights=with_weights)
     assert len(fused_calls) == len(fused)
@@ -205,13 +205,12 @@ def test_outside_the_kernels_no_tensor_has_edges_by_d(name, device):
             self.elements = max([self.elements, *(x.numel() for x in tree_leaves(results) if isinstance(x, Tensor))])
             return results
 
-    edge_dim = 3 if name == "GATConv" else None
-    conv, edge_index = getattr(nmgen, name)(FEATURES, D, HEADS, edge_dim=edge_dim).to(device), hub_edges().to(device)
+    conv, edge_index = getattr(nmgen, name)(FEATURES, D, HEADS, edge_dim=3).to(device), hub_edges().to(device)
     edges = edge_index.shape[1]
     # A subclass takes the route of the operators, whose insides a mode does not see.
     x = features(device, 100).as_subclass(type("Traced", (Tensor,), {}))
     with Largest() as largest:
-        out, (_, weights) = conv(x, edge_index, edge_dim and features(device, edges, 3), return_attention_weights=True)
+        out, (_, weights) = conv(x, edge_index, features(device, edges, 3), return_attention_weights=True)
         (out.sum() + weights.square().sum()).backward()
     assert edges < largest.elements < edges * D / 2
 

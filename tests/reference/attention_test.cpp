@@ -199,7 +199,9 @@ TEST_CASE("attention's gradients match finite differences") {
   inputs.weights = true;
   if (inputs.score != Score::dot) {
     inputs.v = inputs.edge_value = {};
-    inputs.att = random_floats(int64_t{att_parts(inputs.score)} * inputs.heads * inputs.head_dim, 96);
+    inputs.edge_dim = inputs.score == Score::gatv2 ? GENERATE(0, 2) : 0;
+    if (inputs.edge_dim > 0) inputs.edge_key.resize(graph.edges() * inputs.edge_dim);
+    inputs.att = random_floats(int64_t{att_parts(inputs.score) + inputs.edge_dim} * inputs.heads * inputs.head_dim, 96);
     inputs.self_loops = inputs.weights_after_dropout = true;
     graph.sources.resize(graph.edges() - graph.rows);  // The loops take these edges' operands.
     graph.targets.resize(graph.sources.size());

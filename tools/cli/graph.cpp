@@ -81,12 +81,13 @@ class GraphAttention : public Subject {
                                    .head_dim = choice.head_dim,
                                    .dtype = dtype,
                                    .bias = choice.bias,
-                                   .edge_key = choice.edge_features,
+                                   .edge_key = choice.edge_features || choice.edge_dim > 0,
                                    .edge_value = choice.edge_features && choice.score == Score::dot,
                                    .dropout = choice.dropout,
                                    .score = choice.score,
                                    .self_loops = choice.self_loops,
-                                   .weights = choice.weights};
+                                   .weights = choice.weights,
+                                   .edge_dim = choice.edge_dim};
     for (const Pass pass : choice.passes) passes_.push_back(std::make_shared<AttentionProblem>(options, pass, graph_));
   }
 

@@ -136,7 +136,7 @@ void add_attention(CLI::App& command, ProblemOptions& options) {
   allow_graph(command, options.model.path, graph.undirected,
               {"--batch", "--activation", "--permute", "--exact-fp32", "--fast-fp32", "--tp", "--warm", "--verify"},
               {"--heads", "--head-dim", "--bias", "--edge-features", "--dropout", "--pass", "--score", "--self-loops",
-               "--return-weights", "--repeats"});
+               "--return-weights", "--repeats", "--edge-dim"});
   command.add_option("--heads", graph.heads, "Heads of attention")
       ->capture_default_str()
       ->check(CLI::Range(1, most_heads).description(""));
@@ -151,6 +151,8 @@ void add_attention(CLI::App& command, ProblemOptions& options) {
   command.add_flag("--bias", graph.bias, "Attention has a bias for each edge and head");
   command.add_flag("--edge-features", graph.edge_features,
                    "Attention adds edge features to its keys, and with dot to its values");
+  command.add_option("--edge-dim", graph.edge_dim, "Features of each edge, which gatv2 projects")
+      ->check(CLI::Range(1, largest_edge_dim).description(""));
   command.add_flag("--dropout", graph.dropout, "Attention drops some edges");
   add_parsed(command, "--pass", "PASS", "forward, backward or both", [&](const std::string& text) {
     std::erase_if(graph.passes, [&](Pass pass) { return text != "both" && text != name_of(pass); });
@@ -180,10 +182,10 @@ void add_top_k(CLI::App& command, TopKChoice& top_k) {
                                  "Attention in which each query brings the ids of N keys");
   add_count(command, "--kv-heads", top_k.kv_heads, "Heads of k and v, if fewer than those of q")->needs(slots);
   add_count(command, "--id-heads", top_k.id_heads, "Heads of the ids, if not those of k")->needs(slots);
-  for (const char* name : {"--pattern", "--quant",      "--head",       "--only",           "--skip",
-                           "--fuse",    "--activation", "--permute",    "--exact-fp32",     "--fast-fp32",
-                           "--tp",      "--skewed",     "--undirected", "--bias",           "--edge-features",
-                           "--dropout", "--score",      "--self-loops", "--return-weights", "--repeats"}) {
+  for (const char* name : {"--pattern",        "--quant",   "--head",          "--only",      "--skip",  "--fuse",
+                           "--activation",     "--permute", "--exact-fp32",    "--fast-fp32", "--tp",    "--skewed",
+                           "--undirected",     "--bias",    "--edge-features", "--dropout",   "--score", "--self-loops",
+                           "--return-weights", "--repeats", "--edge-dim"}) {
     slots->excludes(command.get_option(name));
   }
 }

@@ -25,6 +25,7 @@ struct GraphChoice {
   int head_dim = 128;
   bool bias = false;
   bool edge_features = false;
+  int edge_dim = 0;
   bool dropout = false;
   std::vector<Pass> passes = {Pass::forward, Pass::backward};
 };

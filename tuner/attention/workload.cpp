@@ -45,6 +45,7 @@ AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionO
   require_host_memory(graph, options);
   const int64_t width = int64_t{options.heads} * options.head_dim;
   const int64_t edges = graph.edges() + (options.self_loops ? std::min(graph.rows, graph.columns) : 0);
+  const int64_t key_length = options.edge_dim > 0 ? options.edge_dim : width;
   const int64_t edge_heads = edges * options.heads;
   const bool is_dot = options.score == Score::dot;
   AttentionInputs inputs{.heads = options.heads,
@@ -55,15 +56,21 @@ AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionO
                          .k = random_rounded(graph.columns * width, options.dtype, 2),
                          .v = random_rounded(is_dot ? graph.columns * width : 0, options.dtype, 3),
                          .bias = random_rounded(options.bias ? edge_heads : 0, bias_dtype(options), 4),
-                         .edge_key = random_rounded(options.edge_key ? edges * width : 0, options.dtype, 5),
+                         .edge_key = random_rounded(options.edge_key ? edges * key_length : 0, options.dtype, 5),
                          .edge_value = random_rounded(options.edge_value ? edges * width : 0, options.dtype, 6),
                          .fp32_bias = options.fp32_bias,
                          .score = options.score,
                          .att = random_rounded(att_parts(options.score) * width, DType::fp32, 9),
                          .self_loops = options.self_loops,
                          .weights = options.weights,
-                         .weights_after_dropout = !is_dot};
+                         .weights_after_dropout = !is_dot,
+                         .edge_dim = options.edge_dim};
   for (float& value : inputs.att) value *= inputs.scale;
+  if (options.edge_dim > 0) {  // Multiples of a power of 2 make the projection exact.
+    for (float& feature : inputs.edge_key) feature = std::round(16 * feature) / 16;
+    for (const float weight : random_rounded(options.edge_dim * width, DType::fp32, 12))
+      inputs.att.push_back(std::round(64 * weight) / 256);
+  }
   const auto dropout = kernels::Dropout::with_chance(dropout_chance, nullptr);
   for (int64_t i = 0; options.dropout && i < edge_heads; ++i)
     inputs.dropout_factors.push_back(dropout.factor(dropout_seed, i));

@@ -10,7 +10,7 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._core import Error
 from .call import WeightRequest, attend
-from .conv import AttentionConv, LazyLinear, widened
+from .conv import AttentionConv, LazyLinear, bare_parameters, widened
 from .graph import Graph, check_edge_index
 from .host import softmax
 from .message_passing import REDUCTIONS, Adjacency, SparseTensor, checked_edge_index, edge_index_of, features_in
@@ -80,6 +80,17 @@ class AdditiveConv(AttentionConv):
     @abstractmethod
     def _kernel_operands(self, edge_attr: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """att, bias and edge_key."""
+
+    def _edge_weight(self, edge_attr: Tensor) -> Tensor | None:
+        """That of `lin_edge`, as [heads, d, edge_dim], unless the layer must be called."""
+        layer = self._modules.get("lin_edge")
+        if isinstance(layer, nn.LazyLinear):
+            layer(edge_attr[:0])
+        if (weight := bare_weight(layer)) is None:
+            return None
+        if edge_attr.shape[1] != weight.shape[1]:
+            raise Error(f"edge_attr has {edge_attr.shape[1]} features, but edge_dim is {weight.shape[1]}")
+        return widened(weight).unflatten(0, (self.heads, -1))
 
     def _weights_of(self, scores: Tensor, targets: Tensor, rows: int | None) -> Tensor:
         assert rows is not None
@@ -207,6 +218,12 @@ class AdditiveConv(AttentionConv):
 def as_matrix(edge_attr: Tensor) -> Tensor:
     """[edges, edge_dim], also from one number for each edge."""
     return edge_attr.unsqueeze(-1).flatten(1)
+
+
+def bare_weight(layer: nn.Module | None) -> Tensor | None:
+    """Of a layer that only multiplies by it."""
+    parameters = bare_parameters(layer)
+    return None if parameters is None or parameters[1] is not None else parameters[0]
 
 
 def target_count(edges: Adjacency, size: tuple[int, int] | None, sources: int, is_reversed: bool) -> int:

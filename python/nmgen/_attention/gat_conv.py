@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._core import Error
-from .additive_conv import AdditiveConv, as_matrix, check_size, linear, target_count
-from .conv import OptionalInt, OptionalTensor, bare_parameters, check_features, joined, overload, widened
+from .additive_conv import AdditiveConv, as_matrix, bare_weight, check_size, linear, target_count
+from .conv import OptionalInt, OptionalTensor, check_features, joined, overload, widened
 from .message_passing import Adjacency, SparseTensor, edges_like, sparse_tensor_like
-from .operands import Kind
+from .operands import LARGEST_EDGE_DIM, Kind
 
 
 class GATConv(AdditiveConv):
@@ -169,12 +169,10 @@ class GATConv(AdditiveConv):
         if edge_attr is None or self.lin_edge is None or self.att_edge is None:
             return att, None, None
         edge_attr = as_matrix(edge_attr)
-        if isinstance(self.lin_edge, nn.LazyLinear):
-            self.lin_edge(edge_attr[:0])
-        if (parameters := bare_parameters(self.lin_edge)) is None or parameters[1] is not None:
+        if (weight := self._edge_weight(edge_attr)) is None:
             return att, self._edge_terms(edge_attr), None
         # Both steps are linear, so joining them first leaves no tensor of edges × d.
-        of_heads = (widened(parameters[0]).unflatten(0, (self.heads, -1)) * self.att_edge[0, :, :, None]).sum(1)
+        of_heads = (weight * self.att_edge[0, :, :, None]).sum(1)
         with torch.autocast(edge_attr.device.type, enabled=False):
             return att, nn.functional.linear(edge_attr.to(of_heads.dtype), of_heads), None
 
@@ -255,7 +253,7 @@ class GATv2Conv(AdditiveConv):
         Args:
             x: [nodes, in_channels], or a pair: that of the sources, and that of the targets.
             edge_index: [2, edges], a sparse adj_t, or a Graph, as for GATConv.
-            edge_attr: [edges, edge_dim]. Its projection has heads × out_channels values for each edge.
+            edge_attr: [edges, edge_dim]. The kernels project up to 32 features, and `lin_edge` more than that.
             return_attention_weights: As for GATConv.
         """
         if isinstance(x, Tensor):
@@ -320,8 +318,14 @@ class GATv2Conv(AdditiveConv):
         return self.edge_updater(edge_index, x=terms, edge_attr=edge_attr)  # type: ignore[no-any-return, operator]
 
     def _kernel_operands(self, edge_attr: Tensor | None) -> tuple[Tensor, None, Tensor | None]:
-        return self.att, None, self._edge_key(edge_attr)
+        weight = None if edge_attr is None else self._edge_weight(as_matrix(edge_attr))
+        if edge_attr is None or weight is None or weight.shape[2] > LARGEST_EDGE_DIM:
+            return self.att, None, self._edge_key(edge_attr)
+        return torch.cat([widened(self.att), weight.permute(2, 0, 1)]), None, as_matrix(edge_attr)
 
     def _kinds(self, plainest: Kind) -> list[Kind]:
         kind = plainest._replace(score="gatv2", self_loops=bool(self.add_self_loops))
-        return [kind] if self.edge_dim is None else [kind, kind._replace(edge_key=True)]
+        if self.lin_edge is None:
+            return [kind]
+        edge_dim = 0 if (weight := bare_weight(self.lin_edge)) is None else weight.shape[1]
+        return [kind, kind._replace(edge_key=True, edge_dim=edge_dim if edge_dim <= LARGEST_EDGE_DIM else 0)]

@@ -84,14 +84,15 @@ class GpuEdges(Edges):
     def backward(
         self, operands: Operands, results: Results, of_results: Results, wanted: Wanted
     ) -> list[Tensor | None]:
-        q, bias, att, count = operands.q, operands.bias, operands.att, self.count_with(operands.self_loops)
+        q, bias, edge_key, att = operands.q, operands.bias, operands.edge_key, operands.att
+        count = self.count_with(operands.self_loops)
         rows, heads, d = q.shape
         gradients = [
             q.new_empty(rows, heads, d),
             q.new_empty(self.columns, heads, d),
             q.new_empty(self.columns, heads, d) if att is None else None,
             bias.new_empty(count, heads) if wanted.bias and bias is not None else None,
-            q.new_empty(count, heads, d) if wanted.edge_key else None,
+            edge_key.new_empty(edge_key.shape) if wanted.edge_key and edge_key is not None else None,
             q.new_empty(count, heads, d) if wanted.edge_value else None,
             None if att is None else att.new_empty(att.shape),
         ]
@@ -130,7 +131,7 @@ class Launch:
         stream = edges.memory.use_current_stream()
         workspace_bytes = self.kernels.prepare(edges.graph, is_backward, stream)
         workspace = self._hold(q.new_empty(workspace_bytes, dtype=torch.uint8)) if workspace_bytes else 0
-        edge_key_address = self.dense(edge_key)
+        edge_key_address = self.dense(edge_key, WIDEST_LOAD if operands.edge_dim() else 0)
         self.call = AttentionCall(
             self._strided(q),
             self._strided(k),

@@ -46,13 +46,14 @@ class HostEdges(Edges):
         of_sums, of_queries, of_keys, of_att = terms.score_gradients(
             of_logarithms - terms.weights * offsets[terms.targets]
         )
+        of_edge_key, of_att = terms.through_projection(of_keys, of_att)
         is_dot = operands.att is None
         gradients = [
             sum_at(terms.targets, of_queries, self.rows),
             sum_at(terms.sources, of_keys if is_dot else of_keys + of_values, self.columns),
             sum_at(terms.sources, of_values, self.columns) if is_dot else None,
             of_sums if wanted.bias else None,
-            (of_keys + of_values if wanted.summed else of_keys) if wanted.edge_key else None,
+            (of_edge_key + of_values if wanted.summed else of_edge_key) if wanted.edge_key else None,
             of_values if wanted.edge_value else None,
             of_att,
         ]
@@ -81,7 +82,11 @@ class EdgeTerms:
         dtype = wide_dtype(q)
         self.queries = q.to(dtype).index_select(0, self.targets)
         gathered = k.to(dtype).index_select(0, self.sources)
-        self._keys = _plus(gathered, self.unless_replaced(edge_key, 0))
+        edge_key, self._projection = self.unless_replaced(edge_key, 0), None
+        if operands.edge_dim() and edge_key is not None and att is not None:
+            self._features, att, self._projection = edge_key.to(dtype), att[:1], att[1:]
+            edge_key = _contracted("ec,chd->ehd", self._features, self._projection)
+        self._keys = _plus(gathered, edge_key)
         gathered = gathered if v is k else v.to(dtype).index_select(0, self.sources)
         self.values = _plus(gathered, self.unless_replaced(edge_value, 0))
 
@@ -129,6 +134,13 @@ class EdgeTerms:
         of_att = torch.stack([(factors * self.queries).sum(0), (factors * self._keys).sum(0)])
         return of_sums, factors * att[0], factors * att[1], of_att
 
+    def through_projection(self, of_keys: Tensor, of_att: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The gradients of edge_key and att as they were given."""
+        if self._projection is None or of_att is None:
+            return of_keys, of_att
+        of_projection = _contracted("ec,ehd->chd", self._features, of_keys)
+        return _contracted("ehd,chd->ec", of_keys, self._projection), torch.cat([of_att, of_projection])
+
     def _through_leaky_relu(self, gradient: Tensor) -> Tensor:
         return torch.where(self._inputs > 0, gradient, self._negative_slope * gradient)
 
@@ -150,6 +162,11 @@ def sum_at(nodes: Tensor, terms: Tensor, count: int) -> Tensor:
     shape = list(terms.shape)
     shape[0] = count
     return terms.new_zeros(shape).index_add_(0, nodes, terms)
+
+
+def _contracted(equation: str, left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return torch.einsum(equation, left, right)
 
 
 def _plus(tensor: Tensor, other: Tensor | None) -> Tensor:

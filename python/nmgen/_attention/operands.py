@@ -11,9 +11,10 @@ from .._core import Error
 from .._library import DTYPES
 
 LARGEST_HEAD_DIM = 256
+LARGEST_EDGE_DIM = 32
 ID_BASE = 2**15  # float32 cannot hold a node's id, but holds each of its two digits in this base.
 
-# By the length of `att`. nmgen/attention.hpp defines them.
+# By the length of `att`, less any projection. nmgen/attention.hpp defines them.
 SCORES = ("dot", "gatv2", "gat")
 
 
@@ -31,6 +32,7 @@ class Kind(NamedTuple):
     score: str = "dot"
     self_loops: bool = False
     weights: bool = False
+    edge_dim: int = 0
 
 
 class Operands(NamedTuple):
@@ -48,12 +50,18 @@ class Operands(NamedTuple):
     self_loops: bool = False  # They replace the graph's own, and follow all other edges.
     weights_after_dropout: bool = False
 
+    def edge_dim(self) -> int:
+        """With GATv2's score, edge_key may be [edges, edge_dim], for as many further parts of att to project."""
+        is_projected = self.att is not None and self.edge_key is not None and self.edge_key.dim() == 2
+        return self.edge_key.shape[1] if is_projected else 0  # type: ignore[union-attr]
+
     def kind(self, with_weights: bool) -> Kind:
         q, _, _, bias, edge_key, edge_value, seed, _, _, att, _, self_loops, _ = self
         _, heads, d = q.shape
         given = (bias is not None, edge_key is not None, edge_value is not None, seed is not None)
-        score = SCORES[0 if att is None else att.shape[0]]
-        return Kind(heads, d, q.dtype, *given, has_fp32_bias(self), score, self_loops, with_weights)
+        edge_dim = self.edge_dim()
+        score = SCORES[0 if att is None else att.shape[0] - edge_dim]
+        return Kind(heads, d, q.dtype, *given, has_fp32_bias(self), score, self_loops, with_weights, edge_dim)
 
 
 class Results(NamedTuple):
@@ -140,12 +148,17 @@ def check_operands(operands: Operands, edges: Edges) -> None:
         raise Error(f"attention takes float32, float16 or bfloat16, and q is {dtype}")
     _, heads, d = shape
     count, att = edges.count_with(operands.self_loops), operands.att
+    edge_dim = operands.edge_dim()
     for name, operand, wanted, meaning in (
         ("q", q, (edges.rows, heads, d), "rows, heads, d"),
         ("k", k, (edges.columns, heads, d), "columns, heads, d"),
         ("v", v, (edges.columns, heads, d), "columns, heads, d"),
         ("bias", bias, (count, heads), "edges, heads"),
-        ("edge_key", edge_key, (count, heads, d), "edges, heads, d"),
+        (
+            "edge_key",
+            edge_key,
+            *(((count, edge_dim), "edges, edge_dim") if edge_dim else ((count, heads, d), "edges, heads, d")),
+        ),
         ("edge_value", edge_value, (count, heads, d), "edges, heads, d"),
     ):
         if operand is None:

@@ -39,6 +39,7 @@ class GraphRun(NamedTuple):
             "--dropout": kind.dropout,
             "--self-loops": kind.self_loops,
             "--return-weights": kind.weights,
+            f"--edge-dim={kind.edge_dim}": kind.edge_dim > 0,
         }
         return [
             str(path),

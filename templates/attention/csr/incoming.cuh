@@ -3,6 +3,7 @@
 
 #include "attention/csr/team.cuh"
 #include "attention/csr/walk.cuh"
+#include "attention/projection.cuh"
 
 namespace kernels {
 
@@ -15,10 +16,10 @@ class Incoming {
   using Slice = typename Team<Config>::Slice;
 
  public:
-  template <bool HasAddend>
+  template <bool HasAddend, class Addend = Slice>
   struct Operand {
     Slice of_node;
-    Slice of_edge;
+    Addend of_edge;
 
     float operator[](int i) const { return HasAddend ? of_node[i] + of_edge[i] : of_node[i]; }
   };
@@ -31,11 +32,14 @@ class Incoming {
     if (!Config::frugal && Config::scoring == Scoring::dot) ptx::sync_warp();
 #pragma unroll
     for (int i = 0; i < Config::batch; ++i) to[i].load_key(operands, team, edges[i]);
+    if constexpr (Config::edge_dim > 0)
+      project_batch(
+          operands, team, [&](int i) -> auto& { return to[i].key.of_edge; });
   }
 
   float plus_bias(float sum) const { return Config::bias ? sum + ptx::to_float(bias_) : sum; }
 
-  Operand<Config::edge_key> key = {};
+  Operand<Config::edge_key, EdgeKey<Config>> key = {};
   Operand<Config::edge_value> value = {};
 
  private:
@@ -49,7 +53,7 @@ class Incoming {
   void load_key(const AttentionOperands& operands, const Team<Config>& team, const Edge& edge) {
     key.of_node = team.load(operands.k, edge.column);
     if constexpr (Config::scoring != Scoring::dot) value.of_node = key.of_node;
-    if constexpr (Config::edge_key) key.of_edge = team.load(operands.edge_key, id_of(edge));
+    if constexpr (Config::edge_key) key.of_edge = load_edge_key(operands, team, id_of(edge));
     if (Config::bias && edge.exists())
       bias_ = static_cast<const typename Config::Bias*>(operands.bias)[team.place(edge.id)];
   }

@@ -87,16 +87,6 @@ class RowScorer<Config, Scoring::gat> {
   Floats of_key_att_;
 };
 
-/// Takes a gradient back through a leaky ReLU.
-struct LeakyGradient {
-  float above_zero;
-  float otherwise;
-
-  LeakyGradient(float gradient, float negative_slope) : above_zero(gradient), otherwise(gradient * negative_slope) {}
-
-  float at(float input) const { return input > 0 ? above_zero : otherwise; }
-};
-
 template <class Config>
 class RowScorer<Config, Scoring::gatv2> {
   using Floats = typename Team<Config>::Floats;
@@ -205,7 +195,7 @@ class ColumnScorer<Config, Scoring::gatv2> {
  public:
   struct Outgoing {
     typename Team<Config>::Slice query;
-    typename Team<Config>::Slice edge_key;
+    EdgeKey<Config> edge_key;
   };
 
   ColumnScorer(const AttentionOperands& operands, const Team<Config>& team)
@@ -216,7 +206,7 @@ class ColumnScorer<Config, Scoring::gatv2> {
     if constexpr (Config::edge_key) {
       const bool is_moved = edge.exists() && edge.id < arguments.operands.loops.first_id && arguments.row_edge_ids;
       const int id = is_moved ? ptx::read_index(arguments.row_edge_ids + edge.id) : edge.id;
-      outgoing.edge_key = team.load(arguments.operands.edge_key, id);
+      outgoing.edge_key = load_edge_key(arguments.operands, team, id);
     }
     return outgoing;
   }
