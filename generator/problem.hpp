@@ -88,7 +88,7 @@ class Problem {
   /// What winners are stored under: canonical text that omits defaults.
   virtual std::string key() const = 0;
 
-  /// That of a problem which runs the same kernels, and whose winners serve until this one has its own.
+  /// That of a problem which runs the same kernels, or nearly, and whose winners serve until this one has its own.
   virtual std::string twin_key() const { return key(); }
 
   /// What is compiled in, but does not change the winner.

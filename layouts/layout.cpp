@@ -145,6 +145,10 @@ Layout::Layout(const LinearSpec& spec, const Extent& extent)
 LinearSpec Layout::twin() const {
   LinearSpec spec = layer_;
   if (!takes_only_evens_first()) spec.weight.pattern = held_pattern();
+  if (spec.weight.pattern != layer_.weight.pattern) return spec;
+  Quant& quant = spec.weight.quant;
+  quant.zero_points = quant.group_ids = quant.static_activations = false;
+  if (quant.scales == ScaleShape::tensor) quant.scales = ScaleShape::channel;
   return spec;
 }
 

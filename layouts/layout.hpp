@@ -110,7 +110,8 @@ class Layout {
   /// The one that it holds the weight under.
   const Pattern& held_pattern() const { return spec_.weight.pattern; }
 
-  /// The layer that has that pattern as its own, if it runs the same kernels. Otherwise `spec()`.
+  /// The layer that has that pattern as its own, if it runs the same kernels. Otherwise `spec()`, less those options of
+  /// its quant that hardly change which tiling is fastest.
   LinearSpec twin() const;
 
   /// They follow the values.

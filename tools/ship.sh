@@ -37,20 +37,23 @@ decoders() {
   for model in "${@:3}"; do
     read -r gate_up qkv o down <<<"$model"
     tune --pattern "$1" --quant "$2" --shape={"$qkv","$o","$down"}
-    tune --pattern "$1" --quant "$2" --shape="$gate_up" --gated --activation silu
+    if [[ $2 == *block ]]; then # vLLM's plug-in cannot interleave rows that share their scales.
+      tune --pattern "$1" --quant "$2" --shape="$gate_up"
+    else
+      tune --pattern "$1" --quant "$2" --shape="$gate_up" --gated --activation silu
+    fi
   done
 }
 
 # Qwen3-30B-A3B's and Mixtral-8x7B's. Takes a pattern and a quant.
 experts() {
-  tune --pattern "$1" --quant "$2" --shape=2048x768 --experts 128 --active 8 --activation silu
-  tune --pattern "$1" --quant "$2" --shape=4096x14336 --experts 8 --active 2 --activation silu
+  tune --pattern "$1" --quant "$2" --shape=768x2048 --experts 128 --active 8 --activation silu
+  tune --pattern "$1" --quant "$2" --shape=14336x4096 --experts 8 --active 2 --activation silu
 }
 
-for model in "$llama3_8b" "$qwen2_7b" "$qwen3_8b" "$qwen3_32b" "$llama3_70b"; do
-  decoders dense w4a16 "$model"
-  decoders dense w8a8-fp8 "$model"
-done
+decoders dense w4a16 "$llama3_8b" "$qwen2_7b" "$qwen3_8b" "$qwen3_32b" "$llama3_70b"
+decoders dense w8a8-fp8 "$llama3_8b" "$qwen2_7b" "$llama3_70b"
+decoders dense w8a8-fp8,block "$qwen3_8b" "$qwen3_32b" # As they are published.
 decoders dense w4a8-fp8 "$llama3_8b"
 
 for quant in none w4a16 w8a8-int8 w8a8-fp8; do decoders 2:4 $quant "$llama3_8b"; done

@@ -163,6 +163,22 @@ TEST_CASE_METHOD(SmallLayer, "a loosened weight takes the winner of the layer wh
   CHECK(chosen().recipe.fingerprint == twins.kernel);
 }
 
+TEST_CASE_METHOD(SmallLayer, "a published form of a quant takes the tiling that won for the plain one") {
+  const auto problem_of = [](std::string_view quant) {
+    return *LinearProblem::of_key(fmt::format("linear n=64 k=512 m=4 pattern=dense dtype=bf16 quant={}", quant));
+  };
+  const auto [plain, options, is_taken] =
+      GENERATE(table<std::string, std::string, bool>({{"w4a16", ",zero-points,group-ids", true},
+                                                      {"w8a8-fp8", ",tensor,static", true},
+                                                      {"w8a8-fp8", ",block", false}}));
+  const LinearProblem twin = problem_of(plain);
+  const Trial twins = trial_of(twin, twin.candidates(device.target()).at(2), device.target(), 1.0);
+  shipped = to_text({{twins}});
+  const Choice choice = Chooser(device.target(), user, ShippedResults(shipped)).choose(problem_of(plain + options));
+  CHECK(choice.source == (is_taken ? PlanSource::shipped_database : PlanSource::cost_model));
+  if (is_taken) CHECK(choice.candidate.tiling.text() == twins.tiling);
+}
+
 TEST_CASE_METHOD(SmallLayer, "a GPU with no winner takes that of its nearest sibling, and says so") {
   Trial h200 = verified(2, 0.5);
   h200.gpu = "NVIDIA H200";
