@@ -74,8 +74,8 @@ struct SweepShape {
 
   /// In the workspace, which begins with the edges' factors.
   struct Offsets {
+    size_t weight_sums;  ///< These pass from one shape's kernels to another's, so what precedes them must not vary.
     size_t edge_ends;
-    size_t weight_sums;
     size_t sums;
     size_t totals;
     size_t att;
@@ -101,8 +101,8 @@ struct SweepShape {
     const int64_t partials = int64_t{index.slots} * piece_rows * heads;
     const int64_t block_heads = att_blocks(call, index) * std::min<int64_t>(heads, teams);
     return {after(!is_forward, edges * heads, sizeof(kernels::EdgeFactors)),
-            after(has_projection_gradients(), edges, sizeof(kernels::EdgeEnds)),
             after(!is_forward && options.weights, index.rows * heads, sizeof(float)),
+            after(has_projection_gradients(), edges, sizeof(kernels::EdgeEnds)),
             after(true, partials * sums * options.head_dim, sizeof(float)),
             after(is_forward, partials, sizeof(kernels::SoftmaxTotals)),
             after(true, block_heads * att_parts * options.head_dim, sizeof(float))};

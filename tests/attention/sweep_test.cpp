@@ -108,6 +108,7 @@ std::vector<AttentionCase> projecting_cases(const Target& target) {
                                    .edge_key = true,
                                    .score = Score::gatv2,
                                    .self_loops = true,
+                                   .weights = edge_dim > 1,
                                    .edge_dim = edge_dim};
     for (const Pass pass : {Pass::forward, Pass::backward}) {
       const AttentionProblem problem(options, pass, graph);

@@ -167,6 +167,22 @@ def test_the_same_seed_draws_the_same_parameters_and_lazy_ones_have_their_range(
     torch.testing.assert_close(*ranges, rtol=0.2, atol=0)
 
 
+def test_a_lazy_layer_that_was_loaded_knows_its_kernels_and_compiles(name):
+    torch.compiler.reset()
+    sized, lazy = (getattr(nmgen, name)(FEATURES, D, HEADS, edge_dim=edge_dim) for edge_dim in (3, -1))
+    lazy.load_state_dict(sized.state_dict())
+    assert list(attention.declared_runs(lazy)) == list(attention.declared_runs(sized))
+    arguments = features("cpu"), random_edges(), features("cpu", EDGES, 3)
+    assert_close(torch.compile(lazy, backend="aot_eager", dynamic=True)(*arguments), sized(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float64])
+def test_edge_features_of_another_dtype_are_taken_as_numbers(name, device, dtype):
+    conv, _ = conv_pair(name, device, edge_dim=3)
+    x, edge_index, flags = features(device), looped_edges(device), features(device, EDGES, 3) > 0
+    assert torch.equal(conv(x, edge_index, flags.to(dtype)), conv(x, edge_index, flags.float()))
+
+
 def test_the_weights_are_those_that_dropout_left_and_the_result_follows_them(name, device):
     ours, theirs = conv_pair(name, device, dropout=0.5)
     x, edge_index = features(device), looped_edges(device)

@@ -84,13 +84,13 @@ class AdditiveConv(AttentionConv):
     def _edge_weight(self, edge_attr: Tensor) -> Tensor | None:
         """That of `lin_edge`, as [heads, d, edge_dim], unless the layer must be called."""
         layer = self._modules.get("lin_edge")
-        if isinstance(layer, nn.LazyLinear):
+        if isinstance(layer, nn.LazyLinear) and not torch.compiler.is_compiling():
             layer(edge_attr[:0])
         if (weight := bare_weight(layer)) is None:
             return None
         if edge_attr.shape[1] != weight.shape[1]:
             raise Error(f"edge_attr has {edge_attr.shape[1]} features, but edge_dim is {weight.shape[1]}")
-        return widened(weight).unflatten(0, (self.heads, -1))
+        return torch.unflatten(widened(weight), 0, (self.heads, -1))
 
     def _weights_of(self, scores: Tensor, targets: Tensor, rows: int | None) -> Tensor:
         assert rows is not None
@@ -138,6 +138,8 @@ class AdditiveConv(AttentionConv):
         self, q: Tensor, k: Tensor, edges: Adjacency, edge_attr: Tensor | None, loops: int, with_weights: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         graph, ids, request = self._prepared(edges, q, k), None, None
+        if edge_attr is not None and not edge_attr.is_floating_point():
+            edge_attr = edge_attr.to(q.dtype)
         if edge_attr is not None and self.add_self_loops:
             # Only a reduction needs the ids, which a Graph on a GPU must first list.
             given = self._given_ids(edges, q, k) if isinstance(self.fill_value, str) else None
@@ -147,6 +149,7 @@ class AdditiveConv(AttentionConv):
             ids, shown = self._listed(edges, given, loops)
             request = WeightRequest(given.shape[1] + loops, shown, after_dropout=True, is_before_out=True)
         att, bias, edge_key = self._kernel_operands(edge_attr)
+        edge_key = None if edge_key is None else edge_key.to(q.dtype)
         dropout, score = (
             self.dropout if self.training else 0.0,
             (widened(att), self.negative_slope, bool(self.add_self_loops)),

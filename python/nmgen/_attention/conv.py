@@ -182,6 +182,8 @@ class LazyLinear(nn.LazyLinear):
         if isinstance(state.get(prefix + "bias"), nn.UninitializedParameter):  # As PyTorch's own saves it.
             state[prefix + "bias"] = self.bias
         super()._load_from_state_dict(state, prefix, *others)
+        if not self.has_uninitialized_params():
+            self(self.weight.detach()[:0])  # Only a call makes it an nn.Linear, whose weight the layers may read.
 
 
 def check_features(x: Tensor | None) -> None:
