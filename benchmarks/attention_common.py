@@ -69,10 +69,14 @@ def _event_microseconds(run: Callable[[], object]) -> float:
 
 def peak_bytes(run: Callable[[], object]) -> int:
     """Of the GPU's memory, beyond what is in use before."""
-    gc.collect()  # What it would free during the run would be taken off the peak.
+    # What is freed during the run would be taken off the peak: garbage, and what autograd's own thread still holds.
+    with torch.autograd.set_multithreading_enabled(False):
+        run()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run()
+    with torch.autograd.set_multithreading_enabled(False):
+        run()
     return torch.cuda.max_memory_allocated() - before
 
 

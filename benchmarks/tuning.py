@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--part", action="append", choices=parts, help="only this one; may be repeated")
     parser.add_argument("--shape", action="append", help="NxK, in place of the two usual ones; may be repeated")
     parser.add_argument("--batch", default="1,16,256,2048", help="the batch sizes at which searches are compared")
-    parser.add_argument("--trials", type=int, default=24, help="for each problem, except in the exhaustive search")
+    parser.add_argument("--trials", type=int, default=14, help="for each problem, except in the exhaustive search")
     parser.add_argument("--keep", type=Path, help="a database to merge Llama-3-8B's trials into")
     arguments = parser.parse_args()
     chosen = arguments.part or parts

@@ -8,7 +8,7 @@
 namespace nmgen {
 
 struct SearchOptions {
-  int max_trials = 24;  ///< For each problem. The cost model says which.
+  int max_trials = 14;  ///< For each problem. The cost model says which.
   Announce announce = [](const Trial*) {};
 
   /// If set, `tune_all` stops soon after this says so. It then goes through the problems several times, with more

@@ -323,6 +323,7 @@ def awq(model: Any, folder: Path, group: int = 128) -> Tensors:
         for name, layer in block_layers(model).items():
             scales, zeros = _unsigned_scaling(layer.weight.data, _group_ids(layer.in_features, group, False), 4, False)
             packed = module.WQLinear_GEMM.from_linear(layer, 4, group, scales=scales.t(), zeros=zeros.t())
+            packed.cpu()  # It puts the zero points on a GPU if it sees one.
             expected[f"{name}.weight"] = module.dequantize_gemm(
                 packed.qweight, packed.qzeros, packed.scales, 4, group
             ).t()
