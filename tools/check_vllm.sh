@@ -20,6 +20,6 @@ python3 -m venv "$environment"
 # First alone, since pip would settle a conflict with the other packages by choosing an older vLLM.
 install --upgrade "$wanted"
 installed=$("$environment/bin/python" -c 'from importlib.metadata import version; print(version("vllm"))')
-install "vllm==$installed" '.[vllm]' accelerate peft pytest
+install "vllm==$installed" . accelerate peft pytest
 echo "Testing vLLM $installed"
 "$environment/bin/python" -m pytest tests/vllm "$@"
