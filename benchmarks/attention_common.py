@@ -72,10 +72,9 @@ def peak_bytes(run: Callable[[], object]) -> int:
     # What is freed during the run would be taken off the peak: garbage, and what autograd's own thread still holds.
     with torch.autograd.set_multithreading_enabled(False):
         run()
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with torch.autograd.set_multithreading_enabled(False):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         run()
     return torch.cuda.max_memory_allocated() - before
 

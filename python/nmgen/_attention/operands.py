@@ -148,18 +148,15 @@ def check_operands(operands: Operands, edges: Edges) -> None:
         raise Error(f"attention takes float32, float16 or bfloat16, and q is {dtype}")
     _, heads, d = shape
     count, att = edges.count_with(operands.self_loops), operands.att
-    edge_dim = operands.edge_dim()
+    of_values = (count, heads, d), "edges, heads, d"
+    of_keys = ((count, edge_dim), "edges, edge_dim") if (edge_dim := operands.edge_dim()) else of_values
     for name, operand, wanted, meaning in (
         ("q", q, (edges.rows, heads, d), "rows, heads, d"),
         ("k", k, (edges.columns, heads, d), "columns, heads, d"),
         ("v", v, (edges.columns, heads, d), "columns, heads, d"),
         ("bias", bias, (count, heads), "edges, heads"),
-        (
-            "edge_key",
-            edge_key,
-            *(((count, edge_dim), "edges, edge_dim") if edge_dim else ((count, heads, d), "edges, heads, d")),
-        ),
-        ("edge_value", edge_value, (count, heads, d), "edges, heads, d"),
+        ("edge_key", edge_key, *of_keys),
+        ("edge_value", edge_value, *of_values),
     ):
         if operand is None:
             continue
