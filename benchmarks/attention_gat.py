@@ -3,9 +3,9 @@
 A layer has 128 inputs and 8 heads of 16, and forms the gradients of its input and parameters. Both sides are compiled,
 and replayed from CUDA graphs. PyTorch Geometric's step that adds self-loops waits for the GPU, so it gets its edges
 with the loops already there, sorted by target. nmgen adds them itself. Each side's eager time is shown too, and the
-speed-up compares the better time of each.
+speed-up compares the better time of each. With --edge-dim, both get those edges, and features with a gradient for each.
 
-python benchmarks/attention_gat.py GRAPH.mtx[.gz] ...
+python benchmarks/attention_gat.py GRAPH.mtx[.gz] ... [--layer LAYER] [--edge-dim N]
 """
 
 import argparse
@@ -25,11 +25,15 @@ INPUTS, HEADS, HEAD_DIM = 128, 8, 16
 Step = Callable[[], list[Tensor]]
 
 
-def step_of(layer: nn.Module, x: Tensor, edges: Tensor | nmgen.Graph, out_gradient: Tensor, *, is_mixed: bool) -> Step:
+def step_of(
+    layer: nn.Module, inputs: list[Tensor], edges: Tensor | nmgen.Graph, out_gradient: Tensor, *, is_mixed: bool
+) -> Step:
+    x, *edge_attr = inputs
+
     def step() -> list[Tensor]:
         with torch.autocast(x.device.type, torch.bfloat16, enabled=is_mixed, cache_enabled=False):
-            out = layer(x, edges)
-        return [out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], out_gradient)]
+            out = layer(x, edges, *edge_attr)
+        return [out.detach(), *torch.autograd.grad(out, [*inputs, *layer.parameters()], out_gradient)]
 
     return step
 
@@ -40,27 +44,30 @@ def largest_error(steps: list[Step], expected: list[Tensor]) -> float:
     return float(torch.stack([(own - wanted).norm() / wanted.norm() for own, wanted in pairs]).max())
 
 
-def compare(name: str, path: Path, device: str) -> float:
+def compare(name: str, path: Path, edge_dim: int | None, device: str) -> float:
     """Prints a row, and returns its speed-up."""
     matrix = common.read_graph(path).tocoo()
     nodes, edge_index = matrix.shape[0], torch.stack([torch.from_numpy(matrix.col), torch.from_numpy(matrix.row)])
     edge_index = edge_index.to(device, torch.int64)
-    graph = nmgen.Graph.from_edge_index(edge_index, nodes)
     looped, _ = torch_geometric.utils.add_remaining_self_loops(edge_index, num_nodes=nodes)
     looped = torch_geometric.utils.sort_edge_index(looped, num_nodes=nodes, sort_by_row=False)
+    graph = nmgen.Graph.from_edge_index(looped if edge_dim else edge_index, nodes)
 
-    theirs = getattr(torch_geometric.nn, name)(INPUTS, HEAD_DIM, HEADS, add_self_loops=False).to(device)
-    ours = getattr(nmgen, name)(INPUTS, HEAD_DIM, HEADS).to(device)
+    theirs = getattr(torch_geometric.nn, name)(INPUTS, HEAD_DIM, HEADS, add_self_loops=False, edge_dim=edge_dim).to(
+        device
+    )
+    ours = getattr(nmgen, name)(INPUTS, HEAD_DIM, HEADS, add_self_loops=not edge_dim, edge_dim=edge_dim).to(device)
     ours.load_state_dict(theirs.state_dict())
-    x = torch.randn(nodes, INPUTS, device=device, requires_grad=True)
+    shapes = [(nodes, INPUTS), (looped.shape[1], edge_dim)] if edge_dim else [(nodes, INPUTS)]
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     out_gradient = torch.randn(nodes, HEADS * HEAD_DIM, device=device)
-    expected = step_of(theirs, x, looped, out_gradient, is_mixed=False)()
+    expected = step_of(theirs, inputs, looped, out_gradient, is_mixed=False)()
 
     times, memory, errors = [], [], []
     for layer, edges in ((ours, graph), (theirs, looped)):
         torch.compiler.reset()
         forms = (torch.compile(layer, fullgraph=True, dynamic=False), layer)
-        steps = [step_of(form, x, edges, out_gradient, is_mixed=True) for form in forms]
+        steps = [step_of(form, inputs, edges, out_gradient, is_mixed=True) for form in forms]
         errors.append(largest_error(steps, expected))
         times += map(common.replayed_microseconds, steps)
         memory.append(min(map(common.peak_bytes, steps)) / 1e6)
@@ -77,12 +84,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("graphs", nargs="+", type=Path)
     parser.add_argument("--layer", choices=["GATConv", "GATv2Conv"], help="by default both")
+    parser.add_argument("--edge-dim", type=int, metavar="N", help="the features of each edge")
     options = parser.parse_args()
     common.start()
     columns = ("nmgen", "eager", "PyG", "PyG eager", "MB", "PyG MB", "error", "PyG error")
     for name in [options.layer] if options.layer else ["GATConv", "GATv2Conv"]:
         common.print_header(f"{name}, µs", "graph", *columns, "speed-up")
-        mean = statistics.geometric_mean([compare(name, path, "cuda") for path in options.graphs])
+        mean = statistics.geometric_mean([compare(name, path, options.edge_dim, "cuda") for path in options.graphs])
         common.print_row("geometric mean", *[""] * len(columns), f"{mean:.1f}×")
 
 

@@ -20,6 +20,11 @@ double rounding_slack(double probability, double reciprocal, DType dtype) {
   return std::min(probability, std::max(precision.ulp * probability, precision.subnormal * reciprocal) / 2);
 }
 
+/// Relative to each term of the projection's gradients, whose operands are split into one, two or three bf16 parts.
+double slack_of_splitting(DType dtype) {
+  return dtype == DType::bf16 ? 0x1p-8 : dtype == DType::fp16 ? 0x1p-15 : 0x1p-20;
+}
+
 /// For a sum in fp32, relative to the sum of its terms' magnitudes. Roundings add up like a random walk.
 double slack_of_sums(int64_t terms) { return 0x1p-24 * (16 + std::sqrt(terms)); }
 
@@ -176,14 +181,14 @@ class AttentionTerms {
     return inputs_.dropout_factors.empty() ? 1 : inputs_.dropout_factors[item(edge, head)];
   }
 
-  Estimate dot(HeadVector left, const auto& right) const {
+  Estimate dot(HeadVector left, const auto& right, double slack_of_terms = 0) const {
     double sum = 0;
     double magnitude = 0;
     for (int i = 0; i < inputs_.head_dim; ++i) {
       sum += left.at(i) * right.at(i);
       magnitude += left.magnitude(i) * right.magnitude(i);
     }
-    return {sum, slack_of_sums(inputs_.head_dim) * magnitude};
+    return {sum, (slack_of_sums(inputs_.head_dim) + slack_of_terms) * magnitude};
   }
 
   /// The part of a score that ends in the bias: all of it, but for GAT's leaky ReLU.
@@ -218,6 +223,7 @@ class AttentionTerms {
   }
 
   void add_att_gradient(WeightedSum& to, int part, Estimate of_sum, int64_t edge, int head) const {
+    if (inputs_.edge_dim > 0) of_sum.slack += slack_of_splitting(inputs_.dtype) * std::abs(of_sum.value);
     if (inputs_.edge_dim > 0 && part > 0)
       return add_key_gradient(to, scaled(of_sum, inputs_.edge_key[edge * inputs_.edge_dim + part - 1]), edge, head);
     if (inputs_.score == Score::gatv2) return to.add(of_sum, rectified(edge, head));
@@ -423,7 +429,8 @@ class Backward {
     Estimate sum;
     for (int head = 0; head < inputs_.heads; ++head) {
       const HeadVector projection = terms_.att(static_cast<int>(1 + place % inputs_.edge_dim), head);
-      const Estimate slope = terms_.dot(projection, RectifiedSlopes{terms_.att(0, head), terms_.rectified(edge, head)});
+      const RectifiedSlopes slopes{terms_.att(0, head), terms_.rectified(edge, head)};
+      const Estimate slope = terms_.dot(projection, slopes, slack_of_splitting(inputs_.dtype));
       sum = sum_of(sum, weights_[terms_.item(edge, head)].of_sum * slope);
     }
     gradients_.edge_key.set(place, sum.value, sum.slack + underflow_slack);

@@ -27,7 +27,7 @@ struct AttentionInputs {
   bool self_loops = false;
   bool weights = false;  ///< Whether they are a result.
   bool weights_after_dropout = false;
-  int edge_dim = 0;  ///< The projection must be exact in fp32, or a kernel may find other signs in the leaky ReLU.
+  int edge_dim = 0;  ///< The projection must be exact in bf16 operands and fp32 sums, or kernels may find other signs.
 
   DType bias_dtype() const { return fp32_bias ? DType::fp32 : dtype; }
 };

@@ -18,11 +18,11 @@ constexpr int workspace_alignment = 16;
 constexpr int merge_threads = 128;
 constexpr int att_threads = 256;
 constexpr int projection_threads = 128;
-constexpr int projection_blocks = 1024;  ///< Enough to fill a GPU. Each has its own part of the gradient.
+constexpr int projection_warps = 4096;  ///< Enough to fill a GPU. Each has its own part of a tile of the gradient.
 
-/// The sweeps of weights.cuh, whose teams are single lanes.
-Sweep weights_sweep(const IndexRequest& rows, Pass pass) {
-  return {.function = pass == Pass::forward ? "weights_from_scores" : "weights_row_sums",
+/// A sweep whose teams are single lanes.
+Sweep lane_sweep(std::string_view function, const IndexRequest& rows) {
+  return {.function = function,
           .index = rows,
           .constants = {{"lanes", 1}, {"vector", 1}, {"batch", 4}},
           .threads = 128,
@@ -38,7 +38,8 @@ struct SweepShape {
         piece_rows(request.over == Over::windows ? kernels::window_rows : 1),
         sums(request.over == Over::columns && options.score == Score::dot ? 2 : 1),
         att_parts(request.over == Over::rows && !is_forward ? nmgen::att_parts(options.score) : 0),
-        teams(sweep.threads / sweep.piece_threads) {}
+        teams(sweep.threads / sweep.piece_threads),
+        octets(options.edge_dim > 0 ? options.heads * ceil_div(options.head_dim, 8) : 0) {}
 
   /// Of a sweep that goes with this one, and has one float for each head of a row.
   SweepShape of_weights() const {
@@ -53,7 +54,13 @@ struct SweepShape {
     return shape;
   }
 
-  /// Of the kernels that follow this sweep for the gradients of projection.cuh.
+  SweepShape of_edge_ends() const {
+    SweepShape shape = of_weights();
+    shape.options = {.head_dim = 1, .self_loops = options.self_loops};
+    return shape;
+  }
+
+  /// Of the kernels that follow this sweep to sum the gradient of the projection.
   SweepShape of_projection() const {
     SweepShape shape = *this;
     shape.is_of_projection = true;
@@ -69,13 +76,16 @@ struct SweepShape {
   bool is_of_projection = false;
   int piece_rows;
   int sums;
-  int att_parts;  ///< Whose gradient it forms.
-  int teams;      ///< In a block.
+  int att_parts;   ///< Whose gradient it forms.
+  int teams;       ///< In a block.
+  int64_t octets;  ///< Of a projected key.
 
-  /// In the workspace, which begins with the edges' factors.
+  /// In the workspace, which begins with the edges' ends.
   struct Offsets {
-    size_t weight_sums;  ///< These pass from one shape's kernels to another's, so what precedes them must not vary.
-    size_t edge_ends;
+    size_t edge_scores;
+    size_t positive_inputs;
+    size_t edge_factors;
+    size_t weight_sums;  ///< Up to here they pass from one shape's kernels to another's, so their sizes must not vary.
     size_t sums;
     size_t totals;
     size_t att;
@@ -84,11 +94,12 @@ struct SweepShape {
 
   int64_t width() const { return int64_t{options.heads} * options.head_dim; }
   bool has_projection_gradients() const { return att_parts > 0 && options.edge_dim > 0; }
+  int64_t projection_tiles() const { return ceil_div(options.edge_dim, kernels::warp_size) * ceil_div(octets, 4); }
 
   int64_t att_blocks(const AttentionLaunch& call, const kernels::GraphIndex& index) const {
     if (!is_of_projection) return ceil_div(int64_t{index.piece_count} * options.heads, teams);
-    return std::min(ceil_div(int64_t{call.operands.loops.end()}, projection_threads),
-                    ceil_div(int64_t{projection_blocks}, ceil_div(width(), projection_threads)));
+    return std::min(ceil_div(int64_t{call.operands.loops.end()}, 4 * kernels::warp_size),
+                    ceil_div(int64_t{projection_warps}, projection_tiles()));
   }
 
   Offsets offsets(const AttentionLaunch& call, const kernels::GraphIndex& index) const {
@@ -100,9 +111,11 @@ struct SweepShape {
     const int64_t edges = call.operands.loops.end();
     const int64_t partials = int64_t{index.slots} * piece_rows * heads;
     const int64_t block_heads = att_blocks(call, index) * std::min<int64_t>(heads, teams);
-    return {after(!is_forward, edges * heads, sizeof(kernels::EdgeFactors)),
+    return {after(octets > 0, edges, sizeof(kernels::EdgeEnds)),
+            after(octets > 0, edges * heads, sizeof(float)),
+            after(true, edges, octets),
+            after(!is_forward, edges * heads, sizeof(kernels::EdgeFactors)),
             after(!is_forward && options.weights, index.rows * heads, sizeof(float)),
-            after(has_projection_gradients(), edges, sizeof(kernels::EdgeEnds)),
             after(true, partials * sums * options.head_dim, sizeof(float)),
             after(is_forward, partials, sizeof(kernels::SoftmaxTotals)),
             after(true, block_heads * att_parts * options.head_dim, sizeof(float))};
@@ -128,16 +141,20 @@ struct SweepShape {
             .results = {request.over == Over::columns ? call.key_gradient : row_result, call.value_gradient},
             .partial_sums = floats(at.sums),
             .partial_totals = reinterpret_cast<kernels::SoftmaxTotals*>(workspace + at.totals),
-            .edge_factors = reinterpret_cast<kernels::EdgeFactors*>(workspace),
-            .edge_ends = reinterpret_cast<kernels::EdgeEnds*>(workspace + at.edge_ends),
+            .edge_factors = reinterpret_cast<kernels::EdgeFactors*>(workspace + at.edge_factors),
             .weight_sums = floats(at.weight_sums),
             .partial_att = floats(at.att),
             .att_blocks = att_blocks(call, index),
-            .row_edge_ids = columns_read_edge_key() ? call.graph->index(rows, call.stream).edge_ids : nullptr};
+            .row_edge_ids = columns_read_edge_key() ? call.graph->index(rows, call.stream).edge_ids : nullptr,
+            .edge_ends = reinterpret_cast<kernels::EdgeEnds*>(workspace),
+            .edge_scores = floats(at.edge_scores),
+            .positive_inputs = reinterpret_cast<kernels::u8*>(workspace + at.positive_inputs)};
   }
 
+  bool has_stored_edge_key() const { return options.edge_key && options.edge_dim == 0; }
+
   bool columns_read_edge_key() const {
-    return request.over == Over::columns && options.score == Score::gatv2 && options.edge_key;
+    return request.over == Over::columns && options.score == Score::gatv2 && has_stored_edge_key();
   }
 };
 
@@ -165,7 +182,7 @@ Instantiation instantiate(const Sweep& sweep, const SweepShape& shape) {
   code.resident = sweep.resident;
   if (sweep.index.over == Over::windows) return code;
   code.members.push_back(fmt::format("static constexpr Scoring scoring = Scoring::{};", name_of(options.score)));
-  const bool edge_key = sweep.index.over == Over::rows ? options.edge_key : shape.columns_read_edge_key();
+  const bool edge_key = sweep.index.over == Over::rows ? shape.has_stored_edge_key() : shape.columns_read_edge_key();
   code.members.push_back(
       fmt::format("static constexpr bool self_loops = {}, edge_key = {};", options.self_loops, edge_key));
   if (sweep.index.over == Over::columns) return code;
@@ -215,20 +232,28 @@ Step att_step(const SweepShape& shape, bool pdl) {
                    [=](const Arguments& /*arguments*/) { return blocks * att_threads; });
 }
 
-void add_projection_steps(std::vector<Step>& steps, const SweepShape& shape, bool pdl) {
-  const auto kernel = [&](std::string_view function, int shared_bytes) {
-    const Constants own = {{"vector", float_vector(shape)}, {"shared_bytes", shared_bytes}};
-    return instantiate(function, shape, projection_threads, own).kernel(shared_bytes, 1, pdl);
-  };
-  steps.push_back(step_over(shape, kernel("projection_edge_gradients", 0), [](const Arguments& arguments) {
-    return arguments.operands.edge_key_gradient == nullptr ? 0 : int64_t{arguments.operands.loops.end()};
-  }));
-  const int staged_floats = static_cast<int>(round_up(4 + shape.options.edge_dim, 4));
-  const int64_t part_threads = round_up(shape.width(), projection_threads);
+Kernel projection_kernel(std::string_view function, SweepShape shape, bool pdl) {
+  shape.att_parts = 0;  // So that both passes share the kernel that scores.
+  return instantiate(function, shape, projection_threads, {}).kernel(0, 1, pdl);
+}
+
+void add_projected_scores(std::vector<Step>& steps, const SweepShape& shape, bool pdl) {
+  steps.push_back(sweep_step(lane_sweep("projection_edge_ends", shape.request), shape.of_edge_ends(), pdl));
+  steps.push_back(step_over(shape, projection_kernel("projection_scores", shape, pdl),
+                            [](const Arguments& arguments) { return int64_t{arguments.operands.loops.end()}; }));
+}
+
+void add_projection_gradients(std::vector<Step>& steps, const SweepShape& shape, bool pdl) {
   steps.push_back(
-      step_over(shape, kernel("projection_att_gradient", projection_threads * staged_floats * size_of(DType::fp32)),
-                [=](const Arguments& arguments) { return arguments.att_blocks * part_threads; }));
-  steps.push_back(att_step(shape, pdl));
+      step_over(shape, projection_kernel("projection_edge_gradients", shape, pdl), [](const Arguments& arguments) {
+        return arguments.operands.edge_key_gradient == nullptr ? 0 : int64_t{arguments.operands.loops.end()};
+      }));
+  const int64_t part_threads = shape.projection_tiles() * kernels::warp_size;
+  steps.push_back(step_over(shape.of_projection(), projection_kernel("projection_att_gradient", shape, pdl),
+                            [=](const Arguments& arguments) { return arguments.att_blocks * part_threads; }));
+  steps.push_back(att_step(shape.of_projection(), pdl));
+  steps.push_back(step_over(shape, projection_kernel("projection_finish_att", shape, pdl),
+                            [width = shape.width()](const Arguments& /*arguments*/) { return width; }));
 }
 
 std::vector<Step> steps_of(std::span<const Sweep> sweeps, const AttentionProblem& problem, bool pdl) {
@@ -236,15 +261,16 @@ std::vector<Step> steps_of(std::span<const Sweep> sweeps, const AttentionProblem
   for (const Sweep& sweep : sweeps) {
     const SweepShape shape(sweep, problem);
     const bool has_weights = problem.options.weights && sweep.index.over == Over::rows;
-    const Sweep of_weights = weights_sweep(sweep.index, problem.pass);
+    const Sweep of_weights = lane_sweep(shape.is_forward ? "weights_from_scores" : "weights_row_sums", sweep.index);
     if (has_weights && !shape.is_forward) {
       steps.push_back(sweep_step(of_weights, shape.of_weights(), pdl));
       steps.push_back(merge_step(shape.of_weights(), pdl));
     }
+    if (shape.octets > 0 && sweep.index.over == Over::rows) add_projected_scores(steps, shape, pdl);
     steps.push_back(sweep_step(sweep, shape, pdl));
     steps.push_back(merge_step(shape, pdl));
     if (shape.att_parts > 0) steps.push_back(att_step(shape, pdl));
-    if (shape.has_projection_gradients()) add_projection_steps(steps, shape.of_projection(), pdl);
+    if (shape.has_projection_gradients()) add_projection_gradients(steps, shape, pdl);
     if (has_weights && shape.is_forward) steps.push_back(sweep_step(of_weights, shape.of_weights(), pdl));
   }
   return steps;

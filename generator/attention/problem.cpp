@@ -124,8 +124,8 @@ void require_valid_options(const AttentionOptions& options) {
   if (options.score != Score::dot && options.edge_value) {
     fail("the score {} takes the keys for the values, and so no edge_value", name_of(options.score));
   }
-  if (options.edge_dim < 0 || options.edge_dim > largest_edge_dim) {
-    fail("edge_dim is {}, but the kernels project at most {} features", options.edge_dim, largest_edge_dim);
+  if (const int most = (1 << 30) / options.heads / options.head_dim; options.edge_dim < 0 || options.edge_dim > most) {
+    fail("edge_dim is {}, but with these heads it must be from 0 to {}", options.edge_dim, most);
   }
   if (options.edge_dim > 0 && (options.score != Score::gatv2 || !options.edge_key)) {
     fail("edge_dim is only for the score gatv2, with edge features");

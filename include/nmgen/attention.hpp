@@ -27,8 +27,6 @@ enum class Score {
 /// The length of `att`, in its first dimension, but for a projection of `edge_dim` more.
 constexpr int att_parts(Score score) { return score == Score::gat ? 2 : score == Score::gatv2 ? 1 : 0; }
 
-constexpr int largest_edge_dim = 32;
-
 /// What kernels are specialised on.
 struct AttentionOptions {
   int heads = 1;
@@ -53,8 +51,8 @@ struct AttentionOptions {
 
   bool weights = false;  ///< `run` writes the attention weights, and `backward` takes their gradient.
 
-  /// For GATv2 with `edge_key`. Unless it is zero, that operand is [edges, edge_dim], aligned to 16 bytes, and the
-  /// kernels project it: a key gains Σ edge_key[e][c] · att[1 + c].
+  /// For GATv2 with `edge_key`. Unless it is zero, that operand and its gradient are [edges, edge_dim], aligned to 16
+  /// bytes, and the kernels project it: a key gains Σ edge_key[e][c] · att[1 + c], with att as accurate as the dtype.
   int edge_dim = 0;
 };
 

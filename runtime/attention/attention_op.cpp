@@ -117,7 +117,8 @@ AttentionLaunch bind_backward(const AttentionOptions& options, DeviceGraph& grap
   require_declared(gradients.edge_key != nullptr, options.edge_key, "edge_key");
   require_declared(gradients.edge_value != nullptr, options.edge_value, "edge_value");
   require_aligned(gradients.bias, size_of(bias_dtype(options)), "the gradient of bias");
-  require_aligned(gradients.edge_key, checks.alignment(), "the gradient of edge_key");
+  require_aligned(gradients.edge_key, options.edge_dim > 0 ? sizeof(kernels::Words4) : checks.alignment(),
+                  "the gradient of edge_key");
   require_aligned(gradients.edge_value, checks.alignment(), "the gradient of edge_value");
   require_aligned(gradients.log_sum_exp, sizeof(float), "the gradient of the log-sum-exp");
   require_declared(gradients.weights != nullptr, options.weights, "weights");

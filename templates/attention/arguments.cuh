@@ -58,7 +58,7 @@ struct alignas(8) EdgeFactors {
   float weight;  ///< In the value's.
 };
 
-/// What it leaves for projection.cuh, for each edge. A self-loop that is replaced has a negative column.
+/// What projection.cuh lists for each edge. A self-loop that is replaced has a negative column.
 struct alignas(16) EdgeEnds {
   int row;
   int column;
@@ -107,11 +107,15 @@ struct AttentionArguments {
   float* partial_sums;            ///< [slots, rows of a piece, heads, sums, d]
   SoftmaxTotals* partial_totals;  ///< [slots, rows of a piece, heads]
   EdgeFactors* edge_factors;      ///< [edges in CSR's order, heads]
-  EdgeEnds* edge_ends;            ///< [edges in CSR's order]
   float* weight_sums;             ///< [rows, heads], as weights.cuh leaves them.
   float* partial_att;             ///< As in att.cuh.
   i64 att_blocks;                 ///< That leave a part of it.
   const int* row_edge_ids;        ///< The `edge_ids` of CSR, for a sweep over the transpose.
+
+  // What projection.cuh writes, in CSR's order.
+  EdgeEnds* edge_ends;  ///< [edges]
+  float* edge_scores;   ///< [edges, heads]
+  u8* positive_inputs;  ///< [edges, heads, ⌈d / 8⌉], with a bit for each feature.
 };
 
 }  // namespace kernels

@@ -19,7 +19,7 @@ void csr_forward(const AttentionArguments& arguments) {
   typename Team<Config>::Floats sum;
   walk.for_each_batch([&](const Edge* edges) {
     Incoming<Config> incoming[Config::batch];
-    Incoming<Config>::load_batch(operands, team, edges, incoming);
+    Incoming<Config>::load_batch(arguments, team, edges, incoming);
 
     float scores[Config::batch];
     float top = no_score();
@@ -49,7 +49,7 @@ void store_edge_gradients(const AttentionOperands& operands, const Team<Config>&
     static_cast<Bias*>(operands.bias_gradient)[team.place(edge)] = round_to<Bias>(of_bias);
   }
   const bool is_shared = Config::edge_value && operands.edge_key_gradient == operands.edge_value_gradient;
-  if (Config::edge_key && Config::edge_dim == 0 && operands.edge_key_gradient != nullptr) {
+  if (Config::edge_key && operands.edge_key_gradient != nullptr) {
     auto gradient = of_key();
     if (is_shared) gradient.add(1, of_value());
     team.store_for_edge(operands.edge_key_gradient, edge, gradient);
@@ -88,7 +88,7 @@ void csr_row_gradients(const AttentionArguments& arguments) {
   const DropoutFactors<Config> dropout(operands.dropout, team);
   walk.for_each_batch([&](const Edge* edges) {
     Incoming<Config> incoming[Config::batch];
-    Incoming<Config>::load_batch(operands, team, edges, incoming);
+    Incoming<Config>::load_batch(arguments, team, edges, incoming);
 
     float weights[Config::batch];
     float of_sums[Config::batch];
@@ -109,8 +109,6 @@ void csr_row_gradients(const AttentionArguments& arguments) {
         arguments.edge_factors[team.place(edges[i].place)] = {of_sums[i] * operands.scale, weights[i]};
       }
       if (edges[i].id < 0) continue;
-      if (Config::edge_dim > 0 && team.head == 0 && team.lane == 0)
-        arguments.edge_ends[edges[i].place] = {row, edges[i].column, edges[i].id};
       store_edge_gradients(
           operands, team, edges[i].id, of_sums[i], [&] { return scorer.key_gradient(of_sums[i], incoming[i]); },
           [&] { return team.scaled(weights[i], gradient); });
@@ -141,9 +139,6 @@ void csr_column_gradients(const AttentionArguments& arguments) {
       outgoing[i] = scorer.load(arguments, team, edges[i]);
       gradients[i] = team.load(arguments.operands.out_gradient, edges[i].column);
     }
-    if constexpr (Config::edge_dim > 0)
-      project_batch(
-          arguments.operands, team, [&](int i) -> auto& { return outgoing[i].edge_key; });
 #pragma unroll
     for (int i = 0; i < Config::batch; ++i) {
       scorer.add_gradient(factors[i].of_sum, outgoing[i]);

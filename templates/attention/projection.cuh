@@ -1,190 +1,221 @@
-// GATv2's edge_key as a projection of each edge's `edge_dim` features, so that nothing of edges × d is stored:
+// GATv2 whose edge_key is a projection of each edge's `edge_dim` features, and is never stored:
 //
 //   edge_key[e] = Σ features[e][c] · att[1 + c]
 //
-// Every kernel forms it again. They all add in the order of c, and so find the same signs in the leaky ReLU.
+// Each pass begins by scoring the edges on the tensor cores, and notes which inputs of the leaky ReLU are positive.
+// Given those bits the score is linear, so no gradient needs the projection again.
 #pragma once
 
 #include "attention/csr/team.cuh"
+#include "attention/csr/walk.cuh"
+#include "attention/projection/operands.cuh"
+#include "attention/projection/warp_product.cuh"
 
 namespace kernels {
 
-/// Takes a gradient back through a leaky ReLU.
-struct LeakyGradient {
-  float above_zero;
-  float otherwise;
-
-  LeakyGradient(float gradient, float negative_slope) : above_zero(gradient), otherwise(gradient * negative_slope) {}
-
-  float at(float input) const { return input > 0 ? above_zero : otherwise; }
-};
-
-/// An edge's features, a run at a time.
+/// A thread lists the edges of one piece, so that the kernels below can share out edges whatever their rows.
 template <class Config>
-struct EdgeFeatures {
-  static constexpr int run = Config::edge_dim % 4 == 0 ? 4 : 2 - Config::edge_dim % 2;
-  using Run = Packed<typename Config::Value, run>;
+void projection_edge_ends(const AttentionArguments& arguments) {
+  const Team<Config> team(arguments.index);
+  EdgeWalk<Config, true> walk(arguments, team.piece);
+  ptx::wait_for_previous_kernel();
 
-  /// Zeros if `edge` is negative.
-  static Run load(const AttentionOperands& operands, int edge, int first) {
-    return edge < 0 ? Run{} : reinterpret_cast<const Run*>(operands.edge_key.of(edge))[first / run];
-  }
-
-  static void load_all(const AttentionOperands& operands, int edge, float* to) {
+  walk.for_each_batch([&](const Edge* edges) {
 #pragma unroll
-    for (int first = 0; first < Config::edge_dim; first += run) {
-      const Run features = load(operands, edge, first);
-#pragma unroll
-      for (int i = 0; i < run; ++i) to[first + i] = features[i];
+    for (int i = 0; i < Config::batch; ++i) {
+      if (edges[i].id >= 0) arguments.edge_ends[edges[i].place] = {team.piece.row, edges[i].column, edges[i].id};
     }
-  }
-};
-
-/// Zeros until `project_batch`.
-template <class Config>
-struct ProjectedKey : Team<Config>::Floats {
-  int edge;
-};
-
-/// A lane's part of an edge_key.
-template <class Config>
-using EdgeKey = typename Conditional<Config::edge_dim == 0, typename Team<Config>::Slice, ProjectedKey<Config>>::Type;
-
-template <class Config>
-EdgeKey<Config> load_edge_key(const AttentionOperands& operands, const Team<Config>& team, int edge) {
-  if constexpr (Config::edge_dim == 0) {
-    return team.load(operands.edge_key, edge);
-  } else {
-    return {{}, edge};
-  }
+  });
 }
 
-/// `key(i)` is the ProjectedKey of a batch's edge. They share each load of the projection.
-template <class Config, class Key>
-void project_batch(const AttentionOperands& operands, const Team<Config>& team, Key key) {
-  using Features = EdgeFeatures<Config>;
+/// A thread's place in the grid, and in its warp's product.
+template <class Config>
+struct ProductLane {
+  i64 warp = (i64{ptx::block_index()} * Config::threads + ptx::thread_index()) / warp_size;
+  int g = ptx::thread_index() % warp_size / 4;
+  int t = ptx::thread_index() % 4;
+
+  /// Where a warp owns 32 edges, as its product's rows.
+  void load_edges(const AttentionArguments& arguments, PlacedEdge<Config> (&edges)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) edges[i] = PlacedEdge<Config>::at(arguments, warp * warp_size + 4 * g + i);
+  }
+};
+
+/// The edges' keys at four octets, from `first_octet` on.
+template <class Config>
+auto projected_keys(const AttentionOperands& operands, const PlacedEdge<Config> (&edges)[4], int first_octet) {
+  const ProductLane<Config> lane;
+  const Octet<Config> octet = {first_octet + lane.g / 2};
+  WarpProduct<typename Config::Value> keys;
 #pragma unroll 1
-  for (int first = 0; first < Config::edge_dim; first += Features::run) {
-    typename Features::Run features[Config::batch];
+  for (int done = 0; done < Config::edge_dim; done += warp_size) {
+    const int first = done + 8 * lane.t;
+    Run<typename Config::Value, 8, Config::edge_dim> features[4];
+    Run<fp32, 4, Config::d> weights[8];
 #pragma unroll
-    for (int i = 0; i < Config::batch; ++i) features[i] = Features::load(operands, key(i).edge, first);
+    for (int i = 0; i < 4; ++i) features[i] = edges[i].template features<8>(operands, first);
 #pragma unroll
-    for (int c = 0; c < Features::run; ++c) {
-      const auto weights = team.load_att(operands.att, 1 + first + c);
+    for (int i = 0; i < 8; ++i) weights[i] = octet.template weights<4>(operands.att, first + i, lane.g % 2 * 4);
+    keys.add([&](int row, int term) { return features[row][term]; },
+             [&](int column, int term) { return weights[term][column]; });
+  }
+  return keys;
+}
+
+/// Writes `edge_scores`, short of the bias, and `positive_inputs`.
+template <class Config>
+void projection_scores(const AttentionArguments& arguments) {
+  using T = typename Config::Value;
+  const AttentionOperands& operands = arguments.operands;
+  const ProductLane<Config> lane;
+  ptx::wait_for_previous_kernel();
+
+  PlacedEdge<Config> edges[4];
+  lane.load_edges(arguments, edges);
+  float scores[4] = {};
+#pragma unroll 1
+  for (int first_octet = 0; first_octet < Octet<Config>::count; first_octet += 4) {
+    const auto keys = projected_keys(operands, edges, first_octet);
+    const Octet<Config> own = {first_octet + lane.t};
+    const auto att = own.template load<fp32>(operands.att);
+    Run<T, 8, Config::d> queries[4], sources[4];
 #pragma unroll
-      for (int i = 0; i < Config::batch; ++i) key(i).add(features[i][c], weights);
+    for (int row = 0; row < 4; ++row) {
+      if (!edges[row].exists()) continue;
+      queries[row] = own.template load<T>(operands.q.of(edges[row].row));
+      sources[row] = own.template load<T>(operands.k.of(edges[row].column));
+    }
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      float sum = 0;
+      u32 positive = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float input = queries[row][i] + (sources[row][i] + keys(row, i));
+        if (input > 0) positive |= 1 << i;
+        if (Config::d % 8 == 0 || own.first() + i < Config::d)
+          sum += att[i] * (input > 0 ? input : operands.negative_slope * input);
+      }
+
+      // A head may end at any lane's octet, so all four add them in turn.
+      float score = 0;
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        scores[row] += ptx::as_float(ptx::shuffle(ptx::as_bits(sum), 4 * lane.g + t));
+        if (t == lane.t) score = scores[row];
+        if (Octet<Config>{first_octet + t}.ends_head()) scores[row] = 0;
+      }
+      if (!edges[row].exists() || !own.exists()) continue;
+      arguments.positive_inputs[edges[row].place * own.count + own.index] = static_cast<u8>(positive);
+      if (own.ends_head()) arguments.edge_scores[edges[row].place * Config::heads + own.head()] = score;
     }
   }
 }
 
-/// The derivative of an edge's leaky ReLU in one feature of its head, times `of_sum`.
-template <class Config>
-float input_gradient(const AttentionOperands& operands, float of_sum, float query, float key, const float* features,
-                     const float* weights) {
-  float edge_key = 0;
-#pragma unroll
-  for (int c = 0; c < Config::edge_dim; ++c) edge_key += features[c] * weights[c];
-  return LeakyGradient(of_sum, operands.negative_slope).at(query + (key + edge_key));
-}
-
-/// The gradient of the edges' features. A thread owns an edge, and goes through all its heads.
+/// The gradient of the edges' features, 32 of them at a time.
 template <class Config>
 void projection_edge_gradients(const AttentionArguments& arguments) {
   using T = typename Config::Value;
-  using Run = Packed<T, Config::vector>;
-  using FloatRun = Packed<fp32, Config::vector>;
-  constexpr int width = Config::heads * Config::d;
   const AttentionOperands& operands = arguments.operands;
-  const i64 place = i64{ptx::block_index()} * Config::threads + ptx::thread_index();
+  const ProductLane<Config> lane;
   ptx::wait_for_previous_kernel();
-  if (place >= operands.loops.end()) return;
 
-  const EdgeEnds edge = arguments.edge_ends[place];
-  float features[Config::edge_dim];
-  EdgeFeatures<Config>::load_all(operands, edge.id, features);
-  float sums[Config::edge_dim] = {};
+  PlacedEdge<Config> edges[4];
+  lane.load_edges(arguments, edges);
 #pragma unroll 1
-  for (int first = 0; first < (edge.column < 0 ? 0 : width); first += Config::vector) {
-    const float of_sum = arguments.edge_factors[place * Config::heads + first / Config::d].of_sum;
-    const Run query = reinterpret_cast<const Run*>(operands.q.of(edge.row))[first / Config::vector];
-    const Run key = reinterpret_cast<const Run*>(operands.k.of(edge.column))[first / Config::vector];
-    FloatRun att[1 + Config::edge_dim];
+  for (int first = 0; first < Config::edge_dim; first += warp_size) {
+    WarpProduct<T> sums;
+#pragma unroll 1
+    for (int first_octet = 0; first_octet < Octet<Config>::count; first_octet += 4) {
+      const Octet<Config> octet = {first_octet + lane.t};
+      const auto att = octet.template load<fp32>(operands.att);
+      InputGradients of_inputs[4];
+      Run<fp32, 8, Config::d> weights[4];
 #pragma unroll
-    for (int part = 0; part <= Config::edge_dim; ++part)
-      att[part] = *reinterpret_cast<const FloatRun*>(operands.att + part * width + first);
+      for (int i = 0; i < 4; ++i) {
+        of_inputs[i] = edges[i].input_gradients(arguments, octet);
+        weights[i] = octet.weights(operands.att, first + 4 * lane.g + i);
+      }
+      sums.add([&](int row, int term) { return of_inputs[row][term] * att[term]; },
+               [&](int column, int term) { return weights[column][term]; });
+    }
 #pragma unroll
-    for (int i = 0; i < Config::vector; ++i) {
-      float weights[Config::edge_dim];
-#pragma unroll
-      for (int c = 0; c < Config::edge_dim; ++c) weights[c] = att[1 + c][i];
-      const float gradient = att[0][i] * input_gradient<Config>(operands, of_sum, query[i], key[i], features, weights);
-#pragma unroll
-      for (int c = 0; c < Config::edge_dim; ++c) sums[c] += gradient * weights[c];
+    for (int row = 0; row < 4; ++row) {
+      if (edges[row].id < 0) continue;
+      T* to = static_cast<T*>(operands.edge_key_gradient) + i64{edges[row].id} * Config::edge_dim;
+      sums.template store<Config::edge_dim>(row, to, first + 8 * lane.t);
     }
   }
-  T* to = static_cast<T*>(operands.edge_key_gradient) + i64{edge.id} * Config::edge_dim;
-#pragma unroll
-  for (int c = 0; c < Config::edge_dim; ++c) to[c] = round_to<T>(sums[c]);
 }
 
-/// The projection's gradient, in `att_blocks` parts for att.cuh to add. A thread owns one feature of one head. The
-/// parts take turns at stages of edges, of which each thread loads one.
+/// The projection's gradient, short of the factor att[0], in `att_blocks` parts for att.cuh to add. A warp owns 32 of
+/// an edge's features by four octets, in one part. The parts take turns at the edges.
 template <class Config>
 void projection_att_gradient(const AttentionArguments& arguments) {
   using T = typename Config::Value;
-  struct StagedEdge {
-    EdgeEnds ends;
-    float features[Config::edge_dim];
-  };
-  constexpr int width = Config::heads * Config::d;
-  constexpr int batch = 8;
-  static_assert(sizeof(StagedEdge) * Config::threads <= Config::shared_bytes);
-  auto& staged = ptx::shared_memory<StagedEdge[Config::threads]>();
+  constexpr int tiles_across = ceil_div(Octet<Config>::count, 4);
+  constexpr int tiles = ceil_div(Config::edge_dim, warp_size) * tiles_across;
   const AttentionOperands& operands = arguments.operands;
-  const i64 part = ptx::block_index() / ceil_div(width, Config::threads);
-  const int own = ptx::block_index() % ceil_div(width, Config::threads) * Config::threads + ptx::thread_index();
-  const int feature = smaller(own, width - 1), head = feature / Config::d;
+  const ProductLane<Config> lane;
+  const i64 part = lane.warp / tiles;
+  const int tile = lane.warp % tiles;
+  const int first_feature = tile / tiles_across * warp_size + 4 * lane.g, first_octet = tile % tiles_across * 4;
   ptx::wait_for_previous_kernel();
+  if (part >= arguments.att_blocks) return;
 
-  float weights[Config::edge_dim];
-#pragma unroll
-  for (int c = 0; c < Config::edge_dim; ++c) weights[c] = operands.att[(1 + c) * width + feature];
-  float sums[Config::edge_dim] = {};
+  WarpProduct<T> sums;
 #pragma unroll 1
-  for (i64 stage = part * Config::threads; stage < operands.loops.end();
-       stage += arguments.att_blocks * Config::threads) {
-    const i64 place = stage + ptx::thread_index();
-    const EdgeEnds ends = place < operands.loops.end() ? arguments.edge_ends[place] : EdgeEnds{-1, -1, -1};
-    ptx::sync_block();
-    staged[ptx::thread_index()].ends = ends;
-    EdgeFeatures<Config>::load_all(operands, ends.column < 0 ? -1 : ends.id, staged[ptx::thread_index()].features);
-    ptx::sync_block();
+  for (i64 first = part * warp_size; first < operands.loops.end(); first += arguments.att_blocks * warp_size) {
+    Run<T, 4, Config::edge_dim> features[8];
+    InputGradients of_inputs[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto edge = PlacedEdge<Config>::at(arguments, first + 4 * i + lane.t);
+      features[i] = edge.template features<4>(operands, first_feature);
+      of_inputs[i] = edge.input_gradients(arguments, {first_octet + lane.g / 2});
+    }
+    sums.add([&](int row, int term) { return features[term][row]; },
+             [&](int column, int term) { return of_inputs[term][lane.g % 2 * 4 + column]; });
+  }
+
+  const Octet<Config> own = {first_octet + lane.t};
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    if (!own.exists() || first_feature + row >= Config::edge_dim) continue;
+    const i64 place = (part * Config::heads + own.head()) * Config::edge_dim + first_feature + row;
+    sums.template store<Config::d>(row, arguments.partial_att + place * Config::d, own.first());
+  }
+}
+
+/// Supplies that factor, and adds the keys' share of att[0]'s gradient, which the sweep over rows could not see. A
+/// thread owns one feature of one head.
+template <class Config>
+void projection_finish_att(const AttentionArguments& arguments) {
+  constexpr int width = Config::heads * Config::d;
+  constexpr int batch = 16;
+  const int own = ptx::block_index() * Config::threads + ptx::thread_index();
+  ptx::wait_for_previous_kernel();
+  if (own >= width) return;
+
+  const float* att = arguments.operands.att + own;
+  float* gradient = arguments.operands.att_gradient + own;
+  float sum = 0;
 #pragma unroll 1
-    for (int first = 0; first < Config::threads; first += batch) {
-      float of_sums[batch] = {};
-      T queries[batch] = {}, keys[batch] = {};
+  for (int first = 1; first <= Config::edge_dim; first += batch) {
+    float weights[batch], of_weights[batch];  // All loads come first, since a store might alias the next.
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const EdgeEnds edge = staged[first + i].ends;
-        if (edge.column < 0) continue;
-        of_sums[i] = arguments.edge_factors[(stage + first + i) * Config::heads + head].of_sum;
-        queries[i] = reinterpret_cast<const T*>(operands.q.of(edge.row))[feature];
-        keys[i] = reinterpret_cast<const T*>(operands.k.of(edge.column))[feature];
-      }
+    for (int i = 0; i < batch; ++i) {
+      weights[i] = first + i <= Config::edge_dim ? att[(first + i) * width] : 0;
+      of_weights[i] = first + i <= Config::edge_dim ? gradient[(first + i) * width] : 0;
+    }
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const float* features = staged[first + i].features;
-        const float gradient = input_gradient<Config>(operands, of_sums[i], ptx::to_float(queries[i]),
-                                                      ptx::to_float(keys[i]), features, weights);
-#pragma unroll
-        for (int c = 0; c < Config::edge_dim; ++c) sums[c] += gradient * features[c];
-      }
+    for (int i = 0; i < batch; ++i) {
+      sum += weights[i] * of_weights[i];
+      if (first + i <= Config::edge_dim) gradient[(first + i) * width] = *att * of_weights[i];
     }
   }
-  if (own >= width) return;
-  float* to = arguments.partial_att + (part * Config::heads + head) * Config::edge_dim * Config::d + own % Config::d;
-#pragma unroll
-  for (int c = 0; c < Config::edge_dim; ++c) to[c * Config::d] = operands.att[own] * sums[c];
+  *gradient += sum;
 }
 
 }  // namespace kernels

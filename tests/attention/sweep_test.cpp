@@ -51,7 +51,7 @@ AttentionOptions any_options(Random& random) {
   options.weights = extra();
   if (options.score == Score::gatv2 && random.below(2) == 0) {
     options.edge_key = true;
-    options.edge_dim = one_of({1 + random.below(largest_edge_dim), 1 + random.below(6)}, random);
+    options.edge_dim = one_of({1 + random.below(80), 1 + random.below(6)}, random);
   }
   return options;
 }
@@ -96,15 +96,16 @@ std::vector<AttentionCase> draw_cases(const Target& target, int for_each) {
   return cases;
 }
 
-/// With the longest and the shortest runs of features, and a width of several blocks that share out the edges.
+/// With each dtype, several tiles each way, the shortest loads, and heads that end inside an octet or a tile.
 std::vector<AttentionCase> projecting_cases(const Target& target) {
   std::vector<AttentionCase> cases;
   Random random(1, 1);
-  for (const auto [heads, d, edge_dim] : {std::array{2, 8, largest_edge_dim}, {3, 5, 1}, {5, 32, 6}}) {
+  for (const auto& [heads, d, edge_dim, dtype] :
+       {std::tuple{2, 8, 72, DType::bf16}, {3, 5, 1, DType::fp16}, {5, 20, 38, DType::fp32}}) {
     const HostGraph graph = graph_with_hubs(40, 50, 300, random);
     const AttentionOptions options{.heads = heads,
                                    .head_dim = d,
-                                   .dtype = DType::bf16,
+                                   .dtype = dtype,
                                    .edge_key = true,
                                    .score = Score::gatv2,
                                    .self_loops = true,

@@ -90,7 +90,7 @@ def test_every_option_matches(name, device, with_weights, fused_calls):
         {"concat": False, "residual": True, "negative_slope": 1.5},
         {"bias": False, "add_self_loops": False, "negative_slope": 0},
         {"flow": "target_to_source", "edge_dim": 5, "residual": True},
-        *({"edge_dim": edge_dim, "add_self_loops": False} for edge_dim in (1, 32, 33)),
+        *({"edge_dim": edge_dim, "add_self_loops": False} for edge_dim in (1, 32, 75)),
         *({"edge_dim": 5, "fill_value": fill} for fill in ("add", "min", "max", "mul", 2, torch.arange(5.0))),
         {"share_weights": True} if name == "GATv2Conv" else {"in_channels": (FEATURES, FEATURES)},
     ]
@@ -212,7 +212,8 @@ def test_autocast_gives_their_dtype_and_the_same_bits_each_time(name, device):
         assert all(map(torch.equal, first, second))
 
 
-def test_outside_the_kernels_no_tensor_has_edges_by_d(name, device):
+@pytest.mark.parametrize(("edge_dim", "d"), [(3, D), (40, 128)])
+def test_outside_the_kernels_no_tensor_has_edges_by_d(name, device, edge_dim, d):
     class Largest(TorchDispatchMode):
         elements = 0
 
@@ -221,14 +222,14 @@ def test_outside_the_kernels_no_tensor_has_edges_by_d(name, device):
             self.elements = max([self.elements, *(x.numel() for x in tree_leaves(results) if isinstance(x, Tensor))])
             return results
 
-    conv, edge_index = getattr(nmgen, name)(FEATURES, D, HEADS, edge_dim=3).to(device), hub_edges().to(device)
+    conv, edge_index = getattr(nmgen, name)(FEATURES, d, HEADS, edge_dim=edge_dim).to(device), hub_edges().to(device)
     edges = edge_index.shape[1]
     # A subclass takes the route of the operators, whose insides a mode does not see.
     x = features(device, 100).as_subclass(type("Traced", (Tensor,), {}))
     with Largest() as largest:
-        out, (_, weights) = conv(x, edge_index, features(device, edges, 3), return_attention_weights=True)
+        out, (_, weights) = conv(x, edge_index, features(device, edges, edge_dim), return_attention_weights=True)
         (out.sum() + weights.square().sum()).backward()
-    assert edges < largest.elements < edges * D / 2
+    assert edges < largest.elements < edges * d / 2
 
 
 def test_one_compiled_layer_serves_every_batch(name, device):

@@ -152,7 +152,7 @@ void add_attention(CLI::App& command, ProblemOptions& options) {
   command.add_flag("--edge-features", graph.edge_features,
                    "Attention adds edge features to its keys, and with dot to its values");
   command.add_option("--edge-dim", graph.edge_dim, "Features of each edge, which gatv2 projects")
-      ->check(CLI::Range(1, largest_edge_dim).description(""));
+      ->check(CLI::PositiveNumber.description(""));
   command.add_flag("--dropout", graph.dropout, "Attention drops some edges");
   add_parsed(command, "--pass", "PASS", "forward, backward or both", [&](const std::string& text) {
     std::erase_if(graph.passes, [&](Pass pass) { return text != "both" && text != name_of(pass); });

@@ -69,7 +69,7 @@ AttentionInputs random_attention_inputs(const HostGraph& graph, const AttentionO
   if (options.edge_dim > 0) {  // Multiples of a power of 2 make the projection exact.
     for (float& feature : inputs.edge_key) feature = std::round(16 * feature) / 16;
     for (const float weight : random_rounded(options.edge_dim * width, DType::fp32, 12))
-      inputs.att.push_back(std::round(64 * weight) / 256);
+      inputs.att.push_back(std::round(16 * weight) / 64);
   }
   const auto dropout = kernels::Dropout::with_chance(dropout_chance, nullptr);
   for (int64_t i = 0; options.dropout && i < edge_heads; ++i)

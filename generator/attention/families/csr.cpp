@@ -42,8 +42,7 @@ std::optional<AttentionDesign> design(const AttentionProblem& problem, const Tar
   const int gathered = (options.score == Score::dot ? 2 : 1) * (options.edge_key || options.edge_value ? 2 : 1);
   const int held = passes + 1 + (options.score == Score::gatv2 ? passes : 0);  // Vectors of floats.
   const int slice_words = chunks * static_cast<int>(ceil_div(vector * size_of(options.dtype), 4));
-  const int projected = options.edge_dim > 0 ? batch + 2 : 0;  // Likewise.
-  const int registers = 20 + batch * (gathered * slice_words + 4) + (held + projected) * chunks * vector;
+  const int registers = 20 + batch * (gathered * slice_words + 4) + held * chunks * vector;
   if (registers > 160 && (batch > 2 || lanes < most_lanes(options))) return std::nullopt;
 
   const int64_t pieces = ceil_div(tiling["half_waves"] * target.multiprocessors * 512, options.heads * lanes);

@@ -10,7 +10,7 @@ from .._core import Error
 from .additive_conv import AdditiveConv, as_matrix, bare_weight, check_size, linear, target_count
 from .conv import OptionalInt, OptionalTensor, check_features, joined, overload, widened
 from .message_passing import Adjacency, SparseTensor, edges_like, sparse_tensor_like
-from .operands import LARGEST_EDGE_DIM, Kind
+from .operands import Kind
 
 
 class GATConv(AdditiveConv):
@@ -253,7 +253,7 @@ class GATv2Conv(AdditiveConv):
         Args:
             x: [nodes, in_channels], or a pair: that of the sources, and that of the targets.
             edge_index: [2, edges], a sparse adj_t, or a Graph, as for GATConv.
-            edge_attr: [edges, edge_dim]. The kernels project up to 32 features, and `lin_edge` more than that.
+            edge_attr: [edges, edge_dim].
             return_attention_weights: As for GATConv.
         """
         if isinstance(x, Tensor):
@@ -319,7 +319,7 @@ class GATv2Conv(AdditiveConv):
 
     def _kernel_operands(self, edge_attr: Tensor | None) -> tuple[Tensor, None, Tensor | None]:
         weight = None if edge_attr is None else self._edge_weight(as_matrix(edge_attr))
-        if edge_attr is None or weight is None or weight.shape[2] > LARGEST_EDGE_DIM:
+        if edge_attr is None or weight is None:
             return self.att, None, self._edge_key(edge_attr)
         return torch.cat([widened(self.att), weight.permute(2, 0, 1)]), None, as_matrix(edge_attr)
 
@@ -328,4 +328,4 @@ class GATv2Conv(AdditiveConv):
         if self.lin_edge is None:
             return [kind]
         edge_dim = 0 if (weight := bare_weight(self.lin_edge)) is None else weight.shape[1]
-        return [kind, kind._replace(edge_key=True, edge_dim=edge_dim if edge_dim <= LARGEST_EDGE_DIM else 0)]
+        return [kind, kind._replace(edge_key=True, edge_dim=edge_dim)]

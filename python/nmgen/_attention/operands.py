@@ -11,7 +11,6 @@ from .._core import Error
 from .._library import DTYPES
 
 LARGEST_HEAD_DIM = 256
-LARGEST_EDGE_DIM = 32
 ID_BASE = 2**15  # float32 cannot hold a node's id, but holds each of its two digits in this base.
 
 # By the length of `att`, less any projection. nmgen/attention.hpp defines them.

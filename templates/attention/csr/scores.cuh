@@ -9,6 +9,7 @@
 
 #include "attention/att.cuh"
 #include "attention/csr/incoming.cuh"
+#include "attention/leaky_relu.cuh"
 
 namespace kernels {
 
@@ -100,6 +101,7 @@ class RowScorer<Config, Scoring::gatv2> {
 
   /// A leaky ReLU is a blend of x and |x|, which takes two instructions fewer for each feature than choosing does.
   EdgeScore score(const Incoming<Config>& edge) const {
+    if constexpr (Config::edge_dim > 0) return {edge.plus_bias(edge.projected_score)};
     float plain = 0;
     float folded = 0;
 #pragma unroll
@@ -117,8 +119,9 @@ class RowScorer<Config, Scoring::gatv2> {
 #pragma unroll
     for (int i = 0; i < features; ++i) {
       const float input = query_[i] + edge.key[i];
-      of_inputs_.at[i] += gradient.at(input);
-      of_att_.at[i] += gradient.at(input) * input;
+      const float of_input = gradient.at(Config::edge_dim > 0 ? edge.is_positive[i] : input > 0);
+      of_inputs_.at[i] += of_input;
+      of_att_.at[i] += of_input * input;
     }
   }
 
@@ -126,7 +129,7 @@ class RowScorer<Config, Scoring::gatv2> {
     const LeakyGradient gradient(of_sum, negative_slope_);
     Floats of_input;
 #pragma unroll
-    for (int i = 0; i < features; ++i) of_input.at[i] = gradient.at(query_[i] + edge.key[i]);
+    for (int i = 0; i < features; ++i) of_input.at[i] = gradient.at(query_[i] + edge.key[i] > 0);
     return of_input.times(att_);
   }
 
@@ -195,18 +198,24 @@ class ColumnScorer<Config, Scoring::gatv2> {
  public:
   struct Outgoing {
     typename Team<Config>::Slice query;
-    EdgeKey<Config> edge_key;
+    typename Team<Config>::Slice edge_key;
+    typename Team<Config>::Bits is_positive;  ///< In place of both, after projection.cuh.
   };
 
   ColumnScorer(const AttentionOperands& operands, const Team<Config>& team)
       : key_(team.scaled(1, team.load(operands.k, team.piece.row))), negative_slope_(operands.negative_slope) {}
 
   static Outgoing load(const AttentionArguments& arguments, const Team<Config>& team, const Edge& edge) {
-    Outgoing outgoing = {team.load(arguments.operands.q, edge.column)};
+    Outgoing outgoing = {};
+    if constexpr (Config::edge_dim == 0) {
+      outgoing.query = team.load(arguments.operands.q, edge.column);
+    } else if (edge.exists()) {
+      outgoing.is_positive = team.load_bits(arguments.positive_inputs, edge.id);
+    }
     if constexpr (Config::edge_key) {
       const bool is_moved = edge.exists() && edge.id < arguments.operands.loops.first_id && arguments.row_edge_ids;
       const int id = is_moved ? ptx::read_index(arguments.row_edge_ids + edge.id) : edge.id;
-      outgoing.edge_key = load_edge_key(arguments.operands, team, id);
+      outgoing.edge_key = team.load(arguments.operands.edge_key, id);
     }
     return outgoing;
   }
@@ -215,8 +224,10 @@ class ColumnScorer<Config, Scoring::gatv2> {
   void add_gradient(float of_sum, const Outgoing& edge) {
     const LeakyGradient gradient(of_sum, negative_slope_);
 #pragma unroll
-    for (int i = 0; i < Team<Config>::features; ++i)
-      of_inputs_.at[i] += gradient.at(edge.query[i] + (Config::edge_key ? key_[i] + edge.edge_key[i] : key_[i]));
+    for (int i = 0; i < Team<Config>::features; ++i) {
+      const float input = edge.query[i] + (Config::edge_key ? key_[i] + edge.edge_key[i] : key_[i]);
+      of_inputs_.at[i] += gradient.at(Config::edge_dim > 0 ? edge.is_positive[i] : input > 0);
+    }
   }
 
   Floats key_gradient(const AttentionOperands& operands, const Team<Config>& team) const {

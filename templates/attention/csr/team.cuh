@@ -56,6 +56,13 @@ class Team {
     }
   };
 
+  /// A bit for each.
+  struct Bits {
+    u32 at[chunks] = {};
+
+    bool operator[](int i) const { return (at[i / vector] >> i % vector & 1) != 0; }
+  };
+
   /// For a kernel that finds its own work, and loads from the features of one head.
   Team() = default;
 
@@ -102,6 +109,17 @@ class Team {
       for (int j = 0; j < at_once; ++j) floats.at[i + j] = run[j];
     }
     return floats;
+  }
+
+  /// From [edges, heads, ⌈d / 8⌉].
+  Bits load_bits(const u8* from, int edge) const {
+    Bits bits;
+#pragma unroll
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const int first = chunk * chunk_features + lane * vector;
+      if (is_in_head(chunk)) bits.at[chunk] = from[place(edge) * ceil_div(Config::d, 8) + first / 8] >> first % 8;
+    }
+    return bits;
   }
 
   template <class Other>
