@@ -1,10 +1,13 @@
 #include "tuner/learning.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 
 #include <fmt/core.h>
 
+#include "generator/cost_model.hpp"
 #include "generator/linear/problem.hpp"
 #include "support/parallel.hpp"
 #include "tuner/operations.hpp"
@@ -19,9 +22,20 @@ constexpr size_t terms = std::tuple_size_v<Weights>;
 constexpr int iterations = 20;
 constexpr double longest_step = 0.3;
 constexpr double pull_towards_one = 0.1;
+constexpr double pinning_pull = 1e9;
+
+/// Families' own weights move problems unlike those timed to other families, so they must cut the regret to this share.
+constexpr double clear_gain = 0.8;
 
 /// How much of an error that a whole race shares is forgiven, since it changes no choice.
 constexpr double forgiven_share = 0.9;
+
+/// The candidates that were timed for one problem.
+struct Race {
+  std::string shape;  ///< Races with the same one are too alike to judge each other's fit.
+  std::vector<Candidate> candidates;
+  std::vector<double> microseconds;
+};
 
 /// The normal equations of least squares.
 class Equations {
@@ -57,7 +71,7 @@ class Equations {
 
 class Fit {
  public:
-  explicit Fit(std::span<const Race* const> races) : races_(races) {
+  Fit(std::span<const Race* const> races, double family_pull) : races_(races), family_pull_(family_pull) {
     for (const Race* race : races) {
       for (const Candidate& candidate : race->candidates) offsets_.emplace(candidate.family, 0);
     }
@@ -71,7 +85,7 @@ class Fit {
     for (size_t i = 0; i < logarithms_.size(); ++i) {
       Vector only_this(logarithms_.size());
       only_this[i] = 1;
-      equations.add(only_this, -logarithms_[i], pull_towards_one);
+      equations.add(only_this, -logarithms_[i], i < terms ? pull_towards_one : family_pull_);
     }
     const Vector step = std::move(equations).solve();
     double longest = longest_step;
@@ -118,6 +132,7 @@ class Fit {
   }
 
   std::span<const Race* const> races_;
+  double family_pull_;
   std::map<std::string_view, size_t> offsets_;  ///< Of each family's own logarithms. Those of all families are first.
   Vector logarithms_;
 };
@@ -161,15 +176,16 @@ double regret(const CostModel& model, const Race& race) {
   return std::log(-std::ranges::min(predicted_and_negated).second / std::ranges::min(race.microseconds));
 }
 
-}  // namespace
-
+/// By least squares on the logarithms of the times, where what counts most is how those within a race compare. It is
 /// Gauss-Newton on the logarithms of the weights, which keeps them positive. A family's weights are those of all
 /// families times its own, and each is drawn towards 1, so a family with few trials stays near the others.
-CostModel fit_cost_model(std::span<const Race* const> races) {
-  Fit fit(races);
+CostModel fit_cost_model(std::span<const Race* const> races, double family_pull) {
+  Fit fit(races, family_pull);
   for (int i = 0; i < iterations; ++i) fit.improve();
   return fit.model();
 }
+
+}  // namespace
 
 std::optional<Lesson> learn_cost_weights(Database& database, const Target& target) {
   const std::vector<Race> races = races_in(database, target);
@@ -177,28 +193,33 @@ std::optional<Lesson> learn_cost_weights(Database& database, const Target& targe
   for (const Race& race : races) fold_of.emplace(race.shape, fold_of.size() % most_folds);
   if (races.size() < fewest_races || fold_of.size() < fewest_shapes) return std::nullopt;
 
-  // Each leaves out one fold, but for the last.
-  std::vector<CostModel> models(std::min(fold_of.size(), most_folds) + 1);
-  parallel_for(std::ssize(models), [&](int64_t index) {
+  // For each fold that is left out, and then for none: weights that all families share, and weights for each.
+  const size_t folds = std::min(fold_of.size(), most_folds);
+  std::vector<std::array<CostModel, 2>> models(folds + 1);
+  parallel_for(2 * std::ssize(models), [&](int64_t task) {
+    const size_t fold = task / 2;
     std::vector<const Race*> used;
     for (const Race& race : races) {
-      if (index == std::ssize(models) - 1 || fold_of.at(race.shape) != static_cast<size_t>(index))
-        used.push_back(&race);
+      if (fold_of.at(race.shape) != fold) used.push_back(&race);
     }
-    models[index] = fit_cost_model(used);
+    models[fold][task % 2] = fit_cost_model(used, task % 2 == 0 ? pinning_pull : pull_towards_one);
   });
 
-  Lesson lesson{.shapes = std::ssize(fold_of)};
-  for (const Race& race : races) {
-    lesson.trials += std::ssize(race.candidates);
-    lesson.estimated_regret += regret({}, race);
-    lesson.learnt_regret += regret(models[fold_of.at(race.shape)], race);
-  }
-  for (double* total : {&lesson.estimated_regret, &lesson.learnt_regret}) {
-    *total = std::expm1(*total / static_cast<double>(races.size()));
-  }
-  database.set_cost_weights(lesson.is_kept() ? CostWeights{target.gpu, lesson.trials, models.back().text()}
-                                             : CostWeights{target.gpu});
+  const auto mean_regret = [&](const auto& model_of_fold) {
+    double total = 0;
+    for (const Race& race : races) total += regret(model_of_fold(fold_of.at(race.shape)), race);
+    return std::expm1(total / static_cast<double>(races.size()));
+  };
+  const double shared = mean_regret([&](size_t fold) { return models[fold][0]; });
+  const double own = mean_regret([&](size_t fold) { return models[fold][1]; });
+  const bool is_own = own < clear_gain * shared;
+  Lesson lesson{.shapes = std::ssize(fold_of),
+                .estimated_regret = mean_regret([](size_t /*fold*/) { return CostModel(); }),
+                .learnt_regret = is_own ? own : shared};
+  for (const Race& race : races) lesson.trials += std::ssize(race.candidates);
+  database.set_cost_weights(lesson.is_kept()
+                                ? CostWeights{target.gpu, lesson.trials, models.back()[is_own ? 1 : 0].text()}
+                                : CostWeights{target.gpu});
   return lesson;
 }
 

@@ -2,23 +2,11 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "cache/database.hpp"
-#include "generator/cost_model.hpp"
 #include "generator/target.hpp"
 
 namespace nmgen {
-
-/// The candidates that were timed for one problem.
-struct Race {
-  std::string shape;  ///< Races with the same one are too alike to judge each other's fit.
-  std::vector<Candidate> candidates;
-  std::vector<double> microseconds;
-};
-
-/// By least squares on the logarithms of the times. What counts most is how the times within a race compare.
-CostModel fit_cost_model(std::span<const Race* const> races);
 
 /// A regret is how much slower a model's first choice is than the fastest candidate that was timed, in the geometric
 /// mean over problems: 0.05 is 5%.

@@ -69,6 +69,19 @@ TEST_CASE_METHOD(ImaginaryGpu, "weights that choose no better than the families'
   CHECK(database.cost_weights(target.gpu).weights.empty());
 }
 
+TEST_CASE_METHOD(ImaginaryGpu, "families that do not differ are given the same weights") {
+  truth = CostModel::parse("* 1 0.4 3 3 0.3 0.3");
+  for (const int n : {1024, 4096, 14336}) time(n, 4096, 50);
+  REQUIRE(learn_cost_weights(database, target).value().is_kept());
+  const CostModel learnt = CostModel::parse(database.cost_weights(target.gpu).weights);
+  Candidate candidate = problem(4096, 4096, 16).candidates(target).front();
+  const auto as = [&](std::string_view family) {
+    candidate.family = family;
+    return learnt.microseconds(candidate);
+  };
+  CHECK(as("decode") == as("warpgroup"));
+}
+
 TEST_CASE("weights do not overrule the estimates' choice of a family that they were not fitted to") {
   const std::vector<Candidate> estimated =
       LinearProblem({{1024, 1024, DType::fp32, {2, 4}}}, 1).candidates(Target::named("H100"));
