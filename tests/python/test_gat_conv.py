@@ -90,7 +90,7 @@ def test_every_option_matches(name, device, with_weights, fused_calls):
         {"concat": False, "residual": True, "negative_slope": 1.5},
         {"bias": False, "add_self_loops": False, "negative_slope": 0},
         {"flow": "target_to_source", "edge_dim": 5, "residual": True},
-        *({"edge_dim": edge_dim, "add_self_loops": False} for edge_dim in (1, 32, 75)),
+        *({"edge_dim": edge_dim, "d": 40, "add_self_loops": False} for edge_dim in (1, 75, HEADS * 40)),
         *({"edge_dim": 5, "fill_value": fill} for fill in ("add", "min", "max", "mul", 2, torch.arange(5.0))),
         {"share_weights": True} if name == "GATv2Conv" else {"in_channels": (FEATURES, FEATURES)},
     ]

@@ -317,9 +317,13 @@ class GATv2Conv(AdditiveConv):
     def _update_edges(self, edge_index: Tensor, terms: tuple[Tensor, ...], edge_attr: Tensor | None) -> Tensor:
         return self.edge_updater(edge_index, x=terms, edge_attr=edge_attr)  # type: ignore[no-any-return, operator]
 
+    def _is_widening(self, edge_dim: int) -> bool:
+        """Otherwise the projection is no larger than `edge_attr`, and cuBLAS is faster than the kernels."""
+        return edge_dim < self.heads * self.out_channels
+
     def _kernel_operands(self, edge_attr: Tensor | None) -> tuple[Tensor, None, Tensor | None]:
         weight = None if edge_attr is None else self._edge_weight(as_matrix(edge_attr))
-        if edge_attr is None or weight is None:
+        if edge_attr is None or weight is None or not self._is_widening(weight.shape[2]):
             return self.att, None, self._edge_key(edge_attr)
         return torch.cat([widened(self.att), weight.permute(2, 0, 1)]), None, as_matrix(edge_attr)
 
@@ -328,4 +332,4 @@ class GATv2Conv(AdditiveConv):
         if self.lin_edge is None:
             return [kind]
         edge_dim = 0 if (weight := bare_weight(self.lin_edge)) is None else weight.shape[1]
-        return [kind, kind._replace(edge_key=True, edge_dim=edge_dim)]
+        return [kind, kind._replace(edge_key=True, edge_dim=edge_dim if self._is_widening(edge_dim) else 0)]
