@@ -247,6 +247,7 @@ class Engine:
                 busy = event.time_range.end - before.time_range.end - (gap if gap > HOST_GAP else 0)
                 shares[event.name[:70]][column] += sign * busy / steps
         rows = sorted(shares.items(), key=lambda row: -sum(row[1]))[:16]
+        rows.append(("all", [sum(column) for column in zip(*shares.values(), strict=True)]))
         return "\n".join(f"| {name} | {' | '.join(f'{time:.0f}' for time in times)} |" for name, times in rows)
 
 
