@@ -63,6 +63,21 @@ def test_state_dicts_fill_new_modules(folder):
         assert_answers(folder, name, module.eval(), *(unpickled(folder, name)[1:] if name == "conv" else ()))
 
 
+@each("folder", "*/experts.pickle")
+def test_experts_and_their_state_dict_give_the_same_answer(folder):
+    experts, state, routed, answer = unpickled(folder, "experts")
+    new = nmgen.Experts.from_dense(torch.ones(3, 32, 32), torch.ones(3, 32, 16), prune="2:4", quant="w8a16-int8")
+    new.load_state_dict(state)
+    for module in (experts, new):
+        torch.testing.assert_close(module(*routed), answer, rtol=1e-4, atol=1e-4)
+
+
+@each("folder", "*/mask.pickle")
+def test_a_mask_gives_the_same_answer(folder):
+    attended, answer = unpickled(folder, "mask")
+    torch.testing.assert_close(nmgen.sparse_attention(*attended), answer, rtol=2e-3, atol=2e-3)
+
+
 @each("folder", "*/results.json")
 def test_a_report_and_a_plan_keep_their_fields(folder):
     def restricted(found, like):

@@ -1,7 +1,7 @@
-"""Writes one of everything that users store, with what it means: python tests/released/store.py FOLDER [--python-only]
+"""Writes one of everything that users store, with what it means: python tests/released/store.py FOLDER
 
 Run it once for each release, from the project's root, with that release installed. tests/python/test_released.py holds
-every later one to these files. `unreleased` has only the Python files, whose forms have changed since the last.
+every later one to these files.
 """
 
 import dataclasses
@@ -34,6 +34,12 @@ PACKED = {
     "w8a8-fp8-block": "--quant w8a8-fp8,block",
     "2-4-w4a8-int8": "--prune 2:4 --quant w4a8-int8",
     "w4a8-fp8": "--quant w4a8-fp8",
+    "unstructured": "--prune 60%",
+    "unstructured-w8a16-int8": "--prune 50% --quant w8a16-int8",
+    "2-4-1x2": "--prune 2:4/1x2",
+    "w4a16-wide": "--quant w4a16,wide=10%",
+    **{quant: f"--quant {quant}" for quant in ("w2a16", "w3a16", "w5a16", "w6a16", "w7a16", "w6a16-fp6", "w4a16-nf4")},
+    **{f"2-4-{quant}": f"--prune 2:4 --quant {quant}" for quant in ("w4a16-mxfp4", "w4a16-nvfp4", "w4a8-mxfp4")},
 }
 BLOCK = {"vocab_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
 
@@ -91,6 +97,14 @@ def python_files(folder):
     write_json(folder / "operators.json", schemas)
 
 
+def experts_and_mask(folder):
+    experts = nmgen.Experts.from_dense(torch.randn(3, 32, 32), torch.randn(3, 32, 16), prune="2:4", quant="w8a16-int8")
+    routed = (torch.randn(5, 32), torch.randint(3, (5, 2)), torch.rand(5, 2))
+    torch.save((experts, experts.state_dict(), routed, experts(*routed)), folder / "experts.pickle")
+    attended = (*torch.randn(3, 20, 2, 8).half(), nmgen.AttentionMask.from_window(20, before=5))
+    torch.save((attended, nmgen.sparse_attention(*attended)), folder / "mask.pickle")
+
+
 def databases(folder, scratch):
     lines = min(Path("cache/shipped").iterdir()).read_text().splitlines(keepends=True)
     (scratch / "some.txt").write_text("".join(lines[:1] + lines[1 :: len(lines) // 40]))
@@ -103,10 +117,10 @@ def databases(folder, scratch):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    out, is_whole = Path(sys.argv[1]), "--python-only" not in sys.argv
+    out = Path(sys.argv[1])
     out.mkdir()
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        if is_whole:
-            packed_files(out, Path(temporary))
-            databases(out, Path(temporary))
+        packed_files(out, Path(temporary))
+        databases(out, Path(temporary))
         python_files(out)
+        experts_and_mask(out)
