@@ -123,6 +123,12 @@ def test_tuning_says_what_it_lacks():
         nmgen.tune(Net())
     with pytest.raises(nmgen.Error, match="ran no attention on one"):
         nmgen.tune(Net(), inputs=inputs_on("cpu"))
+    with pytest.raises(nmgen.Error, match="takes no backward"):
+        nmgen.tune(Net(), inputs=inputs_on("cpu"), backward=True)
+    with pytest.raises(nmgen.Error, match="inputs is a Tensor"):
+        nmgen.tune(Net(), inputs=torch.ones(3, 4))
+    with pytest.raises(nmgen.Error, match="as inputs="):
+        nmgen.warm_up(Net(), inputs_on("cpu"))
 
 
 @pytest.mark.gpu

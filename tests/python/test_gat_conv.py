@@ -272,10 +272,11 @@ def test_a_cuda_graph_of_both_passes_follows_its_input(name):
 
 def test_what_it_cannot_honour_is_refused_by_name(name):
     conv_class, x, edge_index = getattr(nmgen, name), features("cpu"), random_edges()
-    conv = conv_class(FEATURES, D, edge_dim=3)
+    conv, unlooped = (conv_class(FEATURES, D, edge_dim=3, add_self_loops=loops) for loops in (True, False))
     for call, message in [
         (lambda: conv_class(4, 4, fill_value="median"), "fill_value is 'median'"),
         (lambda: conv(x, edge_index, features("cpu", 7, 3)), "edge_attr has 7 rows, but there are 400"),
+        (lambda: unlooped(x, edge_index, features("cpu", 7, 3)), "edge_attr has 7 rows, but there are 400"),
         (lambda: conv(x[:40], edge_index, features("cpu", EDGES, 3)), "there are 40 such nodes"),
         (lambda: conv(torch.stack([x, x]), edge_index), r"must be \[nodes, in_channels\]"),
         (lambda: conv(x, edge_index.tolist()), "edge_index must be"),
@@ -334,6 +335,22 @@ def test_an_overridden_step_gets_edge_attr_as_it_was_given(name, device, fill_va
         for conv in (ours, theirs):
             conv.edge_update = lambda edge_attr, **others: edge_attr[:, None].expand(-1, HEADS) / 8
         assert_match(ours, theirs, *arguments)
+
+
+@pytest.mark.parametrize("fill_value", ["mean", "add", "min", "max", "mul"])
+@pytest.mark.parametrize("of_old_loops", [1e30, torch.nan])
+def test_the_features_of_replaced_loops_reach_no_gradient(name, device, fill_value, of_old_loops):
+    ours, theirs = conv_pair(name, device, edge_dim=3, fill_value=fill_value)
+    nodes, x = torch.arange(NODES, device=device), features(device)
+    edge_index = torch.cat([torch.stack([nodes, nodes.roll(1)]), nodes.expand(2, -1)], 1)
+    edge_attr = torch.cat([features(device, NODES, 3), x.new_full((NODES, 3), of_old_loops)]).requires_grad_()
+    found, expected = (
+        torch.autograd.grad(
+            conv(x.to(dtype), edge_index, edge_attr.to(dtype)).sin().sum(), [edge_attr, *conv.parameters()]
+        )
+        for conv, dtype in ((ours, torch.float32), (theirs, torch.float64))
+    )
+    assert_close(found, expected)
 
 
 def test_to_hetero_stays_fused(name, device, fused_calls):

@@ -138,12 +138,15 @@ class AdditiveConv(AttentionConv):
         self, q: Tensor, k: Tensor, edges: Adjacency, edge_attr: Tensor | None, loops: int, with_weights: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         graph, ids, request = self._prepared(edges, q, k), None, None
+        if edge_attr is not None and isinstance(edges, Tensor) and edges.layout == torch.strided:
+            _check_rows(edge_attr, edges)
         if edge_attr is not None and not edge_attr.is_floating_point():
             edge_attr = edge_attr.to(q.dtype)
         if edge_attr is not None and self.add_self_loops:
-            # Only a reduction needs the ids, which a Graph on a GPU must first list.
-            given = self._given_ids(edges, q, k) if isinstance(self.fill_value, str) else None
-            edge_attr = self._with_loop_features(edges, edge_attr, given, loops)
+            given = self._given_ids(edges, q, k)
+            edge_attr = as_matrix(self._with_loop_features(edges, edge_attr, given, loops))  # type: ignore[arg-type]
+            # The kernels skip a replaced loop, but a NaN in its features would reach the gradient of `lin_edge`.
+            edge_attr = edge_attr.masked_fill(nn.functional.pad(given[0] == given[1], (0, loops))[:, None], 0)
         if with_weights:
             given = self._given_ids(edges, q, k)
             ids, shown = self._listed(edges, given, loops)
@@ -184,13 +187,10 @@ class AdditiveConv(AttentionConv):
             edge_attr = features_in(edges, edge_attr)
         return edge_attr
 
-    def _with_loop_features(
-        self, edges: Adjacency, edge_attr: Tensor | None, ids: Tensor | None, loops: int
-    ) -> Tensor | None:
+    def _with_loop_features(self, edges: Adjacency, edge_attr: Tensor | None, ids: Tensor, loops: int) -> Tensor | None:
         if edge_attr is None:
             return None
-        if ids is not None and edge_attr.shape[0] != ids.shape[1]:
-            raise Error(f"edge_attr has {edge_attr.shape[0]} rows, but there are {ids.shape[1]} edges")
+        _check_rows(edge_attr, ids)
         if not self.add_self_loops:
             return edge_attr
         fill, shape = self.fill_value, list(edge_attr.shape)
@@ -198,7 +198,6 @@ class AdditiveConv(AttentionConv):
         if isinstance(edges, SparseTensor):  # As its `set_diag` does.
             of_loops = edge_attr.new_ones(shape)
         elif isinstance(fill, str):
-            assert ids is not None
             of_loops = reduced_at_targets(as_matrix(edge_attr), ids, loops, fill).view(shape)
         elif isinstance(fill, Tensor):
             of_loops = fill.to(edge_attr.device, edge_attr.dtype).expand(shape)
@@ -216,6 +215,11 @@ class AdditiveConv(AttentionConv):
             return out.to(dtype, copy=True)
         else:
             return (out + self.bias).to(dtype)
+
+
+def _check_rows(edge_attr: Tensor, edge_index: Tensor) -> None:
+    if edge_attr.shape[0] != edge_index.shape[1]:
+        raise Error(f"edge_attr has {edge_attr.shape[0]} rows, but there are {edge_index.shape[1]} edges")
 
 
 def as_matrix(edge_attr: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import nn
 
 from .._attention.operands import Kind
 from .._attention.tuning import GraphRun
+from .._core import Error
 from .._linear.read_only import FixedBytes
 from .._runs import Run, listener
 from .running import evaluating
@@ -25,6 +26,8 @@ def attention_layers(model: nn.Module) -> list[Any]:
 
 def recorded_runs(model: nn.Module, inputs: Inputs) -> list[Run]:
     """It runs the model in its present mode, and puts back its buffers and the random generators."""
+    if not isinstance(inputs, (tuple, list, Mapping)):
+        raise Error(f"inputs is a {type(inputs).__name__}, but must be a tuple or a dict of the model's arguments")
     runs: list[Run] = []
     modes = {module: module.training for module in model.modules()}
     changeable = [own for own in model.buffers() if not nn.parameter.is_lazy(own) and not isinstance(own, FixedBytes)]

@@ -54,6 +54,8 @@ def tune(
         conversion: For a dense model: the `pattern`, `prune`, `quant`, `head`, `only`, `skip`, `permute`,
             `exact_fp32` and `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
     """
+    if "backward" in conversion:
+        raise Error("tune takes no backward: it covers attention's backward pass if the model is training")
     is_converted = bool(converted_weights(model))
     if is_converted or not any(parameter.is_meta for parameter in model.parameters()):
         if conversion:
@@ -108,9 +110,11 @@ def warm_up(
         model: A SparseLinear, or a module that holds some.
         max_batch: The most rows that a call will have. By default, any number.
         backward: Also covers calls that record gradients, the gradients themselves, and reading `weight`.
-        inputs: As for `tune`. Only a run shows calls of `sparse_attention` and `top_k_attention`, and those that
-            return attention weights.
+        inputs: As for `tune`. Only a run shows calls of `sparse_attention` and `top_k_attention`, those that
+            return attention weights, and a lazy `edge_dim`.
     """
+    if isinstance(max_batch, (tuple, list, dict)):
+        raise Error("the second argument is max_batch; give the model's arguments as inputs=")
     rows = LARGEST_BATCH_BUCKET if max_batch is None else max_batch
     if rows < 1:
         raise Error(f"max_batch is {rows}, but must be at least 1")
