@@ -53,10 +53,9 @@ def compare(name: str, path: Path, edge_dim: int | None, device: str) -> float:
     looped = torch_geometric.utils.sort_edge_index(looped, num_nodes=nodes, sort_by_row=False)
     graph = nmgen.Graph.from_edge_index(looped if edge_dim else edge_index, nodes)
 
-    theirs = getattr(torch_geometric.nn, name)(INPUTS, HEAD_DIM, HEADS, add_self_loops=False, edge_dim=edge_dim).to(
-        device
-    )
-    ours = getattr(nmgen, name)(INPUTS, HEAD_DIM, HEADS, add_self_loops=not edge_dim, edge_dim=edge_dim).to(device)
+    sizes = INPUTS, HEAD_DIM, HEADS
+    theirs = getattr(torch_geometric.nn, name)(*sizes, add_self_loops=False, edge_dim=edge_dim).to(device)
+    ours = getattr(nmgen, name)(*sizes, add_self_loops=not edge_dim, edge_dim=edge_dim).to(device)
     ours.load_state_dict(theirs.state_dict())
     shapes = [(nodes, INPUTS), (looped.shape[1], edge_dim)] if edge_dim else [(nodes, INPUTS)]
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]

@@ -111,7 +111,8 @@ class AdditiveConv(AttentionConv):
                 return self._convolve_fused(q, k, edges, edge_attr, loops, bool(with_weights))
             ids = self._given_ids(edges, q, k)
 
-        edge_attr = self._with_loop_features(edges, edge_attr, ids, loops)
+        if edge_attr is not None:
+            edge_attr = self._with_loop_features(edges, edge_attr, ids, loops)
         ids, shown = self._listed(edges, ids, loops)
         if edge_attr is not None and shown is not None:
             edge_attr = edge_attr.index_select(0, shown)
@@ -138,17 +139,18 @@ class AdditiveConv(AttentionConv):
         self, q: Tensor, k: Tensor, edges: Adjacency, edge_attr: Tensor | None, loops: int, with_weights: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         graph, ids, request = self._prepared(edges, q, k), None, None
-        if edge_attr is not None and isinstance(edges, Tensor) and edges.layout == torch.strided:
-            _check_rows(edge_attr, edges)
+        given: Tensor | None = None  # Only if needed, since a Graph on a GPU must first list its edges.
         if edge_attr is not None and not edge_attr.is_floating_point():
             edge_attr = edge_attr.to(q.dtype)
         if edge_attr is not None and self.add_self_loops:
             given = self._given_ids(edges, q, k)
-            edge_attr = as_matrix(self._with_loop_features(edges, edge_attr, given, loops))  # type: ignore[arg-type]
+            edge_attr = as_matrix(self._with_loop_features(edges, edge_attr, given, loops))
             # The kernels skip a replaced loop, but a NaN in its features would reach the gradient of `lin_edge`.
             edge_attr = edge_attr.masked_fill(nn.functional.pad(given[0] == given[1], (0, loops))[:, None], 0)
+        elif edge_attr is not None and isinstance(edges, Tensor) and edges.layout == torch.strided:
+            _check_rows(edge_attr, edges)
         if with_weights:
-            given = self._given_ids(edges, q, k)
+            given = self._given_ids(edges, q, k) if given is None else given
             ids, shown = self._listed(edges, given, loops)
             request = WeightRequest(given.shape[1] + loops, shown, after_dropout=True, is_before_out=True)
         att, bias, edge_key = self._kernel_operands(edge_attr)
@@ -187,9 +189,7 @@ class AdditiveConv(AttentionConv):
             edge_attr = features_in(edges, edge_attr)
         return edge_attr
 
-    def _with_loop_features(self, edges: Adjacency, edge_attr: Tensor | None, ids: Tensor, loops: int) -> Tensor | None:
-        if edge_attr is None:
-            return None
+    def _with_loop_features(self, edges: Adjacency, edge_attr: Tensor, ids: Tensor, loops: int) -> Tensor:
         _check_rows(edge_attr, ids)
         if not self.add_self_loops:
             return edge_attr
