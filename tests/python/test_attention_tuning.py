@@ -125,6 +125,8 @@ def test_tuning_says_what_it_lacks():
         nmgen.tune(Net(), inputs=inputs_on("cpu"))
     with pytest.raises(nmgen.Error, match="takes no backward"):
         nmgen.tune(Net(), inputs=inputs_on("cpu"), backward=True)
+    with pytest.raises(nmgen.Error, match="takes no trails"):
+        nmgen.tune(Net(), trails=4)
     with pytest.raises(nmgen.Error, match="inputs is a Tensor"):
         nmgen.tune(Net(), inputs=torch.ones(3, 4))
     with pytest.raises(nmgen.Error, match="as inputs="):

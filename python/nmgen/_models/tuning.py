@@ -1,5 +1,6 @@
 """Work on a model's kernels ahead of serving."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -54,8 +55,8 @@ def tune(
         conversion: For a dense model: the `pattern`, `prune`, `quant`, `head`, `only`, `skip`, `permute`,
             `exact_fp32` and `fuse` of `sparsify_`. With neither of the first two, the pattern is "2:4".
     """
-    if "backward" in conversion:
-        raise Error("tune takes no backward: it covers attention's backward pass if the model is training")
+    if unknown := conversion.keys() - inspect.signature(planned_kinds).parameters.keys():
+        raise Error(f"tune takes no {', '.join(sorted(unknown))}")
     is_converted = bool(converted_weights(model))
     if is_converted or not any(parameter.is_meta for parameter in model.parameters()):
         if conversion:
