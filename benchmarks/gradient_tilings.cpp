@@ -53,6 +53,8 @@ std::vector<Sweep> sweeps_of(bool scattered, int64_t m, const Target& target) {
                                          {"4:8", "w4a16"},
                                          {"3:8", "w8a16-int8"},
                                          {"8:32/64x64", "w4a16"},
+                                         {"50%", "none"},
+                                         {"2:4/1x2", "none"},
                                          {"2:4", "w4a16,group-ids"}}) {
       add("q and o", {4096, 4096}, 4096, GradientRows::all, pattern, quant, 4);
     }

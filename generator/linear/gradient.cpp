@@ -213,6 +213,27 @@ auto gradient_costs(const GradientProblem& problem, const Target& target) {
   };
 }
 
+/// The step that puts dx's columns in order, where that is faster than a product that stores each value by itself.
+std::optional<Step> restoring_step(const GradientProblem& problem, const Target& target) {
+  const WeightInfo& weight = problem.weight();
+  const int64_t row_bytes = weight.dense_row_bytes();
+  if (!problem.layout->permutes_columns() || problem.batch <= 64 || row_bytes > target.shared_bytes())
+    return std::nullopt;
+  Instantiation code{.name = fmt::format("nmgen_restore_order_{}", weight.k),
+                     .function = "restore_order",
+                     .arguments = "GradientArguments",
+                     .includes = {"linear/gradient/restore_order.cuh"},
+                     .threads = 256,
+                     .constants = {{"k", weight.k}},
+                     .members = {fmt::format("using Value = {};", name_of(weight.dtype))}};
+  add_column_order(*problem.layout, code);
+  return Step{code.kernel(static_cast<int>(row_bytes), 1, target.has_pdl()),
+              [](const Call& call, const Launcher& launcher) {
+                const GradientArguments& arguments = static_cast<const GradientLaunch&>(call).arguments;
+                launcher.launch(arguments.m, arguments);
+              }};
+}
+
 }  // namespace
 
 std::vector<GradientProblem> GradientProblem::all(const WeightInfo& weight, bool gated, std::span<const int> batches) {
@@ -264,13 +285,16 @@ Recipe GradientProblem::recipe(const Candidate& candidate, const Target& target)
   add_decoder(*layout->decoder(scatters ? Access::scattered : Access::transposed), code);
   code.members.push_back(fmt::format("template <class Own> using Transposed = {}<Own>;",
                                      scatters ? "TransposedDense" : "TransposedAtoms"));
-  add_column_order(*layout, code);
+  const std::optional<Step> restoring = restoring_step(*this, target);
+  add_column_order(*layout, code, !restoring);
   add_wide_rows(*layout, code);
   const auto issue = [launch = design.launch](const Call& call, const Launcher& launcher) {
     launch(static_cast<const GradientLaunch&>(call).arguments, launcher);
   };
-  return {.steps = {{code.kernel(design.shared_bytes, design.cluster, target.has_pdl()), issue}},
-          .fingerprint = source_hash(code.source())};
+  Recipe recipe{.steps = {{code.kernel(design.shared_bytes, design.cluster, target.has_pdl()), issue}},
+                .fingerprint = source_hash(code.source())};
+  if (restoring) recipe.steps.push_back(*restoring);
+  return recipe;
 }
 
 }  // namespace nmgen

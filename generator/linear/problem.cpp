@@ -226,9 +226,10 @@ void add_decoder(const Decoder& decoder, Instantiation& code) {
   code.members.push_back(fmt::format("using Weights = {};", decoder.type));
 }
 
-void add_column_order(const Layout& layout, Instantiation& code) {
-  code.members.push_back(fmt::format("static constexpr bool permutes = {};", layout.permutes_columns()));
-  if (layout.permutes_columns()) {
+void add_column_order(const Layout& layout, Instantiation& code, bool applies) {
+  const bool permutes = applies && layout.permutes_columns();
+  code.members.push_back(fmt::format("static constexpr bool permutes = {};", permutes));
+  if (permutes) {
     code.members.push_back(fmt::format("static constexpr i64 columns_offset = {};", layout.scales().columns_offset()));
   }
 }

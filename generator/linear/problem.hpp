@@ -90,8 +90,9 @@ class ExpandProblem : public FixedProblem {
 
 // Each adds to a `Config` that has `k` and `Value`.
 void add_decoder(const Decoder& decoder, Instantiation& code);
-void add_column_order(const Layout& layout, Instantiation& code);  ///< For `source_column`.
-void add_wide_rows(const Layout& layout, Instantiation& code);     ///< Nothing if it has none.
+/// For `source_column`. Unless the order `applies` to this kernel, that leaves each column in its place.
+void add_column_order(const Layout& layout, Instantiation& code, bool applies = true);
+void add_wide_rows(const Layout& layout, Instantiation& code);  ///< Nothing if it has none.
 
 /// The call of the product that fills the `low_products` of this one.
 kernels::LinearArguments low_call(kernels::LinearArguments call, const WideRowsLayout& wide_rows);

@@ -44,11 +44,7 @@ StagingKernel stage_x_kernel(const Layout& layout, bool permutes) {
   Instantiation code =
       instantiate("arrange_x", needs_no_table ? "stage_evens_first" : "stage_x", weight, value, threads,
                   {{"padded_k", StagingSpace(layout).padded_k()}, {"run_columns", run_columns}});
-  if (permutes) {
-    add_column_order(layout, code);
-  } else {
-    code.members.emplace_back("static constexpr bool permutes = false;");
-  }
+  add_column_order(layout, code, permutes);
   return {code.kernel(), [runs = ceil_div(weight.k, run_columns)](int64_t m) { return m * runs; }};
 }
 

@@ -48,6 +48,7 @@ std::vector<GradientCase> gradient_cases() {
       {layer(300, 264, bf16, "2:4"), 170, hopper, "token_peers=2 token_tile=160", even},
       {layer(300, 200, bf16, "2:4", "w4a16"), 20, hopper, "token_tile=32", odd},
       {layer(200, 300, fp16, "dense", "w4a16,group=32,zero-points,group-ids"), 9, hopper, "token_tile=32", all, 48, 83},
+      {layer(70, 2200, bf16, "dense", "w4a16,group-ids"), 67, hopper, "token_tile=32"},
       {layer(200, 520, bf16, "dense", "w4a16"), 70, hopper, "token_tile=32", all, 16, 150},
       {layer(400, 300, bf16, "3:8"), 40, hopper, "token_tile=32"},
       {layer(200, 100, bf16, "2:5"), 9, hopper, "token_tile=32"},
@@ -56,6 +57,8 @@ std::vector<GradientCase> gradient_cases() {
       {layer(150, 270, fp16, "1:4"), 5, mma, "token_tile=16", odd},
       {layer(200, 300, bf16, "60%"), 40, hopper, "token_tile=32", all, 16, 150},
       {layer(150, 300, bf16, "50%", "w8a8-fp8,block"), 5, mma, "token_tile=16", odd},
+      {layer(150, 200, fp16, "3:8", "w8a16-int8,group=32"), 5, mma, "token_tile=16", all, 32, 101},
+      {layer(150, 131, bf16, "3:8", "w8a8-int8"), 5, mma, "token_tile=16"},
       {layer(70, 200, bf16, "2:4/1x2", "w4a16"), 5, mma, "token_tile=16"},
       {layer(70, 270, fp16, "2:8/4x2"), 5, mma, "token_tile=16"},
       {layer(70, 270, bf16, "20:64"), 5, mma, "token_tile=16"},
@@ -210,6 +213,7 @@ TEST_CASE("the gradient's default kernels compile with no flaw") {
   check("H100", layer(4096, 4096, DType::bf16, "4:32/32x1"), GradientRows::all);
   check("H100", layer(4096, 4096, DType::bf16, "4:8", "w4a16"), GradientRows::all);
   check("H100", layer(4096, 4096, DType::bf16, "50%"), GradientRows::all);
+  check("H100", layer(4096, 4096, DType::bf16, "50%", "w8a16-int8"), GradientRows::even);
   check("A100", layer(4096, 4096, DType::fp16, "2:4"), GradientRows::all);
   check("A100", layer(768, 768, DType::fp32, "2:4"), GradientRows::all);
 }

@@ -4,6 +4,7 @@
 #include "linear/arguments.cuh"
 #include "linear/bitmaps/lane_bitmap.cuh"
 #include "linear/tile_products.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/wgmma_registers.cuh"
 
 namespace kernels {
@@ -35,6 +36,15 @@ struct BitmapWeights : TileProducts<typename Dense::Scaling, typename Dense::Ope
 
   static const u8* find_atom(const u8* weights, int strip, int step) {
     return weights + i64{*table_entry(weights, strip, step)} * BitmapLayout::piece_bytes;
+  }
+
+  /// The values' places follow from the masks, so they would otherwise be asked for only when those have come. The
+  /// whole warp takes part.
+  static void prefetch_atom(const u8* weights, int strip, int step, int lane) {
+    constexpr int line_bytes = 128;
+    const int* entry = table_entry(weights, strip, step);
+    if (lane * line_bytes < (entry[1] - entry[0]) * BitmapLayout::piece_bytes)
+      ptx::prefetch_line(find_atom(weights, strip, step) + lane * line_bytes);
   }
 
   /// It lies `offset` bytes into some memory. Lanes round addresses down, which takes less with 32 bits.

@@ -3,21 +3,16 @@
 
 #include "linear/bitmaps/bitmap_weights.cuh"
 #include "linear/expand_arguments.cuh"
-#include "ptx/memory.cuh"
 
 namespace kernels {
 
 template <class Weights>
 void unsqueeze_atom(const u8* weights, int strip, int step, u8* dense, int lane) {
   constexpr BitmapLayout layout = Weights::bitmaps();
-  constexpr int line_bytes = 128;
   const u8* from = Weights::find_atom(weights, strip, step);
   u8* to = dense + layout.dense.atom_offset(strip, step);
 
-  // The values' places follow from the masks, so they would otherwise be asked for only when those have come.
-  const int* entry = Weights::table_entry(weights, strip, step);
-  if (lane * line_bytes < (entry[1] - entry[0]) * BitmapLayout::piece_bytes)
-    ptx::prefetch_line(from + lane * line_bytes);
+  Weights::prefetch_atom(weights, strip, step, lane);
   u32 words[layout.dense.lane_words()];
   Weights::dense_words(from, Weights::read_at(from, 0, lane), words);
 

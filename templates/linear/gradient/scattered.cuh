@@ -20,7 +20,7 @@ concept ScatteredWeights = requires(const u8* weights, int row, int tile_column,
 
 /// In its place, a whole warp visits a strip's weights.
 template <class Weights>
-concept ScatteredStrips = requires(const u8* weights, int strip, int tile_column, void visit(int, int, float)) {
+concept ScatteredStrips = requires(const u8* weights, int strip, int tile_column, void visit(int, Vector<float, 2>)) {
   Weights::scatter_strip(weights, strip, tile_column, 0, visit);
 };
 
@@ -77,10 +77,18 @@ struct DenseSlice {
       const int row = first_row + lane / 4 * 2;
       const float scales[] = {Weights::Scaling::row_scale(call.weights, row),
                               Weights::Scaling::row_scale(call.weights, row + 1)};
-      const auto put = [&](int second, int column, float operand) {
-        if ((Config::row_step == 2 && second != Config::row_parity) || row + second >= call.end_row) return;
-        const int own = (i * gradient_slice + lane / 4 * 2 + second) / Config::row_step;
-        data[place(own / 2)][column][own % 2] = round_to<T>(Weights::Scaling::weight_of(operand, scales[second]));
+      const int own = (i * gradient_slice + lane / 4 * 2) / Config::row_step;
+      const auto put = [&](int column, Vector<float, 2> operands) {
+        const auto weight = [&](int second) {
+          return row + second < call.end_row ? Weights::Scaling::weight_of(operands.at[second], scales[second]) : 0;
+        };
+        T* pair = data[place(own / 2)][column];
+        if constexpr (Config::row_step == 1) {
+          const float both[] = {weight(0), weight(1)};
+          *reinterpret_cast<Packed<T, 2>*>(pair) = Packed<T, 2>::rounded(both);
+        } else {
+          pair[own % 2] = round_to<T>(weight(Config::row_parity));
+        }
       };
       Weights::scatter_strip(call.weights, first_row / gradient_slice, tile_column, lane, put);
     }

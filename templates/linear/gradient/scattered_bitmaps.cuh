@@ -11,11 +11,16 @@ namespace kernels {
 
 template <class Weights>
 struct ScatteredBitmaps : Weights {
-  /// Calls `visit(second, column, operand)` for the weights that a lane has of rows `lane / 4 · 2 + second`, zeros too.
+  /// Calls `visit(column, operands)` for the weights that a lane has of row `lane / 4 · 2` and the next, zeros too.
   template <class Visit>
   static void scatter_strip(const u8* weights, int strip, int tile_column, int lane, Visit visit) {
     using Operand = typename Weights::Operand;
     constexpr int per_word = 4 / sizeof(Operand);
+#pragma unroll
+    for (int first = 0; first < scattered_columns; first += Weights::columns) {
+      const int step = smaller((tile_column + first) / Weights::columns, Weights::steps - 1);
+      Weights::prefetch_atom(weights, strip, step, lane);
+    }
 #pragma unroll 1
     for (int first = 0; first < scattered_columns; first += Weights::columns) {
       const int step = (tile_column + first) / Weights::columns;
@@ -24,11 +29,13 @@ struct ScatteredBitmaps : Weights {
       const auto fragments = Weights::decode_at(atom, Weights::read_at(atom, 0, lane));
       const auto scales = Weights::block_scales(weights, strip * AtomLayout::rows + lane / 4 * 2, step);
 #pragma unroll
-      for (int word = 0; word < Weights::fragment_words; ++word) {
+      for (int word = 0; word < Weights::fragment_words; word += 2) {
 #pragma unroll
         for (int i = 0; i < per_word; ++i) {
-          const float operand = Number<Operand>::in_word(fragments.values[word / 4].at[word % 4], i);
-          visit(word % 2, first + (word / 2 * 4 + lane % 4) * per_word + i, operand * scales.at[word % 2]);
+          const auto operand = [&](int second) {
+            return Number<Operand>::in_word(fragments.values[word / 4].at[word % 4 + second], i) * scales.at[second];
+          };
+          visit(first + (word / 2 * 4 + lane % 4) * per_word + i, {operand(0), operand(1)});
         }
       }
     }
