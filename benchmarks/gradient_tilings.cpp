@@ -58,6 +58,7 @@ std::vector<Sweep> sweeps_of(bool scattered, int64_t m, const Target& target) {
                                          {"2:4", "w4a16,group-ids"}}) {
       add("q and o", {4096, 4096}, 4096, GradientRows::all, pattern, quant, 4);
     }
+    add("gate", {8192, 4096}, 4096, GradientRows::even, "50%", "none", 1);
     add("fp32", {4096, 4096}, 4096, GradientRows::all, "2:4", "none", 1, DType::fp32);
     return sweeps;
   }

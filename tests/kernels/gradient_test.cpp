@@ -58,6 +58,7 @@ std::vector<GradientCase> gradient_cases() {
       {layer(200, 300, bf16, "60%"), 40, hopper, "token_tile=32", all, 16, 150},
       {layer(150, 300, bf16, "50%", "w8a8-fp8,block"), 5, mma, "token_tile=16", odd},
       {layer(150, 200, fp16, "3:8", "w8a16-int8,group=32"), 5, mma, "token_tile=16", all, 32, 101},
+      {layer(200, 170, bf16, "50%"), 40, hopper, "token_tile=32", even},
       {layer(150, 131, bf16, "3:8", "w8a8-int8"), 5, mma, "token_tile=16"},
       {layer(70, 200, bf16, "2:4/1x2", "w4a16"), 5, mma, "token_tile=16"},
       {layer(70, 270, fp16, "2:8/4x2"), 5, mma, "token_tile=16"},

@@ -112,6 +112,10 @@ class WarpgroupGradient {
     const int first_token =
         Config::scatters ? ptx::shuffle(ptx::thread_index() / Config::column_tile, 0) * Config::warp_tokens : 0;
     StageReleaser<Product> releaser(shared().barriers);
+    const auto release = [&] {
+      if constexpr (Config::scatters) ptx::sync_warp();  // One lane releases what all have read.
+      releaser.release();
+    };
     PipelineState<Config::stages> state;
     TransposedSlice buffers[2];
     Scheduler().for_each_tile(arguments_.call.m, [&](int column, int token) {
@@ -130,7 +134,7 @@ class WarpgroupGradient {
           ptx::wgmma<typename Config::Value>(tile.accum[1], weights.fragments[1], dy + slice * slice_step);
           ptx::commit_products();
           ptx::wait_for_products<1>();
-          if (slice == 0 && follows_another) releaser.release();
+          if (slice == 0 && follows_another) release();
         }
         state.advance();
       };
@@ -139,7 +143,7 @@ class WarpgroupGradient {
       for (int step = 1; step < steps(); ++step) multiply(step, true);
       ptx::wait_for_products<0>();
       for (auto& accum : tile.accum) ptx::pin(accum);
-      releaser.release();
+      release();
       tile.store(token + first_token);
     });
   }
