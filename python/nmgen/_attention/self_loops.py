@@ -22,9 +22,8 @@ def reduced_at_targets(edge_attr: Tensor, edge_index: Tensor, loops: int, reduct
         places = targets[:, None].expand_as(edge_attr)
         name = "prod" if reduction == "mul" else f"a{reduction}"
         # The last row is dropped, but a NaN or an overflow there would still reach its edges' gradients.
-        return empty.scatter_reduce(0, places, edge_attr.masked_fill(places == loops, 1), name, include_self=False)[
-            :loops
-        ]
+        terms = edge_attr.masked_fill(places == loops, 1)
+        return empty.scatter_reduce(0, places, terms, name, include_self=False)[:loops]
     terms = widened(torch.cat([edge_attr, torch.ones_like(edge_attr[:, :1])], 1))  # The last column counts.
     if terms.is_cuda:  # There, only this adds in a fixed order.
         sums = terms.new_zeros(loops + 1, terms.shape[1]).index_put([targets], terms, accumulate=True)[:loops]
